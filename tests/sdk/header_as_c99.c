@@ -1,0 +1,3 @@
+#include <tenon/driver.h>
+
+size_t RuntimeSizeInC(void) { return sizeof(TenonRuntime); }
