@@ -1,0 +1,178 @@
+// The host driver's tables: the machine's own cores and memory as a device.
+#include "tenon/driver.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <cstring>
+#include <memory>
+
+#include "drivers/common/error.h"
+#include "drivers/common/settings.h"
+#include "drivers/host/matmul.h"
+#include "drivers/host/memory.h"
+#include "drivers/host/parallel.h"
+#include "drivers/host/stream.h"
+
+struct TenonContext {
+  const TenonCore* core;
+  int32_t device_count;
+  tenon::host::Heap heap;
+  tenon::host::MatmulPrimitives primitives;
+};
+
+namespace tenon::host {
+namespace {
+
+constexpr int64_t kBytesPerTask = 1 << 19;
+
+// Makes a table entry of a function that may throw.
+template <auto function>
+constexpr auto kEntry = [](TenonContext* context, auto... arguments) -> TenonStatus {
+  return drivers::Guarded(context->core, [&] { return function(context, arguments...); });
+};
+
+void CheckDevice(const TenonContext* context, int32_t device) {
+  if (device < 0 || device >= context->device_count) {
+    throw Error(TENON_INVALID, "there is no device ", device, ": the host driver has ",
+                context->device_count, ", which TENON_DEVICE_COUNT sets");
+  }
+}
+
+TenonStatus Start(const TenonCore* core, TenonContext** context, int32_t* device_count) {
+  return drivers::Guarded(core, [&] {
+    *device_count = drivers::DeviceCountSetting();
+    *context = new TenonContext{core, *device_count};
+  });
+}
+
+TenonStatus Stop(TenonContext* context) {
+  delete context;
+  return TENON_OK;
+}
+
+void DeviceInfo(TenonContext* context, int32_t device, TenonDeviceInfo* info) {
+  CheckDevice(context, device);
+  std::snprintf(info->name, sizeof(info->name), "Host CPU");
+  info->flags = TENON_DEVICE_HOST_ADDRESSABLE;
+  info->total_memory = context->heap.total();
+  info->alignment = 64;
+  info->compute_units = context->core->thread_count();
+}
+
+void FreeMemory(TenonContext* context, int32_t device, uint64_t* bytes) {
+  CheckDevice(context, device);
+  *bytes = context->heap.Free();
+}
+
+void Allocate(TenonContext* context, int32_t device, uint64_t bytes, TenonMemory** memory,
+              void** address) {
+  CheckDevice(context, device);
+  *address = context->heap.Allocate(bytes);
+  *memory = static_cast<TenonMemory*>(*address);
+}
+
+void Release(TenonContext* context, int32_t, TenonMemory* memory) { context->heap.Release(memory); }
+
+void Copy(TenonContext* context, const TenonLaunch* launch, const TenonBuffer* to,
+          const TenonBuffer* from, uint64_t bytes) {
+  launch->stream->Drain(context->core);
+  if (bytes == 0) return;
+  ParallelFor(context->core, bytes, kBytesPerTask, [&](int64_t begin, int64_t end) {
+    std::memcpy(static_cast<char*>(to->address) + begin, static_cast<char*>(from->address) + begin,
+                end - begin);
+  });
+}
+
+void CopyPitched(TenonContext* context, const TenonLaunch* launch, const TenonBuffer* to,
+                 uint64_t to_pitch, const TenonBuffer* from, uint64_t from_pitch,
+                 uint64_t row_bytes, uint64_t rows) {
+  launch->stream->Drain(context->core);
+  if (row_bytes == 0) return;
+  ParallelFor(context->core, rows, 1 + kBytesPerTask / row_bytes, [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      std::memcpy(static_cast<char*>(to->address) + row * to_pitch,
+                  static_cast<char*>(from->address) + row * from_pitch, row_bytes);
+    }
+  });
+}
+
+void StreamCreate(TenonContext* context, int32_t device, int32_t, TenonStream** stream,
+                  uintptr_t* native) {
+  CheckDevice(context, device);
+  *stream = new TenonStream;
+  *native = reinterpret_cast<uintptr_t>(*stream);
+}
+
+void StreamDestroy(TenonContext*, TenonStream* stream) { delete stream; }
+
+TenonStatus StreamWait(TenonContext* context, TenonStream* stream, int64_t timeout_ns) {
+  return stream->idle() || stream->Wait(context->core, timeout_ns) ? TENON_OK : TENON_PENDING;
+}
+
+void StreamWaitEvent(TenonContext*, TenonStream* stream, TenonEvent* event) {
+  stream->Add(event->Pending());
+}
+
+void EventCreate(TenonContext* context, int32_t device, int32_t timed, TenonEvent** event) {
+  CheckDevice(context, device);
+  *event = new TenonEvent(timed != 0);
+}
+
+void EventDestroy(TenonContext*, TenonEvent* event) { delete event; }
+
+void EventRecord(TenonContext*, TenonEvent* event, TenonStream* stream) { event->Record(*stream); }
+
+TenonStatus EventWait(TenonContext* context, TenonEvent* event, int64_t timeout_ns) {
+  return event->Wait(context->core, timeout_ns) ? TENON_OK : TENON_PENDING;
+}
+
+void EventElapsed(TenonContext*, TenonEvent* start, TenonEvent* end, double* milliseconds) {
+  const auto elapsed = end->ReachedAt() - start->ReachedAt();
+  *milliseconds = std::chrono::duration<double, std::milli>(elapsed).count();
+}
+
+TenonStatus MatmulKernel(TenonContext* context, const TenonLaunch* launch,
+                         const TenonMatmul* call) {
+  return Matmul(context->core, context->primitives, launch, *call);
+}
+
+constexpr TenonRuntime kRuntime = {
+    .size = sizeof(TenonRuntime),
+    .start = Start,
+    .stop = Stop,
+    .device_info = kEntry<DeviceInfo>,
+    .free_memory = kEntry<FreeMemory>,
+    .allocate = kEntry<Allocate>,
+    .release = kEntry<Release>,
+    .copy = kEntry<Copy>,
+    .copy_pitched = kEntry<CopyPitched>,
+    .stream_create = kEntry<StreamCreate>,
+    .stream_destroy = kEntry<StreamDestroy>,
+    .stream_wait = kEntry<StreamWait>,
+    .stream_wait_event = kEntry<StreamWaitEvent>,
+    .event_create = kEntry<EventCreate>,
+    .event_destroy = kEntry<EventDestroy>,
+    .event_record = kEntry<EventRecord>,
+    .event_wait = kEntry<EventWait>,
+    .event_elapsed = kEntry<EventElapsed>,
+};
+
+constexpr TenonKernels kKernels = {
+    .size = sizeof(TenonKernels),
+    .matmul = kEntry<MatmulKernel>,
+};
+
+constexpr TenonDriver kDriver = {
+    .size = sizeof(TenonDriver),
+    .abi_major = TENON_ABI_MAJOR,
+    .abi_minor = TENON_ABI_MINOR,
+    .name = "host",
+    .version = "0.1.0",
+    .runtime = &kRuntime,
+    .kernels = &kKernels,
+};
+
+}  // namespace
+}  // namespace tenon::host
+
+const TenonDriver* tenon_driver() { return &tenon::host::kDriver; }

@@ -1,0 +1,166 @@
+// oneDNN multiplies in two ways. Its sgemm needs no set-up for a new shape, takes any pitch, and on
+// x86 keeps its speed in every layout, where the matmul primitive loses a quarter on long sums. So
+// sgemm serves float32, and the primitive serves what sgemm cannot do well: 16-bit instructions,
+// batches of many small matrices, and other architectures.
+//
+// An operand that neither can take as it lies is first copied to scratch memory. All scratch is
+// taken before `out` is written, so that the core can call again after running out of memory.
+#include "drivers/host/matmul.h"
+
+#include <atomic>
+#include <optional>
+#include <utility>
+
+#include "drivers/common/dtypes.h"
+#include "drivers/common/error.h"
+#include "drivers/host/matrices.h"
+#include "drivers/host/parallel.h"
+#include "drivers/host/stream.h"
+#include "oneapi/dnnl/dnnl.h"
+
+namespace tenon::host {
+namespace {
+
+#ifdef __x86_64__
+constexpr bool kHasFastSgemm = true;
+#else
+constexpr bool kHasFastSgemm = false;
+#endif
+
+// Multiply-adds below which a call to sgemm costs about as much as its arithmetic.
+constexpr int64_t kSmallProduct = 16 * 16 * 16;
+constexpr int64_t kManyMatrices = 64;
+constexpr int64_t kMultiplyAddsPerTask = 1 << 18;
+
+int64_t MultiplyAdds(const Product& p) { return p.out.rows * p.out.columns * p.a.columns; }
+
+bool PrefersPrimitive(const Product& product) {
+  return !kHasFastSgemm ||
+         (product.out.batch >= kManyMatrices && MultiplyAdds(product) <= kSmallProduct);
+}
+
+void Sgemm(const TenonCore* core, const Product& p) {
+  const bool a_rows = p.a.RowMajor(), b_rows = p.b.RowMajor();
+  const int64_t a_pitch = (a_rows ? p.a : p.a.Transposed()).Pitch();
+  const int64_t b_pitch = (b_rows ? p.b : p.b.Transposed()).Pitch();
+  std::atomic<dnnl_status_t> failure = dnnl_success;
+  const auto multiply = [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      const dnnl_status_t status = dnnl_sgemm(
+          a_rows ? 'N' : 'T', b_rows ? 'N' : 'T', p.out.rows, p.out.columns, p.a.columns, p.alpha,
+          reinterpret_cast<float*>(p.a.At(i)), a_pitch, reinterpret_cast<float*>(p.b.At(i)),
+          b_pitch, p.beta, reinterpret_cast<float*>(p.out.At(i)), p.out.Pitch());
+      if (status != dnnl_success) failure = status;
+    }
+  };
+  // Threads share out the batch if that keeps them about equally busy, and otherwise each matrix.
+  const int64_t threads = core->thread_count();
+  if (threads > 1 && (p.out.batch % threads == 0 || p.out.batch >= 4 * threads)) {
+    ParallelFor(core, p.out.batch, 1 + kMultiplyAddsPerTask / MultiplyAdds(p), multiply);
+  } else {
+    multiply(0, p.out.batch);
+  }
+  if (failure != dnnl_success) {
+    throw Error(TENON_FAILED, "oneDNN's sgemm failed with status ", failure.load());
+  }
+}
+
+class Multiplication {
+ public:
+  Multiplication(const TenonCore* core, const TenonLaunch* launch, const TenonMatmul& call)
+      : core_(core),
+        launch_(launch),
+        given_{Matrices::Of(*call.out), Matrices::Of(*call.a), Matrices::Of(*call.b),
+               static_cast<float>(call.alpha), call.bias ? static_cast<float>(call.beta) : 0} {
+    if (given_.beta != 0) bias_ = Matrices::Of(*call.bias);
+    if (!given_.out.RowMajor() && given_.out.Transposed().RowMajor()) {
+      given_ = {given_.out.Transposed(), given_.b.Transposed(), given_.a.Transposed(), given_.alpha,
+                given_.beta};
+      if (bias_) bias_ = bias_->Transposed();
+    }
+  }
+
+  // False, with `out` untouched, if oneDNN has no fast primitive for it.
+  bool ByPrimitive(MatmulPrimitives& primitives, TenonDtype dtype) {
+    const auto usable = [&](const Matrices& m) {
+      return m.dtype == dtype && (m.Contiguous() || m.Transposed().Contiguous());
+    };
+    // The primitive broadcasts one input, not both.
+    if (given_.a.batch < given_.out.batch && given_.b.batch < given_.out.batch) return false;
+    const Product product = Arrange(dtype, usable, given_.out.Contiguous());
+    const auto primitive = primitives.Find(product, core_->thread_count());
+    if (!primitive) return false;
+    TenonBuffer scratch{sizeof(TenonBuffer)};
+    if (const uint64_t bytes = MatmulPrimitives::ScratchBytes(*primitive); bytes != 0) {
+      drivers::CheckCore(core_->scratch(launch_, bytes, &scratch));
+    }
+    Run(product, [&] { MatmulPrimitives::Run(*primitive, product, scratch.address); });
+    return true;
+  }
+
+  void BySgemm() {
+    const auto usable = [](const Matrices& m) {
+      return m.dtype == TENON_FLOAT32 && (m.RowMajor() || m.Transposed().RowMajor());
+    };
+    const Product product = Arrange(TENON_FLOAT32, usable, given_.out.RowMajor());
+    Run(product, [&] { Sgemm(core_, product); });
+  }
+
+  const Product& given() const { return given_; }
+
+ private:
+  // The product with inputs of `dtype` and a float32 result, in scratch memory where need be.
+  template <typename Usable>
+  Product Arrange(TenonDtype dtype, Usable usable, bool out_is_usable) const {
+    Product product = given_;
+    for (Matrices* input : {&product.a, &product.b}) {
+      if (usable(*input)) continue;
+      // Keeping the orientation makes the copy a run of vectors.
+      *input = input->row_stride == 1 && input->column_stride != 1
+                   ? ScratchLike(core_, launch_, input->Transposed(), dtype).Transposed()
+                   : ScratchLike(core_, launch_, *input, dtype);
+    }
+    if (!out_is_usable || given_.out.dtype != TENON_FLOAT32) {
+      product.out = ScratchLike(core_, launch_, given_.out, TENON_FLOAT32);
+    }
+    return product;
+  }
+
+  template <typename Multiply>
+  void Run(const Product& product, Multiply multiply) const {
+    const auto copy = [this](const Matrices& to, const Matrices& from) {
+      if (to.data != from.data) CopyMatrices(core_, to, from);
+    };
+    copy(product.a, given_.a);
+    copy(product.b, given_.b);
+    if (bias_) copy(product.out, *bias_);
+    multiply();
+    copy(given_.out, product.out);
+  }
+
+  const TenonCore* core_;
+  const TenonLaunch* launch_;
+  Product given_;
+  std::optional<Matrices> bias_;
+};
+
+}  // namespace
+
+TenonStatus Matmul(const TenonCore* core, MatmulPrimitives& primitives, const TenonLaunch* launch,
+                   const TenonMatmul& call) {
+  const TenonDtype dtype = call.a->dtype;
+  if (dtype != TENON_FLOAT32 && !drivers::IsHalf(dtype)) return TENON_DECLINED;
+  launch->stream->Drain(core);
+  Multiplication multiplication(core, launch, call);
+  if (drivers::IsHalf(dtype) && primitives.Multiplies(dtype) &&
+      multiplication.ByPrimitive(primitives, dtype)) {
+    return TENON_OK;
+  }
+  if (!PrefersPrimitive(multiplication.given()) ||
+      !multiplication.ByPrimitive(primitives, TENON_FLOAT32)) {
+    multiplication.BySgemm();
+  }
+  return TENON_OK;
+}
+
+}  // namespace tenon::host
