@@ -99,6 +99,7 @@ class Job {
   // The same, on any device or on the host.
   std::byte* Anywhere(const TenonBuffer* buffer, uint64_t bytes);
 
+  const std::shared_ptr<TenonStream>& stream() const { return stream_; }
   void Submit(std::function<void()> body);
   // The same, but an injected fault of this kind may take the work's place.
   void Submit(Fault kind, std::function<void()> body);
@@ -127,6 +128,7 @@ TenonStatus Guard(TenonContext* context, Arguments... arguments) {
 }
 
 extern const TenonRuntime kRuntime;
+extern const TenonCollectives kCollectives;
 
 }  // namespace tenon::sim
 

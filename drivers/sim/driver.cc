@@ -3,7 +3,16 @@
 #include "drivers/sim/context.h"
 
 const TenonDriver* tenon_driver() {
-  static constexpr TenonDriver kDriver = {
-      sizeof(TenonDriver), TENON_ABI_MAJOR, TENON_ABI_MINOR, "sim", "1.0", &tenon::sim::kRuntime};
-  return &kDriver;
+  using namespace tenon::sim;
+  constexpr auto offer = [](const TenonKernels* kernels, const TenonCollectives* collectives) {
+    return TenonDriver{sizeof(TenonDriver), TENON_ABI_MAJOR, TENON_ABI_MINOR, "sim", "1.0",
+                       &kRuntime,           kernels,         collectives};
+  };
+  static constexpr TenonDriver kLevels[] = {offer(nullptr, nullptr), offer(nullptr, nullptr),
+                                            offer(nullptr, &kCollectives)};
+  try {
+    return &kLevels[ReadSettings().level - 1];
+  } catch (...) {
+    return &kLevels[0];  // Only `start` can say what is wrong, and it will.
+  }
 }

@@ -44,6 +44,9 @@ TenonStatus Start(const TenonCore* core, TenonContext** context, int32_t* device
 }
 
 void Stop(TenonContext* context) {
+  for (const auto& comm : context->communicators.All()) {
+    kCollectives.abort(context, comm.get(), "the driver stopped");
+  }
   const auto streams = context->streams.All();
   for (const auto& stream : streams) stream->Cancel();
   for (const auto& stream : streams) stream->Join();
