@@ -1,23 +1,33 @@
 // The host driver's tables: the machine's own cores and memory as a device.
 #include "tenon/driver.h"
 
-#include <algorithm>
 #include <cstdio>
 #include <cstring>
 #include <memory>
+#include <mutex>
+#include <set>
 
 #include "drivers/common/error.h"
 #include "drivers/common/settings.h"
+#include "drivers/host/communicator.h"
 #include "drivers/host/matmul.h"
 #include "drivers/host/memory.h"
 #include "drivers/host/parallel.h"
 #include "drivers/host/stream.h"
 
+// Shared, because a call may still be on its way out of an aborted communicator at its destroy.
+struct TenonCommunicator {
+  std::shared_ptr<tenon::host::Communicator> shared;
+};
+
 struct TenonContext {
   const TenonCore* core;
   int32_t device_count;
+  bool single_copy;
   tenon::host::Heap heap;
   tenon::host::MatmulPrimitives primitives;
+  std::mutex mutex;
+  std::set<TenonCommunicator*> communicators;
 };
 
 namespace tenon::host {
@@ -41,11 +51,20 @@ void CheckDevice(const TenonContext* context, int32_t device) {
 TenonStatus Start(const TenonCore* core, TenonContext** context, int32_t* device_count) {
   return drivers::Guarded(core, [&] {
     *device_count = drivers::DeviceCountSetting();
-    *context = new TenonContext{core, *device_count};
+    const bool single_copy = drivers::IntegerSetting("TENON_HOST_SINGLE_COPY", 0, 1).value_or(1);
+    *context = new TenonContext{core, *device_count, single_copy};
   });
 }
 
+void Close(TenonCommunicator* comm) {
+  // A forked child has none of its threads, and must not speak for its parent.
+  if (comm->shared->inherited()) return;
+  comm->shared->Close();
+  delete comm;
+}
+
 TenonStatus Stop(TenonContext* context) {
+  for (TenonCommunicator* comm : context->communicators) Close(comm);
   delete context;
   return TENON_OK;
 }
@@ -136,6 +155,41 @@ TenonStatus MatmulKernel(TenonContext* context, const TenonLaunch* launch,
   return Matmul(context->core, context->primitives, launch, *call);
 }
 
+void Create(TenonContext* context, const TenonGroup* group, TenonCommunicator** comm,
+            uint64_t* features) {
+  *comm = new TenonCommunicator{
+      std::make_shared<Communicator>(context->core, *group, context->single_copy)};
+  *features = TENON_HAS_AVG | TENON_HAS_PREMUL_SUM | TENON_HAS_BITWISE | TENON_HAS_TAGS |
+              TENON_HAS_ANY_SOURCE | TENON_HAS_INT16 | TENON_CHECKS_CALLS;
+  const std::lock_guard lock(context->mutex);
+  context->communicators.insert(*comm);
+}
+
+void Destroy(TenonContext* context, TenonCommunicator* comm) {
+  {
+    const std::lock_guard lock(context->mutex);
+    context->communicators.erase(comm);
+  }
+  Close(comm);
+}
+
+void Abort(TenonContext*, TenonCommunicator* comm, const char* reason) {
+  std::shared_ptr(comm->shared)->Abort(reason);
+}
+
+void Query(TenonContext*, TenonCommunicator* comm) { comm->shared->ThrowIfFailed(); }
+
+template <Collective::Kind kind>
+void RunCollective(TenonContext*, TenonCommunicator* comm, const TenonLaunch* launch,
+                   const TenonCollective* call) {
+  std::shared_ptr(comm->shared)->Submit(kind, *launch, *call);
+}
+
+void RunExchange(TenonContext*, TenonCommunicator* comm, const TenonLaunch* launch,
+                 const TenonExchange* call) {
+  std::shared_ptr(comm->shared)->Submit(*launch, *call);
+}
+
 constexpr TenonRuntime kRuntime = {
     .size = sizeof(TenonRuntime),
     .start = Start,
@@ -162,6 +216,20 @@ constexpr TenonKernels kKernels = {
     .matmul = kEntry<MatmulKernel>,
 };
 
+constexpr TenonCollectives kCollectives = {
+    .size = sizeof(TenonCollectives),
+    .create = kEntry<Create>,
+    .destroy = kEntry<Destroy>,
+    .abort = kEntry<Abort>,
+    .query = kEntry<Query>,
+    .all_reduce = kEntry<RunCollective<Collective::kAllReduce>>,
+    .all_gather = kEntry<RunCollective<Collective::kAllGather>>,
+    .reduce_scatter = kEntry<RunCollective<Collective::kReduceScatter>>,
+    .broadcast = kEntry<RunCollective<Collective::kBroadcast>>,
+    .exchange = kEntry<RunExchange>,
+    .all_to_all = kEntry<RunCollective<Collective::kAllToAll>>,
+};
+
 constexpr TenonDriver kDriver = {
     .size = sizeof(TenonDriver),
     .abi_major = TENON_ABI_MAJOR,
@@ -170,6 +238,7 @@ constexpr TenonDriver kDriver = {
     .version = "0.1.0",
     .runtime = &kRuntime,
     .kernels = &kKernels,
+    .collectives = &kCollectives,
 };
 
 }  // namespace

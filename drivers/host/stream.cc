@@ -44,11 +44,27 @@ void Completion::Finish(std::optional<Error> failure) {
   finished_at_ = Clock::now();
   done_.store(true, std::memory_order_release);
   finished_.notify_all();
+  for (const auto& listener : std::exchange(listeners_, {})) listener();
+}
+
+void Completion::OnFinish(std::function<void()> listener) {
+  const std::lock_guard lock(mutex_);
+  if (!done()) listeners_.push_back(std::move(listener));
 }
 
 bool Completion::WaitUntil(Clock::time_point deadline) {
   std::unique_lock lock(mutex_);
   return finished_.wait_until(lock, deadline, [this] { return done(); });
+}
+
+bool MayFollow(const Completions& earlier) {
+  return std::ranges::all_of(earlier, [](const auto& completion) {
+    if (!completion->done()) return false;
+    if (const std::optional<Error>& failure = completion->failure()) {
+      throw Error(failure->status(), "earlier work on its stream failed: ", failure->what());
+    }
+    return true;
+  });
 }
 
 void Stream::DropSettled() {
@@ -69,7 +85,7 @@ void Stream::Add(const Completions& completions) {
   for (const auto& added : completions) {
     if (added->Settled()) continue;
     const auto same = std::ranges::find_if(
-        pending_, [&](const auto& held) { return held == added || held->SharesLane(*added); });
+        pending_, [&](const auto& held) { return held->lane() == added->lane(); });
     if (same == pending_.end()) {
       pending_.push_back(added);
     } else if ((*same)->position() < added->position()) {

@@ -7,6 +7,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -29,15 +30,22 @@ Clock::time_point Deadline(Clock::time_point start, int64_t timeout_ns);
 // The end of one piece of queued work.
 class Completion {
  public:
-  Completion() = default;
-  // Completions of one non-zero `lane` finish in the order of their `position`, and none succeeds
-  // after one has failed. So the latest stands for them all, and sets stay small.
-  Completion(uint64_t lane, uint64_t position) : lane_(lane), position_(position) {}
+  // Completions of one lane finish in the order of their position, and none succeeds after one has
+  // failed. So the latest stands for them all, and sets stay small however much is queued.
+  struct Lane {
+    bool operator==(const Lane&) const = default;
+    uint64_t communicator;
+    const void* queue;
+  };
+
+  Completion(Lane lane, uint64_t position) : lane_(lane), position_(position) {}
 
   void Finish(std::optional<Error> failure);
   bool done() const { return done_.load(std::memory_order_acquire); }
   // False if `deadline` came first.
   bool WaitUntil(Clock::time_point deadline);
+  // Has Finish call `listener`, unless it is done already.
+  void OnFinish(std::function<void()> listener);
 
   // These need done().
   const std::optional<Error>& failure() const { return failure_; }
@@ -47,19 +55,24 @@ class Completion {
 
   // Whether nothing is left to wait for or to report.
   bool Settled() const { return done() && (!failure_ || reported_); }
-  bool SharesLane(const Completion& other) const { return lane_ != 0 && lane_ == other.lane_; }
+  Lane lane() const { return lane_; }
   uint64_t position() const { return position_; }
 
  private:
-  const uint64_t lane_ = 0, position_ = 0;
+  const Lane lane_;
+  const uint64_t position_;
   std::mutex mutex_;
   std::condition_variable finished_;
   std::atomic<bool> done_ = false, reported_ = false;
   std::optional<Error> failure_;
   Clock::time_point finished_at_;
+  std::vector<std::function<void()>> listeners_;
 };
 
 using Completions = std::vector<std::shared_ptr<Completion>>;
+
+// Whether work that follows `earlier` may run. It throws if any failed: its input would be garbage.
+bool MayFollow(const Completions& earlier);
 
 class Stream {
  public:
