@@ -45,7 +45,7 @@ class Transfer : public Job {
     Submit([channel, comm = comm_, messages = std::move(messages_), finish = std::move(finish),
             faulty = context_->FaultDue(kCollective)] {
       try {
-        if (faulty) Fail(TENON_FAILED, "injected collective fault");
+        if (faulty) throw Error(TENON_FAILED, "injected collective fault");
         comm->mesh.Move(channel, messages);
         finish();
       } catch (...) {
@@ -164,7 +164,7 @@ void Create(TenonContext* context, const TenonGroup* group, TenonCommunicator** 
 }
 
 void Abort(TenonContext* context, TenonCommunicator* comm, const char* reason) {
-  context->communicators.Find(comm)->mesh.Break({TENON_FAILED, std::string("aborted: ") + reason});
+  context->communicators.Find(comm)->mesh.Break(Error(TENON_FAILED, "aborted: ", reason));
 }
 
 void Destroy(TenonContext* context, TenonCommunicator* comm) {

@@ -42,7 +42,7 @@ void Job::Submit(std::function<void()> body) {
 
 void Job::Submit(Fault kind, std::function<void()> body) {
   if (context_->FaultDue(kind)) {
-    body = [kind] { Fail(TENON_FAILED, "injected ", kFaultNames[kind], " fault"); };
+    body = [kind] { throw Error(TENON_FAILED, "injected ", kFaultNames[kind], " fault"); };
   }
   Submit(std::move(body));
 }

@@ -8,7 +8,6 @@
 #include <functional>
 #include <memory>
 #include <mutex>
-#include <type_traits>
 #include <unordered_map>
 #include <vector>
 
@@ -114,20 +113,11 @@ class Job {
 // Makes a table entry of a function that throws its failures and returns void or a status.
 template <auto kFunction, typename... Arguments>
 TenonStatus Guard(TenonContext* context, Arguments... arguments) {
-  try {
-    if constexpr (std::is_void_v<decltype(kFunction(context, arguments...))>) {
-      kFunction(context, arguments...);
-      return TENON_OK;
-    } else {
-      return kFunction(context, arguments...);
-    }
-  } catch (...) {
-    const Error error = CurrentError();
-    return context->core->fail(error.status, "%s", error.what());
-  }
+  return drivers::Guarded(context->core, [&] { return kFunction(context, arguments...); });
 }
 
 extern const TenonRuntime kRuntime;
+extern const TenonKernels kKernels;
 extern const TenonCollectives kCollectives;
 
 }  // namespace tenon::sim

@@ -8,8 +8,8 @@ const TenonDriver* tenon_driver() {
     return TenonDriver{sizeof(TenonDriver), TENON_ABI_MAJOR, TENON_ABI_MINOR, "sim", "1.0",
                        &kRuntime,           kernels,         collectives};
   };
-  static constexpr TenonDriver kLevels[] = {offer(nullptr, nullptr), offer(nullptr, nullptr),
-                                            offer(nullptr, &kCollectives)};
+  static constexpr TenonDriver kLevels[] = {offer(nullptr, nullptr), offer(&kKernels, nullptr),
+                                            offer(&kKernels, &kCollectives)};
   try {
     return &kLevels[ReadSettings().level - 1];
   } catch (...) {

@@ -2,42 +2,28 @@
 #ifndef TENON_DRIVERS_SIM_ERROR_H_
 #define TENON_DRIVERS_SIM_ERROR_H_
 
-#include <sstream>
-#include <stdexcept>
-#include <string>
-
-#include "tenon/driver.h"
+#include "drivers/common/error.h"
 
 namespace tenon::sim {
 
-struct Error : std::runtime_error {
-  Error(TenonStatus status, const std::string& message) : runtime_error(message), status(status) {}
-  TenonStatus status;
-};
-
-template <typename... Parts>
-[[noreturn]] void Fail(TenonStatus status, const Parts&... parts) {
-  std::ostringstream message;
-  (message << ... << parts);
-  throw Error(status, message.str());
-}
+using drivers::Error;
 
 // Checks a promise of the ABI. A real driver would trust the core; sim exists to catch it out.
 template <typename... Parts>
-void Require(bool condition, const Parts&... parts) {
+void Require(bool condition, const Parts&... message) {
   if (!condition) [[unlikely]] {
-    Fail(TENON_INVALID, parts...);
+    throw Error(TENON_INVALID, message...);
   }
 }
 
-// The exception being handled, whatever its type.
+// The exception being handled, as work that failed on a stream reports it.
 inline Error CurrentError() {
   try {
     throw;
   } catch (const Error& error) {
     return error;
   } catch (const std::exception& error) {
-    return {TENON_FAILED, error.what()};
+    return Error(TENON_FAILED, error.what());
   }
 }
 

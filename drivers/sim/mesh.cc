@@ -32,13 +32,15 @@ std::vector<std::string> Share(const TenonCore& core, const TenonGroup& group,
   const auto key = [&](int rank) { return topic + "/" + std::to_string(rank); };
   TenonStatus status =
       core.store_set(group.store, key(group.rank).c_str(), value.data(), value.size());
-  if (status != TENON_OK) Fail(status, "The store of group ", group.name, " cannot be written.");
+  if (status != TENON_OK)
+    throw Error(status, "The store of group ", group.name, " cannot be written.");
   std::vector<std::string> values;
   for (int rank = 0; rank < group.world; ++rank) {
     char text[256];
     size_t length = 0;
     status = core.store_get(group.store, key(rank).c_str(), text, sizeof(text), &length);
-    if (status != TENON_OK) Fail(status, "Rank ", rank, " did not join group ", group.name, ".");
+    if (status != TENON_OK)
+      throw Error(status, "Rank ", rank, " did not join group ", group.name, ".");
     values.emplace_back(text, std::min(length, sizeof(text)));
   }
   return values;
@@ -69,8 +71,8 @@ Mesh::Mesh(const TenonCore& core, const TenonGroup& group)
   const auto problems = Share(core, group, "problem", problem);
   for (int rank = 0; rank < group.world; ++rank) {
     if (problems[rank].empty()) continue;
-    Fail(TENON_DECLINED, "Rank ", rank, " ", problems[rank],
-         ". The sim driver joins the processes of one machine only.");
+    throw Error(TENON_DECLINED, "Rank ", rank, " ", problems[rank],
+                ". The sim driver joins the processes of one machine only.");
   }
   Answer(listener, group.rank, group.world);
 }
@@ -97,12 +99,12 @@ void Mesh::Answer(const Socket& listener, int rank, int world) {
     int index = -1;
     if (socket.get() < 0 ||
         getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &caller, &size) != 0) {
-      Fail(TENON_FAILED, "Rank ", rank, " cannot accept its peers (", LastError(), ").");
+      throw Error(TENON_FAILED, "Rank ", rank, " cannot accept its peers (", LastError(), ").");
     }
     // Abstract addresses have no permissions of their own.
     if (caller.uid != geteuid() || recv(socket.get(), &index, sizeof(int), 0) != sizeof(int) ||
         index < first || index >= end || links_[index].socket.get() >= 0) {
-      Fail(TENON_FAILED, "A process outside the group connected to rank ", rank, ".");
+      throw Error(TENON_FAILED, "A process outside the group connected to rank ", rank, ".");
     }
     links_[index].socket = std::move(socket);
   }
@@ -141,8 +143,8 @@ void Mesh::Move(Channel channel, const std::vector<Message>& messages) {
     }
     if (late_peer < 0) return;
     if (timeout_ns_ >= 0 && Clock::now() - start > std::chrono::nanoseconds(timeout_ns_)) {
-      Fail(TENON_TIMED_OUT, "timed out after ", timeout_ns_ / 1'000'000, " ms waiting for rank ",
-           late_peer);
+      throw Error(TENON_TIMED_OUT, "timed out after ", timeout_ns_ / 1'000'000,
+                  " ms waiting for rank ", late_peer);
     }
     poll(blocked.data(), blocked.size(), pause_ms);
   }
@@ -159,11 +161,12 @@ bool Mesh::Advance(int socket, const Message& message, Progress& progress) {
     const ssize_t moved =
         message.is_send ? send(socket, next, left, MSG_NOSIGNAL) : recv(socket, next, left, 0);
     if (moved < 0 && (errno == EAGAIN || errno == EINTR)) return false;
-    if (moved <= 0) Fail(TENON_FAILED, "rank ", message.peer, " has exited, failed or aborted");
+    if (moved <= 0)
+      throw Error(TENON_FAILED, "rank ", message.peer, " has exited, failed or aborted");
     progress.moved += moved;
     if (progress.moved == kHeader && progress.length != message.bytes) {
-      Fail(TENON_FAILED, "rank ", message.peer, " sent ", progress.length, " bytes where ",
-           message.bytes, " were expected");
+      throw Error(TENON_FAILED, "rank ", message.peer, " sent ", progress.length, " bytes where ",
+                  message.bytes, " were expected");
     }
   }
   return true;

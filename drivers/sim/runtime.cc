@@ -33,14 +33,10 @@ constexpr int kHighestPriority = -3;
 constexpr uint64_t kPoisonedBytes = 32 << 20;
 
 TenonStatus Start(const TenonCore* core, TenonContext** context, int32_t* device_count) {
-  try {
+  return drivers::Guarded(core, [&] {
     *context = new TenonContext{.core = core, .settings = ReadSettings()};
     *device_count = (*context)->settings.device_count;
-    return TENON_OK;
-  } catch (...) {
-    const Error error = CurrentError();
-    return core->fail(error.status, "%s", error.what());
-  }
+  });
 }
 
 void Stop(TenonContext* context) {
@@ -71,18 +67,18 @@ void FreeMemory(TenonContext* context, int32_t device, uint64_t* bytes) {
 void Allocate(TenonContext* context, int32_t device, uint64_t bytes, TenonMemory** memory,
               void** address) {
   context->CheckDevice(device);
-  if (context->FaultDue(kAllocation)) Fail(TENON_OUT_OF_MEMORY, "injected allocation fault");
+  if (context->FaultDue(kAllocation)) throw Error(TENON_OUT_OF_MEMORY, "injected allocation fault");
   std::atomic<uint64_t>& used = context->used_bytes[device];
   uint64_t before = used;
   do {
     if (const uint64_t free = context->settings.memory_bytes - before; bytes > free) {
-      Fail(TENON_OUT_OF_MEMORY, bytes, " bytes were asked for, and ", free, " are free.");
+      throw Error(TENON_OUT_OF_MEMORY, bytes, " bytes were asked for, and ", free, " are free.");
     }
   } while (!used.compare_exchange_weak(before, before + bytes));
   void* data = nullptr;
   if (posix_memalign(&data, kAlignment, std::max<uint64_t>(bytes, 1)) != 0) {
     used -= bytes;
-    Fail(TENON_OUT_OF_MEMORY, "The host has no room to simulate ", bytes, " more bytes.");
+    throw Error(TENON_OUT_OF_MEMORY, "The host has no room to simulate ", bytes, " more bytes.");
   }
   std::memset(data, 0xff, std::min(bytes, kPoisonedBytes));
   *memory = context->memories.Add(std::make_shared<TenonMemory>(

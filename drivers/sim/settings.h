@@ -16,9 +16,9 @@ inline constexpr std::array<std::string_view, 4> kFaultNames = {"allocation", "c
 
 struct Settings {
   int device_count;
-  int level;
+  int64_t level;
   bool unified;
-  uint64_t seed;
+  int64_t seed;
   std::chrono::microseconds largest_delay;
   std::chrono::milliseconds slow_priority_delay;
   uint64_t memory_bytes;

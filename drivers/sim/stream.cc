@@ -79,7 +79,7 @@ void TenonStream::Run() {
       if (run) work.body();
     } catch (...) {
       const Error error = tenon::sim::CurrentError();
-      AddFailure(std::make_shared<Failure>(Error(error.status, work.label + ": " + error.what())));
+      AddFailure(std::make_shared<Failure>(Error(error.status(), work.label, ": ", error.what())));
     }
     work.body = nullptr;  // Lets go of its memory before anyone learns that it is done.
     lock.lock();

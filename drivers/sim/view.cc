@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstring>
 #include <numeric>
+#include <utility>
 
 #include "drivers/sim/error.h"
 
@@ -15,7 +16,7 @@ enum class BFloat16 : uint16_t {};
 
 // Calls body(S()), where S is how an element of `dtype` is stored.
 template <typename Body>
-auto WithStorageType(TenonDtype dtype, const Body& body) {
+void WithStorageType(TenonDtype dtype, const Body& body) {
   // clang-format off
   switch (dtype) {
     case TENON_BOOL: return body(Bool{});
@@ -30,7 +31,7 @@ auto WithStorageType(TenonDtype dtype, const Body& body) {
     case TENON_FLOAT64: return body(double{});
     case TENON_COMPLEX64: return body(std::complex<float>{});
     case TENON_COMPLEX128: return body(Complex{});
-    default: Fail(TENON_INVALID, "There is no dtype ", dtype, ".");
+    default: throw Error(TENON_INVALID, "There is no dtype ", dtype, ".");
   }
   // clang-format on
 }
@@ -63,11 +64,13 @@ To Convert(From value) {
   }
 }
 
-}  // namespace
-
-int64_t ElementSize(TenonDtype dtype) {
-  return WithStorageType(dtype, [](auto element) -> int64_t { return sizeof(element); });
+void CopyRun(std::byte* to, int64_t to_step, const std::byte* from, int64_t from_step, int64_t run,
+             int64_t size) {
+  if (to_step == size && from_step == size) size *= std::exchange(run, 1);
+  for (int64_t i = 0; i < run; ++i) std::memcpy(to + i * to_step, from + i * from_step, size);
 }
+
+}  // namespace
 
 int64_t View::count() const {
   return std::accumulate(shape.begin(), shape.end(), int64_t{*this ? 1 : 0}, std::multiplies());
@@ -133,6 +136,26 @@ void View::Write(const std::vector<T>& values, int64_t begin) const {
       }
     });
     next += run;
+  });
+}
+
+std::vector<std::byte> View::ReadBytes(int64_t begin, int64_t length) const {
+  const int64_t size = ElementSize(dtype);
+  std::vector<std::byte> bytes(length * size);
+  std::byte* next = bytes.data();
+  Walk(begin, length, [&](const std::byte* first, int64_t step, int64_t run) {
+    CopyRun(next, size, first, step, run, size);
+    next += run * size;
+  });
+  return bytes;
+}
+
+void View::WriteBytes(const std::vector<std::byte>& bytes, int64_t begin) const {
+  const int64_t size = ElementSize(dtype);
+  const std::byte* next = bytes.data();
+  Walk(begin, std::ssize(bytes) / size, [&](std::byte* first, int64_t step, int64_t run) {
+    CopyRun(first, step, next, size, run, size);
+    next += run * size;
   });
 }
 

@@ -10,16 +10,18 @@
 #include <span>
 #include <vector>
 
+#include "drivers/common/dtypes.h"
 #include "tenon/driver.h"
 
 namespace tenon::sim {
 
 using Complex = std::complex<double>;
 
-int64_t ElementSize(TenonDtype dtype);
+using drivers::ElementSize;
+using drivers::IsFloating;
+
 inline bool IsIntegral(TenonDtype dtype) { return dtype <= TENON_INT64; }
 inline bool IsComplex(TenonDtype dtype) { return dtype >= TENON_COMPLEX64; }
-inline bool IsFloating(TenonDtype dtype) { return !IsIntegral(dtype) && !IsComplex(dtype); }
 
 // Calls body(T()), where T is the compute type that holds every value of `dtype`.
 template <typename Body>
@@ -30,7 +32,7 @@ void WithComputeType(TenonDtype dtype, const Body& body) {
   body(float{});
 }
 
-// Integers wrap around and floats keep NaN, whichever compute type T is.
+// Arithmetic in any compute type: integers wrap around, and NaN wins.
 template <typename T>
 T Add(T x, T y) {
   if constexpr (std::is_integral_v<T>) return static_cast<uint64_t>(x) + y;
@@ -74,6 +76,9 @@ struct View {
   // Does nothing to a tensor that was left out.
   template <typename T>
   void Write(const std::vector<T>& values, int64_t begin = 0) const;
+  // The same, with no conversion.
+  std::vector<std::byte> ReadBytes(int64_t begin, int64_t length) const;
+  void WriteBytes(const std::vector<std::byte>& bytes, int64_t begin) const;
 
   std::byte* data = nullptr;
   TenonDtype dtype = 0;

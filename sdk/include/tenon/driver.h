@@ -239,7 +239,8 @@ typedef struct TenonFill {
   const TenonScalar* step; /* NULL: every element is `start`. */
 } TenonFill;
 
-/* The operands are x, y and z. In a *_BACKWARD, x is the gradient of the result. */
+/* The operands are x, y and z. In a *_BACKWARD, x is the gradient of the result. Integers
+ * wrap around, and are sent only to ops whose results are whole numbers: not DIV or POW. */
 enum {
   TENON_NEG = 1,
   TENON_ABS = 2,
@@ -302,13 +303,14 @@ enum {
   TENON_REDUCE_MEAN = 2,
   TENON_REDUCE_MAX = 3, /* NaN if any is, as is MIN. */
   TENON_REDUCE_MIN = 4,
-  TENON_REDUCE_ARGMAX = 5, /* int64: the first, in row-major order of the reduced dimensions. */
+  TENON_REDUCE_ARGMAX = 5, /* int64: the first NaN or largest, in row-major order. */
   TENON_REDUCE_NORM = 6,   /* (sum |x|^p)^(1/p), for finite p > 0 */
   TENON_REDUCE_ANY = 7,
   TENON_REDUCE_ALL = 8
 };
 
-/* `out` has in's rank, with size 1 in the reduced dimensions. `in` has elements. */
+/* `out` has in's rank, with size 1 in the reduced dimensions. `in` has elements, and may be of
+ * a narrower dtype. Integers are summed as int64, here and in a scan. */
 typedef struct TenonReduce {
   size_t size;
   int32_t op;
@@ -328,7 +330,7 @@ typedef struct TenonScan {
 typedef struct TenonMatmul {
   size_t size;
   const TenonTensor *out, *a, *b;
-  const TenonTensor* bias; /* Optional, and may be `out`. */
+  const TenonTensor* bias; /* Optional, and may be `out`. Not read where beta is 0. */
   double alpha, beta;
 } TenonMatmul;
 
@@ -367,8 +369,8 @@ typedef struct TenonNorm {
 } TenonNorm;
 
 /* out[B,H,L,V] = softmax(scale * query[B,H,L,E] @ key[B,G,S,E]^T + mask) @ value[B,G,S,V].
- * Head h uses key head h / (H / G). A row with nothing to attend to gives zeros. The
- * forward kernel writes out and logsumexp; the backward one reads them and grad_out. */
+ * Head h uses key head h / (H / G). The forward kernel writes out and logsumexp, both
+ * 0 for a row with nothing to attend to. The backward one reads them and grad_out. */
 typedef struct TenonAttention {
   size_t size;
   const TenonTensor *out, *query, *key, *value;
