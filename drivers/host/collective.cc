@@ -21,7 +21,9 @@ constexpr uint64_t kCacheLine = 64;
 // Up to this much from all peers, an all-reduce is cheaper done whole by every rank, in one step.
 constexpr uint64_t kAtOnceBytes = 16 << 10;
 // From this much a rank, a copy saved is worth a system call and a further meeting.
-constexpr uint64_t kSingleCopyBytes = 128 << 10;
+constexpr uint64_t kSingleCopyBytes = 32 << 10;
+// An all-reduce saves less, since its data crosses between the cores twice either way.
+constexpr uint64_t kSingleCopyAllReduceBytes = 1 << 20;
 
 void CopyBytes(char* to, const char* from, uint64_t bytes) {
   if (bytes != 0 && to != from) std::memcpy(to, from, bytes);
@@ -86,11 +88,13 @@ void CollectiveRunner::Run(const Collective& collective, int32_t (*interrupted)(
   const uint64_t bytes = collective.count * ElementSize(collective.dtype), world = link_.world();
   if (bytes == 0) return Meet();
   Parts parts = {bytes, bytes * world};
+  uint64_t large = kSingleCopyBytes;
   if (collective.kind == Collective::kAllReduce) {
     if (bytes * std::max<uint64_t>(world - 1, 1) <= kAtOnceBytes) return AllReduceAtOnce(bytes);
     parts = {(bytes / world / kCacheLine + 1) * kCacheLine, bytes};
+    large = kSingleCopyAllReduceBytes;
   }
-  if (link_.single_copy() && parts.stride >= kSingleCopyBytes) return RunWithSingleCopy(parts);
+  if (link_.single_copy() && parts.stride >= large) return RunWithSingleCopy(parts);
   RunThroughSlots(parts);
 }
 
@@ -210,13 +214,17 @@ void CollectiveRunner::RunWithSingleCopy(const Parts& parts) {
 void CollectiveRunner::ReduceFromPeers(char* out, const Parts& parts) {
   const int32_t rank = link_.rank();
   const uint64_t piece = std::max<uint64_t>(PieceBytes(link_.world()), 32 << 10);
-  fetched_.resize(piece * (link_.world() - 1));
+  fetched_.resize(piece * (link_.world() - 1) + kCacheLine);
   for (uint64_t at = 0; at < parts.Length(rank); at += piece) {
     const uint64_t length = parts.Length(rank, at, piece);
     for (int32_t peer = 0; peer < link_.world(); ++peer) {
       inputs_[peer].values = Posted(peer).in + parts.Begin(rank, at);
       if (peer == rank) continue;
       char* copy = fetched_.data() + PeerIndex(rank, peer) * piece;
+      // The kernel's copy is several times slower unless both ends are aligned alike.
+      copy +=
+          (reinterpret_cast<uintptr_t>(inputs_[peer].values) - reinterpret_cast<uintptr_t>(copy)) %
+          kCacheLine;
       link_.ReadPeer(peer, copy, inputs_[peer].values, length);
       inputs_[peer].values = copy;
     }

@@ -7,7 +7,9 @@
 // taken before `out` is written, so that the core can call again after running out of memory.
 #include "drivers/host/matmul.h"
 
+#include <algorithm>
 #include <atomic>
+#include <cmath>
 #include <optional>
 #include <utility>
 
@@ -31,6 +33,8 @@ constexpr bool kHasFastSgemm = false;
 constexpr int64_t kSmallProduct = 16 * 16 * 16;
 constexpr int64_t kManyMatrices = 64;
 constexpr int64_t kMultiplyAddsPerTask = 1 << 18;
+constexpr int64_t kPanelElements = 1 << 20;
+constexpr int64_t kUntiled = INT64_MAX;
 
 int64_t MultiplyAdds(const Product& p) { return p.out.rows * p.out.columns * p.a.columns; }
 
@@ -87,14 +91,15 @@ class Multiplication {
     };
     // The primitive broadcasts one input, not both.
     if (given_.a.batch < given_.out.batch && given_.b.batch < given_.out.batch) return false;
-    const Product product = Arrange(dtype, usable, given_.out.Contiguous());
+    const Product product = Arrange(given_, dtype, usable, given_.out.Contiguous());
     const auto primitive = primitives.Find(product, core_->thread_count());
     if (!primitive) return false;
     TenonBuffer scratch{sizeof(TenonBuffer)};
     if (const uint64_t bytes = MatmulPrimitives::ScratchBytes(*primitive); bytes != 0) {
       drivers::CheckCore(core_->scratch(launch_, bytes, &scratch));
     }
-    Run(product, [&] { MatmulPrimitives::Run(*primitive, product, scratch.address); });
+    Run(product, kUntiled,
+        [&](const Product& whole) { MatmulPrimitives::Run(*primitive, whole, scratch.address); });
     return true;
   }
 
@@ -102,17 +107,30 @@ class Multiplication {
     const auto usable = [](const Matrices& m) {
       return m.dtype == TENON_FLOAT32 && (m.RowMajor() || m.Transposed().RowMajor());
     };
-    const Product product = Arrange(TENON_FLOAT32, usable, given_.out.RowMajor());
-    Run(product, [&] { Sgemm(core_, product); });
+    const int64_t side = drivers::IsHalf(given_.a.dtype) ? TileSide() : kUntiled;
+    const Product first = Tile(0, 0, side);
+    Run(Arrange(first, TENON_FLOAT32, usable, given_.out.RowMajor()), side,
+        [&](const Product& product) { Sgemm(core_, product); });
   }
 
   const Product& given() const { return given_; }
 
  private:
-  // The product with inputs of `dtype` and a float32 result, in scratch memory where need be.
+  // Widening by tiles bounds the scratch memory, and finds each panel still in the cache.
+  int64_t TileSide() const {
+    const int64_t side = std::clamp<int64_t>(kPanelElements / given_.a.columns, 512, 2048);
+    return side * std::lround(std::sqrt(core_->thread_count()));
+  }
+
+  // The part of the product that makes one square of the result.
+  Product Tile(int64_t row, int64_t column, int64_t side) const {
+    return {given_.out.Block(row, column, side, side), given_.a.Block(row, 0, side, kUntiled),
+            given_.b.Block(0, column, kUntiled, side), given_.alpha, given_.beta};
+  }
+
+  // `product` with inputs of `dtype` and a float32 result, in scratch memory where need be.
   template <typename Usable>
-  Product Arrange(TenonDtype dtype, Usable usable, bool out_is_usable) const {
-    Product product = given_;
+  Product Arrange(Product product, TenonDtype dtype, Usable usable, bool out_is_usable) const {
     for (Matrices* input : {&product.a, &product.b}) {
       if (usable(*input)) continue;
       // Keeping the orientation makes the copy a run of vectors.
@@ -120,22 +138,35 @@ class Multiplication {
                    ? ScratchLike(core_, launch_, input->Transposed(), dtype).Transposed()
                    : ScratchLike(core_, launch_, *input, dtype);
     }
-    if (!out_is_usable || given_.out.dtype != TENON_FLOAT32) {
-      product.out = ScratchLike(core_, launch_, given_.out, TENON_FLOAT32);
+    if (!out_is_usable || product.out.dtype != TENON_FLOAT32) {
+      product.out = ScratchLike(core_, launch_, product.out, TENON_FLOAT32);
     }
     return product;
   }
 
+  // Multiplies tile by tile. Each uses the scratch memory that was `arranged` for the first.
   template <typename Multiply>
-  void Run(const Product& product, Multiply multiply) const {
+  void Run(const Product& arranged, int64_t side, Multiply multiply) const {
+    const auto place = [&](Matrices Product::* operand, const Product& tile) {
+      const Matrices &room = arranged.*operand, &block = tile.*operand;
+      const bool in_place = room.data == (given_.*operand).data;
+      return in_place ? block : room.Block(0, 0, block.rows, block.columns);
+    };
     const auto copy = [this](const Matrices& to, const Matrices& from) {
       if (to.data != from.data) CopyMatrices(core_, to, from);
     };
-    copy(product.a, given_.a);
-    copy(product.b, given_.b);
-    if (bias_) copy(product.out, *bias_);
-    multiply();
-    copy(given_.out, product.out);
+    for (int64_t column = 0; column < given_.out.columns; column += side) {
+      for (int64_t row = 0; row < given_.out.rows; row += side) {
+        const Product tile = Tile(row, column, side);
+        const Product product = {place(&Product::out, tile), place(&Product::a, tile),
+                                 place(&Product::b, tile), tile.alpha, tile.beta};
+        if (column == 0 || given_.out.rows > side) copy(product.a, tile.a);
+        if (row == 0) copy(product.b, tile.b);
+        if (bias_) copy(product.out, bias_->Block(row, column, side, side));
+        multiply(product);
+        copy(tile.out, product.out);
+      }
+    }
   }
 
   const TenonCore* core_;

@@ -1,6 +1,7 @@
 #ifndef TENON_DRIVERS_HOST_MATRICES_H_
 #define TENON_DRIVERS_HOST_MATRICES_H_
 
+#include <algorithm>
 #include <cstdint>
 
 #include "drivers/common/dtypes.h"
@@ -15,6 +16,14 @@ struct Matrices {
   char* At(int64_t matrix, int64_t row = 0, int64_t column = 0) const {
     return data + drivers::ElementSize(dtype) *
                       (matrix * batch_stride + row * row_stride + column * column_stride);
+  }
+  // At most `height` by `width`, from a row and column on.
+  Matrices Block(int64_t row, int64_t column, int64_t height, int64_t width) const {
+    Matrices block = *this;
+    block.data = At(0, row, column);
+    block.rows = std::min(height, rows - row);
+    block.columns = std::min(width, columns - column);
+    return block;
   }
   Matrices Transposed() const {
     return {data, dtype, batch, columns, rows, batch_stride, column_stride, row_stride};

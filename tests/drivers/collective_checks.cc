@@ -119,6 +119,8 @@ TEST_F(Collectives, ReduceAnyLength) {
           CheckReduction(rank, true, in_place, count, dtype, TENON_SUM);
         }
       }
+      CheckReduction(rank, false, rank.world == 2, 140'001 * rank.world + 1, TENON_INT64,
+                     TENON_MAX);
     });
   }
 }

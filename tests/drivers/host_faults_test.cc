@@ -5,6 +5,8 @@
 
 #include <chrono>
 #include <csignal>
+#include <cstdio>
+#include <cstdlib>
 #include <filesystem>
 #include <iterator>
 #include <latch>
@@ -15,7 +17,7 @@
 namespace tenon::testing {
 namespace {
 
-constexpr uint64_t kLarge = 1 << 18;
+constexpr uint64_t kLarge = 1 << 19;
 
 class Faults : public ::testing::TestWithParam<bool> {
  protected:
@@ -93,7 +95,7 @@ TEST_P(Faults, AReceiveOfAnotherLengthFails) {
     const uint64_t bytes = rank.rank == 0 ? 4 * kLarge : 8;
     EXPECT_TRUE(Fails(rank.Run({{rank.rank == 0, 1 - rank.rank, 0, data, bytes}}),
                       rank.rank == 0 ? TENON_FAILED : TENON_INVALID,
-                      {"rank 0 sent 1048576 bytes, but rank 1 expected 8"}));
+                      {"rank 0 sent 2097152 bytes, but rank 1 expected 8"}));
   });
 }
 
@@ -264,6 +266,22 @@ TEST_P(Faults, RanksInDifferentNetworkNamespacesAllDecline) {
     EXPECT_TRUE(Fails(rank.joined, TENON_DECLINED, {"rank 1 cannot share memory with rank 0"}));
   };
   EXPECT_EQ(WithChild(declined, declined, isolate), 0);
+}
+
+TEST_P(Faults, AProcessMayExitWithWorkQueued) {
+  const auto here = [](Rank& rank, pid_t child) {
+    AwaitExit(child);
+    EXPECT_TRUE(Fails(rank.Run({{false, 1, 0, rank.Sum(1).out, 4}}), TENON_FAILED, {"rank 1"}));
+  };
+  const auto there = [](Rank& rank) {
+    rank.may_block = false;
+    const Request sum = rank.Sum(1);
+    const TenonLaunch side = rank.driver.NewLaunch();
+    const bool queued = Ok(rank.Start(sum)) && Ok(rank.Start({{false, 0, 0, sum.out, 4}}, &side));
+    std::exit(!queued);
+  };
+  std::fflush(nullptr);
+  EXPECT_EQ(WithChild(here, there), 0);
 }
 
 TEST_P(Faults, GroupsLeaveNoDescriptorsOrThreadsBehind) {

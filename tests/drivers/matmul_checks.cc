@@ -40,8 +40,8 @@ class RandomProducts {
     return choices.begin()[random_() % choices.size()];
   }
 
-  void Check(int64_t batch, int64_t m, int64_t n, int64_t k) {
-    const TenonDtype dtype = Pick({TENON_FLOAT32, TENON_FLOAT32, TENON_BFLOAT16, TENON_FLOAT16});
+  void Check(int64_t batch, int64_t m, int64_t n, int64_t k, TenonDtype dtype = 0) {
+    if (dtype == 0) dtype = Pick({TENON_FLOAT32, TENON_FLOAT32, TENON_BFLOAT16, TENON_FLOAT16});
     const TenonDtype out_dtype = Pick<TenonDtype>({dtype, dtype, TENON_FLOAT32});
     Operand a = Make({batch, m, k}, true), b = Make({batch, k, n}, true);
     Operand out = Make({batch, m, n}, false), separate = Make({batch, m, n}, true);
@@ -132,6 +132,15 @@ TEST_F(Matmul, IsExactForLargeMatrices) {
     products.Check(1, 1, 300, 700);
     products.Check(1, 700, 1, 300);
   }
+}
+
+TEST_F(Matmul, IsExactForLongSixteenBitMatrices) {
+  RandomProducts products(driver_, 5);
+  for (int round = 0; round < 8 && !HasFailure(); ++round) {
+    products.Check(1 + round % 2, 4100, 3, 5, TENON_FLOAT16);
+    products.Check(1 + round % 2, 3, 4097, 5, TENON_BFLOAT16);
+  }
+  products.Check(1, 2049, 2050, 1, TENON_BFLOAT16);
 }
 
 TEST_F(Matmul, IsExactForManySmallMatricesFromTwoThreads) {
