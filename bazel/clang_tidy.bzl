@@ -1,12 +1,12 @@
 """Runs clang-tidy as one action a source file, so that Bazel caches its verdicts."""
 
-load("@rules_cc//cc/common:cc_info.bzl", "CcInfo")
-
 _COMMAND = """
 report=$1; shift
 "$@" > "$report" 2>&1 || { cat "$report"; exit 1; }
 """
 
+# rules_cc 0.0.4, which Debian ships, has no file to load CcInfo from.
+# buildifier: disable=native-cc-info
 def _clang_tidy(target, ctx):
     if CcInfo not in target or target.label.workspace_name:
         return []
