@@ -1,0 +1,68 @@
+"""`torch.tenon`: the counterpart of `torch.cuda`."""
+
+from . import _utils as _utils
+from . import memory, random
+from ._devices import (
+    _initialized as _initialized,
+)
+from ._devices import (
+    _is_in_bad_fork as _is_in_bad_fork,
+)
+from ._devices import (
+    _lazy_init as _lazy_init,
+)
+from ._devices import (
+    current_device,
+    device,
+    device_count,
+    device_of,
+    get_amp_supported_dtype,
+    get_device_name,
+    get_device_properties,
+    init,
+    is_available,
+    is_bf16_supported,
+    is_current_stream_capturing,
+    is_initialized,
+    set_device,
+    synchronize,
+)
+from ._streams import (
+    Event,
+    Stream,
+    StreamContext,
+    current_stream,
+    default_stream,
+    set_stream,
+    stream,
+)
+from .memory import *  # noqa: F403
+from .random import *  # noqa: F403
+
+__all__ = [
+    "Event",
+    "Stream",
+    "StreamContext",
+    "current_device",
+    "current_stream",
+    "default_stream",
+    "device",
+    "device_count",
+    "device_of",
+    "get_amp_supported_dtype",
+    "get_device_name",
+    "get_device_properties",
+    "init",
+    "is_available",
+    "is_bf16_supported",
+    "is_current_stream_capturing",
+    "is_initialized",
+    "memory",
+    "random",
+    "set_device",
+    "set_stream",
+    "stream",
+    "synchronize",
+]
+__all__ += memory.__all__
+__all__ += random.__all__

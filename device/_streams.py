@@ -1,0 +1,93 @@
+"""Streams and events: torch's device-generic classes, with torch.cuda's signatures."""
+
+from typing import Any, Self
+
+import torch
+from torch.types import Device
+
+from torch_tenon._C import device as _native
+
+from ._devices import current_device, set_device
+from ._utils import _get_device_index
+
+_DEVICE_TYPE = int(torch._C._autograd.DeviceType.PrivateUse1)
+
+
+class Event(torch.Event):
+    """A marker in a stream. It belongs to the device on which it is first recorded."""
+
+    def __new__(
+        cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
+    ) -> Self:
+        if interprocess:
+            raise NotImplementedError("Tenon events cannot be shared between processes")
+        return super().__new__(cls, "tenon", enable_timing=enable_timing, blocking=blocking)
+
+
+class Stream(torch.Stream):
+    """A queue of work on one device. A lower `priority` runs first."""
+
+    def __new__(cls, device: Device = None, priority: int = 0, **identity: Any) -> Self:
+        if identity:
+            return super().__new__(cls, **identity)
+        where = torch.device("tenon", _get_device_index(device))
+        return super().__new__(cls, where, priority=priority)
+
+    @property
+    def priority(self) -> int:
+        return int(_native.stream_priority(self.device_index, self.stream_id))
+
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        """The lowest priority and the highest."""
+        return 0, _native.device_properties(current_device())["highest_stream_priority"]
+
+    def record_event(self, event: torch.Event | None = None) -> torch.Event:
+        event = Event() if event is None else event
+        event.record(self)
+        return event
+
+    def __repr__(self) -> str:
+        return f"<torch.tenon.Stream device={self.device} stream_id={self.stream_id}>"
+
+
+def _named(device_index: int, stream_id: int) -> Stream:
+    return Stream(stream_id=stream_id, device_index=device_index, device_type=_DEVICE_TYPE)
+
+
+def current_stream(device: Device = None) -> Stream:
+    index = _get_device_index(device)
+    return _named(index, _native.current_stream(index))
+
+
+def default_stream(device: Device = None) -> Stream:
+    return _named(_get_device_index(device), 0)
+
+
+def set_stream(stream: torch.Stream | None) -> None:
+    """Makes a stream, and its device, current on this thread."""
+    if stream is not None:
+        torch.accelerator.set_stream(stream)
+
+
+class StreamContext:
+    """Makes a stream, and its device, current within a `with` block. None does nothing."""
+
+    def __init__(self, stream: torch.Stream | None) -> None:
+        self.stream = stream
+        self._previous: list[tuple[int, Stream]] = []
+
+    def __enter__(self) -> None:
+        if self.stream is not None:
+            self._previous.append((current_device(), current_stream(self.stream.device)))
+            set_stream(self.stream)
+
+    def __exit__(self, *error: object) -> None:
+        if self.stream is not None:
+            device, stream = self._previous.pop()
+            set_stream(stream)
+            set_device(device)
+
+
+def stream(stream: torch.Stream | None) -> StreamContext:
+    return StreamContext(stream)

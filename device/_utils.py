@@ -1,0 +1,31 @@
+"""Device arguments. `torch.load` looks for this module and function by name."""
+
+import torch
+from torch.types import Device
+
+from torch_tenon._C import device as _native
+
+
+def _get_device_index(device: Device, optional: bool = True) -> int:
+    """The index of an existing device. None, or a device with no index, means the current one."""
+    if isinstance(device, str):
+        device = torch.device(device)
+    if isinstance(device, torch.device):
+        if device.type != "tenon":
+            raise ValueError(f"Expected a tenon device, but got {device}")
+        device = device.index
+    if device is None:
+        if not optional:
+            raise ValueError("Expected a tenon device with an index, such as 'tenon:0'")
+        return int(_native.current_device())
+    if not isinstance(device, int):
+        raise TypeError(f"Expected a device, its name or its index, but got {device!r}")
+    count = _native.device_count()
+    if count == 0:
+        _native.use_driver()
+    if not 0 <= device < count:
+        raise RuntimeError(
+            f"There is no device tenon:{device}. The {_native.driver_info()['name']} driver has "
+            f"tenon:0 to tenon:{count - 1}."
+        )
+    return device

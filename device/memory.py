@@ -1,0 +1,149 @@
+"""The caching allocator's figures and controls, under torch.cuda's names and keys."""
+
+import pickle
+import sys
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.types import Device
+
+from torch_tenon._C import device as _native
+
+from ._devices import is_available, is_initialized
+from ._utils import _get_device_index
+
+__all__ = [
+    "empty_cache",
+    "get_per_process_memory_fraction",
+    "max_memory_allocated",
+    "max_memory_reserved",
+    "mem_get_info",
+    "memory_allocated",
+    "memory_reserved",
+    "memory_snapshot",
+    "memory_stats",
+    "memory_stats_as_nested_dict",
+    "memory_summary",
+    "reset_accumulated_memory_stats",
+    "reset_peak_memory_stats",
+    "set_per_process_memory_fraction",
+]
+
+
+def empty_cache() -> None:
+    """Returns to the driver the cached memory that no tensor uses."""
+    if is_initialized():
+        torch.accelerator.empty_cache()
+
+
+def memory_stats(device: Device = None) -> dict[str, int]:
+    return torch.accelerator.memory_stats(_get_device_index(device)) if is_available() else {}
+
+
+def memory_stats_as_nested_dict(device: Device = None) -> dict[str, Any]:
+    return torch._C._accelerator_getDeviceStats(_get_device_index(device)) if is_available() else {}
+
+
+def memory_allocated(device: Device = None) -> int:
+    return memory_stats(device).get("allocated_bytes.all.current", 0)
+
+
+def max_memory_allocated(device: Device = None) -> int:
+    return memory_stats(device).get("allocated_bytes.all.peak", 0)
+
+
+def memory_reserved(device: Device = None) -> int:
+    return memory_stats(device).get("reserved_bytes.all.current", 0)
+
+
+def max_memory_reserved(device: Device = None) -> int:
+    return memory_stats(device).get("reserved_bytes.all.peak", 0)
+
+
+def reset_peak_memory_stats(device: Device = None) -> None:
+    torch.accelerator.reset_peak_memory_stats(_get_device_index(device))
+
+
+def reset_accumulated_memory_stats(device: Device = None) -> None:
+    torch.accelerator.reset_accumulated_memory_stats(_get_device_index(device))
+
+
+def mem_get_info(device: Device = None) -> tuple[int, int]:
+    """Free and total bytes, as the driver sees them: what is cached counts as used."""
+    return torch.accelerator.get_memory_info(_get_device_index(device))
+
+
+def set_per_process_memory_fraction(fraction: float, device: Device = None) -> None:
+    """Limits what this process may reserve to a share of the device's memory."""
+    if not 0 <= fraction <= 1:
+        raise ValueError(f"The memory fraction must be between 0 and 1, but got {fraction}")
+    _native.set_memory_fraction(_get_device_index(device), fraction)
+
+
+def get_per_process_memory_fraction(device: Device = None) -> float:
+    return float(_native.memory_fraction(_get_device_index(device)))
+
+
+_SUMMARY_ROWS = {
+    "allocated_bytes": "Allocated memory",
+    "active_bytes": "Active memory",
+    "requested_bytes": "Requested memory",
+    "reserved_bytes": "Reserved memory",
+    "inactive_split_bytes": "Non-releasable memory",
+    "allocation": "Allocations",
+    "active": "Active allocations",
+    "segment": "Reserved segments",
+    "inactive_split": "Non-releasable blocks",
+}
+
+
+def memory_summary(device: Device = None, abbreviated: bool = False) -> str:
+    """The figures of `memory_stats` as a table."""
+    index = _get_device_index(device)
+    stats = memory_stats(index)
+    columns = ("current", "peak", "allocated", "freed")
+    lines = [
+        f"Memory of tenon:{index}: out of memory {stats['num_ooms']} times, "
+        f"{stats['num_alloc_retries']} retries",
+        f"{'':24}" + "".join(f"{column:>16}" for column in columns),
+    ]
+    for key, title in _SUMMARY_ROWS.items():
+        pools = {"all": title, "large_pool": "  large pool", "small_pool": "  small pool"}
+        for pool, name in list(pools.items())[: 1 if abbreviated else None]:
+            values = [stats[f"{key}.{pool}.{column}"] for column in columns]
+            cells = [f"{v / 2**20:,.1f} MiB" if key.endswith("bytes") else f"{v:,}" for v in values]
+            lines.append(f"{name:24}" + "".join(f"{cell:>16}" for cell in cells))
+    return "\n".join(lines) + "\n"
+
+
+def memory_snapshot() -> list[dict[str, Any]]:
+    """Every segment of every device, with its blocks."""
+    return list(_snapshot()["segments"])
+
+
+# The next three are underscored in torch.cuda.memory too, and are how its manual takes snapshots.
+
+
+def _record_memory_history(
+    enabled: str | bool | None = "all",
+    context: str | None = "all",
+    stacks: str = "python",
+    max_entries: int = sys.maxsize,
+    device: Device = None,
+) -> None:
+    """Records each block's Python stack ("state"), and every event too ("all"), on all devices."""
+    if enabled not in ("all", "state", None, True, False):
+        raise ValueError(f"enabled must be 'all', 'state' or None, but got {enabled!r}")
+    events = max_entries if enabled in ("all", True) else 0
+    _native.record_memory_history(bool(enabled) and context is not None, events)
+
+
+def _snapshot(device: Device = None) -> dict[str, Any]:
+    return dict(_native.memory_snapshot())
+
+
+def _dump_snapshot(filename: str | PathLike[str] = "dump_snapshot.pickle") -> None:
+    """Writes a file for PyTorch's memory viewer."""
+    Path(filename).write_bytes(pickle.dumps(_snapshot()))

@@ -1,0 +1,78 @@
+"""The devices' default generators. A state is 16 bytes: the seed, then the offset."""
+
+import secrets
+from collections.abc import Iterable
+
+import torch
+from torch.types import Device
+
+from torch_tenon._C import device as _native
+
+from ._devices import device_count, is_available
+from ._utils import _get_device_index
+
+__all__ = [
+    "default_generators",
+    "get_rng_state",
+    "get_rng_state_all",
+    "initial_seed",
+    "manual_seed",
+    "manual_seed_all",
+    "seed",
+    "seed_all",
+    "set_rng_state",
+    "set_rng_state_all",
+]
+
+default_generators: tuple[torch.Generator, ...] = tuple(
+    _native.default_generator(index) for index in range(device_count())
+)
+
+
+def _generator(device: Device = None) -> torch.Generator:
+    return default_generators[_get_device_index(device)]
+
+
+def get_rng_state(device: Device = "tenon") -> torch.Tensor:
+    return _generator(device).get_state()
+
+
+def get_rng_state_all() -> list[torch.Tensor]:
+    return [generator.get_state() for generator in default_generators]
+
+
+def set_rng_state(new_state: torch.Tensor, device: Device = "tenon") -> None:
+    # A state loaded with map_location="tenon" arrives on the device.
+    with torch._C._DisableFuncTorch():
+        _generator(device).set_state(new_state.cpu().contiguous())
+
+
+def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
+    states = list(new_states)
+    if len(states) > device_count():
+        raise ValueError(f"Got {len(states)} RNG states for {device_count()} tenon devices")
+    for index, state in enumerate(states):
+        set_rng_state(state, index)
+
+
+def manual_seed(seed: int) -> None:
+    """Seeds the current device, if there is one."""
+    if is_available():
+        _generator().manual_seed(int(seed))
+
+
+def manual_seed_all(seed: int) -> None:
+    for generator in default_generators:
+        generator.manual_seed(int(seed))
+
+
+def seed() -> None:
+    manual_seed(secrets.randbits(63))
+
+
+def seed_all() -> None:
+    manual_seed_all(secrets.randbits(63))
+
+
+def initial_seed() -> int:
+    return _generator().initial_seed()

@@ -1,0 +1,19 @@
+#include "ops/bindings.h"
+
+#include <pybind11/stl.h>
+
+#include "ops/kernel_call.h"
+#include "ops/router.h"
+#include "ops/stats.h"
+
+namespace tenon {
+
+void BindOps(pybind11::module_ module) {
+  module.def("read_settings", ReadStagingSetting);
+  module.def("register", RegisterOperators);
+  module.def("op_stats", OpCounter::Report);
+  module.def("reset_op_stats", OpCounter::Reset);
+  module.def("kernel_launches", KernelLaunches);
+}
+
+}  // namespace tenon

@@ -1,0 +1,170 @@
+// copy_ within a device, between devices, and to and from the CPU.
+#include <ATen/EmptyTensor.h>
+#include <ATen/ExpandUtils.h>
+#include <ATen/MemoryOverlap.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/empty_like.h>
+#include <torch/library.h>
+
+#include "device/pinned_memory.h"
+#include "ops/kernel_call.h"
+#include "ops/mirror.h"
+#include "ops/stats.h"
+#include "ops/tensors.h"
+
+namespace tenon {
+namespace {
+
+constexpr const char* kLabel = "aten::copy_";
+
+// Whether copying the bytes that `from` spans is the whole job.
+bool SameBytes(const at::Tensor& to, const at::Tensor& from) {
+  if (to.dtype() != from.dtype() || to.is_conj() != from.is_conj() ||
+      to.is_neg() != from.is_neg() || !to.is_non_overlapping_and_dense()) {
+    return false;
+  }
+  for (int64_t d = 0; d < to.dim(); ++d) {
+    if (to.size(d) > 1 && to.stride(d) != from.stride(d)) return false;
+  }
+  return true;
+}
+
+bool TryCastKernel(const at::Tensor& to, const at::Tensor& from) {
+  // ATen warns when it drops an imaginary part.
+  if (UseDriver().kernels.cast == nullptr || (from.is_complex() && !to.is_complex())) return false;
+  const LaunchLabel label(kLabel);
+  KernelCall call(to.device());
+  return call.Run(&TenonKernels::cast, {.out = call.Out(to), .in = call.In(from)});
+}
+
+// Converts with the CPU's kernel. At least one of the tensors is on the stream's device.
+int64_t CopyOnCpu(const at::Tensor& to, const at::Tensor& from, Stream stream) {
+  Mirror mirror(stream);
+  const at::Tensor source = OnTenon(from) ? at::Tensor(mirror.Add(from, Access::kRead)) : from;
+  const at::Tensor target = OnTenon(to) ? at::Tensor(mirror.Add(to, Access::kOverwrite)) : to;
+  mirror.Load();
+  target.copy_(source);
+  mirror.Commit();
+  return mirror.borrows() ? 0 : mirror.bytes_moved();
+}
+
+void CopyWithinDevice(const at::Tensor& to, const at::Tensor& from) {
+  static OpCounter& counter = OpCounter::Of(kLabel);
+  const auto start = OpCounter::Clock::now();
+  const Stream stream = Stream::Current(to.device().index());
+  const Span a = SpanOf(to), b = SpanOf(from);
+  const bool apart = !to.is_alias_of(from) || a.end <= b.begin || b.end <= a.begin;
+  if (apart && SameBytes(to, from)) {
+    CopyBytes(PlaceToWrite(to), PlaceToRead(from), a.bytes(), stream, kLabel);
+    counter.Count(Route::kDriver, start);
+  } else if (apart && TryCastKernel(to, from)) {
+    counter.Count(Route::kDriver, start);
+  } else if (UseDriver().host_addressable) {
+    CopyOnCpu(to, from, stream);
+    counter.Count(Route::kBorrowed, start);
+  } else if (!apart && UseDriver().kernels.cast != nullptr) {
+    // Interleaved views of one storage: a kernel's input may not overlap its result.
+    CopyWithinDevice(to, from.clone());
+  } else {
+    counter.AllowStaging();
+    const int64_t bytes = CopyOnCpu(to, from, stream);
+    counter.Count(Route::kStaged, start, bytes);
+  }
+}
+
+void CopyAcrossDevices(const at::Tensor& to, const at::Tensor& from) {
+  if (SameBytes(to, from)) {
+    CopyBetweenDevices(PlaceToWrite(to), PlaceToRead(from), to.nbytes(), kLabel);
+    return;
+  }
+  const at::Tensor arrived = at::empty_like(to);
+  const at::Tensor leaving = at::empty_like(arrived, arrived.options().device(from.device()));
+  leaving._set_conj(arrived.is_conj());
+  leaving._set_neg(arrived.is_neg());
+  leaving.copy_(from);
+  CopyBetweenDevices(PlaceToWrite(arrived), PlaceToRead(leaving), arrived.nbytes(), kLabel);
+  to.copy_(arrived);
+}
+
+void CopyWithCpu(const at::Tensor& to, const at::Tensor& from, bool non_blocking) {
+  const at::Tensor& device = OnTenon(to) ? to : from;
+  const at::Tensor& host = OnTenon(to) ? from : to;
+  TORCH_CHECK_NOT_IMPLEMENTED(host.is_cpu(), "copy_ cannot copy between ", from.device(), " and ",
+                              to.device(), ". Go through the CPU.");
+  const Stream stream = Stream::Current(device.device().index());
+  if (SameBytes(to, from)) {
+    const auto queue = [&] {
+      CopyBytes(PlaceToRead(to), PlaceToRead(from), to.nbytes(), stream, kLabel);
+    };
+    // Only pinned memory can be kept from reuse after its tensor is gone.
+    if (non_blocking && RecordPinnedUse(host.const_data_ptr(), stream)) {
+      queue();
+    } else {
+      CopyAndWait(stream, queue);
+    }
+    return;
+  }
+  const Driver& driver = UseDriver();
+  const bool scattered = SpanOf(device).bytes() > 2 * device.nbytes();
+  if (driver.kernels.cast != nullptr && !driver.host_addressable && scattered) {
+    // Gathering on the device saves moving the gaps, or a copy for each row.
+    const at::Tensor dense = at::empty_like(device, at::MemoryFormat::Contiguous);
+    if (OnTenon(to) && TryCastKernel(to, dense.copy_(from, non_blocking))) return;
+    if (OnTenon(from) && TryCastKernel(dense, from)) {
+      to.copy_(dense, non_blocking);
+      return;
+    }
+  }
+  CopyOnCpu(to, from, stream);
+}
+
+at::Tensor& Copy(at::Tensor& self, const at::Tensor& source, bool non_blocking) {
+  if (self.is_same(source)) return self;
+  TORCH_CHECK(!self._is_zerotensor(), "ZeroTensors are immutable. Please materialize the tensor ",
+              "using `.clone()`, if you want a mutable zero tensor.");
+  TORCH_CHECK_NOT_IMPLEMENTED(!self.is_quantized() && !source.is_quantized(),
+                              "The tenon device has no quantized tensors.");
+  if (source._is_zerotensor()) return self.zero_();
+  if (self.is_alias_of(source) && self.is_set_to(source) && self.dtype() == source.dtype() &&
+      self.is_conj() == source.is_conj() && self.is_neg() == source.is_neg()) {
+    return self;
+  }
+  const c10::MaybeOwned<at::Tensor> from = at::expand_inplace(self, source, "copy_");
+  at::assert_no_internal_overlap(self);
+  at::assert_no_partial_overlap(self, source);
+  if (self.numel() == 0) return self;
+  Materialize(self);
+  if (!OnTenon(self) || !OnTenon(source)) {
+    CopyWithCpu(self, *from, non_blocking);
+  } else if (self.device() == source.device()) {
+    CopyWithinDevice(self, *from);
+  } else {
+    CopyAcrossDevices(self, *from);
+  }
+  return self;
+}
+
+// ATen's own copy_ ends here when C++ calls it directly.
+at::Tensor CopyFrom(const at::Tensor& source, const at::Tensor& target, bool non_blocking) {
+  at::Tensor self = target;
+  return Copy(self, source, non_blocking);
+}
+
+at::Scalar Item(const at::Tensor& self) {
+  TORCH_CHECK(self.numel() > 0, "_local_scalar_dense: Empty tensor not supported");
+  const at::Tensor host = at::detail::empty_cpu({}, self.scalar_type());
+  const Stream stream = Stream::Current(self.device().index());
+  CopyAndWait(stream, [&] {
+    CopyBytes(PlaceToWrite(host), PlaceToRead(self), self.itemsize(), stream, "aten::item");
+  });
+  return host.item();
+}
+
+TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
+  m.impl("copy_", TORCH_FN(Copy));
+  m.impl("_copy_from", TORCH_FN(CopyFrom));
+  m.impl("_local_scalar_dense", TORCH_FN(Item));
+}
+
+}  // namespace
+}  // namespace tenon

@@ -1,0 +1,114 @@
+#include "ops/kernel_call.h"
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <utility>
+
+#include "device/segments.h"
+#include "device/services.h"
+#include "ops/tensors.h"
+
+namespace tenon {
+namespace {
+
+// In the order of TenonKernels.
+constexpr std::array kKernelNames{"cast",           "fill",
+                                  "elementwise",    "reduce",
+                                  "scan",           "matmul",
+                                  "convolution",    "convolution_backward",
+                                  "softmax",        "softmax_backward",
+                                  "norm",           "norm_backward",
+                                  "attention",      "attention_backward",
+                                  "gather",         "scatter",
+                                  "loss",           "loss_backward",
+                                  "optimizer_step", "unscale",
+                                  "random"};
+static_assert(offsetof(TenonKernels, cast) + kKernelNames.size() * sizeof(void*) ==
+              sizeof(TenonKernels));
+
+std::array<std::atomic<int64_t>, kKernelNames.size()> launches{};
+thread_local const char* launch_label = "a kernel";
+
+size_t PositionOf(const void* entry) {
+  const auto* first = reinterpret_cast<const char*>(&FindDriver()->kernels.cast);
+  return (static_cast<const char*>(entry) - first) / sizeof(void*);
+}
+
+}  // namespace
+
+KernelCall::KernelCall(c10::Device device) : stream_(Stream::Current(device.index())) {}
+
+const TenonTensor* KernelCall::Out(const at::TensorBase& tensor) {
+  if (tensor.defined() && tensor.has_storage()) Materialize(tensor);
+  return In(tensor);
+}
+
+const TenonTensor* KernelCall::In(const at::TensorBase& tensor) {
+  if (!tensor.defined()) return nullptr;
+  const std::optional<TenonDtype> dtype = ToDriverDtype(tensor.scalar_type());
+  if (!dtype.has_value() || tensor.device() != stream_.device() || tensor.is_nested() ||
+      tensor.layout() != at::kStrided || tensor.is_conj() || tensor.is_neg() ||
+      tensor._is_zerotensor()) {
+    describable_ = false;
+    return Keep(TenonTensor{});
+  }
+  const TenonBuffer data =
+      Locate(tensor.device(), PlaceToRead(tensor).address, SpanOf(tensor).bytes());
+  const TenonTensor bytes{.size = sizeof(TenonTensor), .data = Keep(data), .dtype = *dtype};
+  return Reshaped(&bytes, tensor.sizes(), tensor.strides());
+}
+
+const TenonTensor* KernelCall::Reshaped(const TenonTensor* tensor, c10::IntArrayRef shape,
+                                        c10::IntArrayRef strides) {
+  if (tensor == nullptr) return nullptr;
+  describable_ &= shape.size() <= TENON_MAX_RANK;
+  auto* numbers = Keep<int64_t>(0, 2 * shape.size() + 1);
+  std::ranges::copy(strides, std::ranges::copy(shape, numbers).out);
+  TenonTensor* reshaped = Keep(*tensor);
+  reshaped->rank = int32_t(shape.size());
+  reshaped->shape = numbers;
+  reshaped->strides = numbers + shape.size();
+  return reshaped;
+}
+
+const TenonScalar* KernelCall::Constant(const c10::Scalar& value) {
+  TenonScalar* scalar = Keep(TenonScalar{.size = sizeof(TenonScalar)});
+  if (value.isIntegral(/*includeBool=*/true)) {
+    scalar->dtype = TENON_INT64;
+    if (value.type() == c10::kUInt64) {
+      describable_ = false;
+    } else {
+      scalar->integer = value.toLong();
+    }
+  } else {
+    scalar->dtype = value.isComplex() ? TENON_COMPLEX128 : TENON_FLOAT64;
+  }
+  const c10::complex<double> number = value.toComplexDouble();
+  scalar->real = number.real();
+  scalar->imaginary = number.imag();
+  return scalar;
+}
+
+bool KernelCall::Launch(const void* entry,
+                        c10::function_ref<TenonStatus(const TenonLaunch&)> call) {
+  if (!describable_) return false;
+  const ScratchScope scratch(stream_);
+  const TenonStatus status = call(stream_.Launch(launch_label));
+  if (status == TENON_DECLINED) return false;
+  Check(status, launch_label);
+  launches[PositionOf(entry)].fetch_add(1, std::memory_order_relaxed);
+  return true;
+}
+
+LaunchLabel::LaunchLabel(const char* label) : outer_(std::exchange(launch_label, label)) {}
+
+LaunchLabel::~LaunchLabel() { launch_label = outer_; }
+
+std::map<std::string, int64_t> KernelLaunches() {
+  std::map<std::string, int64_t> counts;
+  for (size_t i = 0; i < kKernelNames.size(); ++i) counts[kKernelNames[i]] = launches[i];
+  return counts;
+}
+
+}  // namespace tenon

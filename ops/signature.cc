@@ -1,0 +1,101 @@
+#include "ops/signature.h"
+
+#include <ATen/core/Generator.h>
+#include <ATen/core/Tensor.h>
+
+#include <algorithm>
+#include <string_view>
+#include <utility>
+
+#include "device/driver.h"
+
+namespace tenon {
+namespace {
+
+using OperatorArgument = std::pair<std::string_view, std::string_view>;
+
+// Arguments that the kernel writes although its schema does not say so.
+constexpr OperatorArgument kWrittenUnannounced[] = {
+    {"aten::native_batch_norm", "running_mean"},
+    {"aten::native_batch_norm", "running_var"},
+    {"aten::batch_norm_update_stats", "running_mean"},
+    {"aten::batch_norm_update_stats", "running_var"},
+};
+
+// Arguments that CUDA's kernels take on the CPU. Index lists are recognised by their type.
+constexpr OperatorArgument kMayBeOnCpu[] = {
+    {"aten::bernoulli_", "p"},
+    {"aten::_ctc_loss", "input_lengths"},
+    {"aten::_ctc_loss", "target_lengths"},
+    {"aten::_ctc_loss_backward", "input_lengths"},
+    {"aten::_ctc_loss_backward", "target_lengths"},
+    {"aten::_foreach_addcdiv", "scalars"},
+    {"aten::_foreach_addcdiv_", "scalars"},
+    {"aten::_foreach_addcmul", "scalars"},
+    {"aten::_foreach_addcmul_", "scalars"},
+    {"aten::_nested_from_padded", "cpu_nested_shape_example"},
+    {"aten::_nested_view_from_buffer", "nested_size"},
+    {"aten::_nested_view_from_buffer", "nested_strides"},
+    {"aten::_nested_view_from_buffer", "offsets"},
+};
+
+bool Lists(std::span<const OperatorArgument> table, const OperatorArgument& wanted) {
+  return std::ranges::find(table, wanted) != table.end();
+}
+
+bool IsWritten(const c10::Argument& argument) {
+  return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
+}
+
+}  // namespace
+
+Signature::Signature(const c10::FunctionSchema& schema)
+    : name(c10::toString(schema.operator_name())) {
+  const std::vector<c10::Argument>& arguments = schema.arguments();
+  for (const c10::Argument& argument : arguments) {
+    const OperatorArgument key(schema.name(), argument.name());
+    const std::string type = argument.type()->str();
+    parameters.push_back({.name = argument.name(),
+                          .written = IsWritten(argument) || Lists(kWrittenUnannounced, key),
+                          .is_generator = type.starts_with("Generator"),
+                          .may_be_on_cpu = type == "Tensor?[]" || Lists(kMayBeOnCpu, key)});
+  }
+  for (const c10::Argument& result : schema.returns()) {
+    const auto same = std::ranges::find_if(arguments, [&](const c10::Argument& argument) {
+      return IsWritten(result) && IsWritten(argument) &&
+             argument.alias_info()->beforeSets() == result.alias_info()->beforeSets();
+    });
+    results.push_back(same != arguments.end() ? int(same - arguments.begin()) : -1);
+  }
+}
+
+c10::Device Signature::DeviceOf(std::span<const c10::IValue> arguments) const {
+  using Sighting = std::pair<c10::Device, const Parameter*>;
+  std::optional<Sighting> first, stranger;
+  const auto see = [&](c10::Device device, const Parameter& parameter) {
+    if (device.type() == kTenon && !first.has_value()) {
+      first = {{kTenon, ResolveDevice(device.index())}, &parameter};
+    } else if (!stranger.has_value() && (!first.has_value() || device != first->first)) {
+      stranger = {device, &parameter};
+    }
+  };
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const Parameter& parameter = parameters[i];
+    ForEachTensor(arguments[i], [&](const at::Tensor& tensor) {
+      const bool exempt = parameter.may_be_on_cpu || (tensor.dim() == 0 && !parameter.written);
+      if (!tensor.is_cpu() || !exempt) see(tensor.device(), parameter);
+    });
+  }
+  // A factory has no tensor to go by.
+  for (size_t i = 0; i < arguments.size() && !first.has_value(); ++i) {
+    if (arguments[i].isDevice()) see(arguments[i].toDevice(), parameters[i]);
+  }
+  TORCH_CHECK(first.has_value(), name, ": Expected a 'cpu' device type for generator but found ",
+              "'tenon'. A generator must be of the same kind as the tensors.");
+  TORCH_CHECK(!stranger.has_value(), name, ": Expected all tensors to be on the same device, but '",
+              first->second->name, "' is on ", first->first, " and '", stranger->second->name,
+              "' is on ", stranger->first, ". Move one of them with .to(device).");
+  return first->first;
+}
+
+}  // namespace tenon

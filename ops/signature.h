@@ -1,0 +1,53 @@
+// What the routes need to know about an operator's arguments, worked out once from its schema.
+#ifndef TENON_OPS_SIGNATURE_H_
+#define TENON_OPS_SIGNATURE_H_
+
+#include <ATen/core/function_schema.h>
+#include <ATen/core/ivalue.h>
+
+#include <span>
+#include <string>
+#include <vector>
+
+namespace tenon {
+
+using Stack = std::vector<c10::IValue>;
+
+struct Parameter {
+  std::string name;
+  bool written = false;
+  bool is_generator = false;
+  bool may_be_on_cpu = false;  // Whatever its shape. Any tensor that is only read may if 0-dim.
+};
+
+struct Signature {
+  explicit Signature(const c10::FunctionSchema& schema);
+
+  std::span<c10::IValue> ArgumentsOn(Stack& stack) const {
+    return std::span(stack).last(parameters.size());
+  }
+  // The one tenon device of a call. Throws if it mixes devices in a way that CUDA refuses.
+  c10::Device DeviceOf(std::span<const c10::IValue> arguments) const;
+
+  std::string name;
+  std::vector<Parameter> parameters;
+  // For each result, the written argument that it is, or -1.
+  std::vector<int> results;
+};
+
+// Calls `visit` for each defined tensor of an argument or result, in lists too.
+template <typename Visit>
+void ForEachTensor(const c10::IValue& value, const Visit& visit) {
+  if (value.isTensor()) {
+    if (value.toTensor().defined()) visit(value.toTensor());
+  } else if (value.isList()) {
+    for (const c10::IValue& element : value.toListRef()) {
+      if (!element.isTensor() && !element.isNone() && !element.isList()) return;
+      ForEachTensor(element, visit);
+    }
+  }
+}
+
+}  // namespace tenon
+
+#endif  // TENON_OPS_SIGNATURE_H_

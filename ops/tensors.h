@@ -1,0 +1,57 @@
+// Small facts about strided tensors that the routes share.
+#ifndef TENON_OPS_TENSORS_H_
+#define TENON_OPS_TENSORS_H_
+
+#include <ATen/core/TensorBase.h>
+#include <c10/core/DeviceGuard.h>
+
+#include <cstddef>
+
+#include "device/transfer.h"
+
+namespace tenon {
+
+inline bool OnTenon(const at::TensorBase& tensor) { return tensor.is_privateuseone(); }
+
+// The bytes of its storage from a tensor's first element to the end of its last.
+struct Span {
+  size_t begin, end;
+
+  size_t bytes() const { return end - begin; }
+};
+
+// Throws if the storage does not hold them, as after FSDP has freed a parameter's.
+inline Span SpanOf(const at::TensorBase& tensor) {
+  if (tensor.numel() == 0) return {0, 0};
+  const c10::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
+  size_t last = tensor.storage_offset();
+  for (size_t d = 0; d < sizes.size(); ++d) last += (sizes[d] - 1) * strides[d];
+  const Span span{tensor.storage_offset() * tensor.itemsize(), (last + 1) * tensor.itemsize()};
+  TORCH_CHECK(span.end <= tensor.storage().nbytes(), "A tensor of shape ", sizes, " on ",
+              tensor.device(), " needs ", span.end, " bytes, but its storage has ",
+              tensor.storage().nbytes(), ". Was the storage freed with resize_(0)?");
+  return span;
+}
+
+// Gives a copy-on-write storage bytes of its own. That moves them, so do it for every tensor that a
+// call writes before taking the address of any.
+inline void Materialize(const at::TensorBase& tensor) {
+  if (!tensor.storage().unsafeGetStorageImpl()->has_materializer()) return;
+  // The copy is allocated on the current device.
+  const c10::DeviceGuard guard(tensor.device());
+  tensor.storage().mutable_data();
+}
+
+// Where the first element is.
+inline Place PlaceToRead(const at::TensorBase& tensor) {
+  return Place{tensor.device(), const_cast<void*>(tensor.storage().data())} + SpanOf(tensor).begin;
+}
+
+inline Place PlaceToWrite(const at::TensorBase& tensor) {
+  Materialize(tensor);
+  return PlaceToRead(tensor);
+}
+
+}  // namespace tenon
+
+#endif  // TENON_OPS_TENSORS_H_

@@ -1,0 +1,4 @@
+from typing import Any
+
+device: Any
+ops: Any

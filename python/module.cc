@@ -1,0 +1,10 @@
+// The extension module: one submodule a subject.
+#include <pybind11/pybind11.h>
+
+#include "device/bindings.h"
+#include "ops/bindings.h"
+
+PYBIND11_MODULE(_C, module) {
+  tenon::BindDevice(module.def_submodule("device"));
+  tenon::BindOps(module.def_submodule("ops"));
+}

@@ -1,0 +1,58 @@
+"""What tests of every subject share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch
+
+DRIVER = os.environ.get("TENON_DRIVER") or "host"
+
+# Settings for a child process, by name.
+DRIVERS = {
+    "host": {"TENON_DRIVER": "host"},
+    "sim1": {"TENON_DRIVER": "sim", "TENON_SIM_LEVEL": "1"},
+    "sim2": {"TENON_DRIVER": "sim", "TENON_SIM_LEVEL": "2"},
+    "sim3": {"TENON_DRIVER": "sim", "TENON_SIM_LEVEL": "3"},
+    "unified": {"TENON_DRIVER": "sim", "TENON_SIM_LEVEL": "3", "TENON_SIM_UNIFIED": "1"},
+}
+
+# For a test that starts processes with drivers of its own choice, and so needs only one run.
+once = pytest.mark.skipif(DRIVER != "host", reason="chooses its own drivers; runs with the host's")
+
+
+def child_environment(**settings):
+    """This process's environment with only the given TENON_* settings."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("TENON_")}
+    return {**inherited, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", **settings}
+
+
+def run_python(code, *, check=True, timeout=240, **settings):
+    """Runs `code` in a new interpreter."""
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)],
+        env=child_environment(**settings),
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+    assert not check or done.returncode == 0, f"exit {done.returncode}\n{done.stdout}{done.stderr}"
+    return done
+
+
+def put(tensor):
+    """A copy on the device."""
+    return tensor.to("tenon", copy=True)
+
+
+def ramp(*shape):
+    """1, 2, 3, ... on the CPU: distinct values expose misplaced elements."""
+    return torch.arange(1.0, torch.Size(shape).numel() + 1).reshape(shape)
+
+
+def assert_matches(got, want, **tolerance):
+    """`got` is on the device and close to the CPU's `want`."""
+    assert got.device.type == "tenon"
+    torch.testing.assert_close(got.detach().cpu(), want.detach(), **tolerance)
