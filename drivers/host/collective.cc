@@ -39,7 +39,7 @@ uint64_t PeerIndex(int32_t rank, int32_t other) { return other < rank ? other : 
 
 std::string Describe(const Collective& collective, bool in_full) {
   const CallName& name = collective.name;
-  const std::string call =
+  std::string call =
       Join(name.collective, " #", name.sequence, *name.detail ? " " : "", name.detail);
   if (!in_full) return call;
   return Join(call, " (operation ", collective.kind, ", count ", collective.count, ", dtype ",

@@ -1,5 +1,6 @@
 // What the host driver's communicator says when peers differ, stall, leave or die.
 #include <sched.h>
+#include <sys/fsuid.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -13,6 +14,11 @@
 #include <thread>
 
 #include "tests/drivers/ranks.h"
+
+// The OpenMP runtime abandons its own state in a forked child, which LeakSanitizer sees at exit.
+extern "C" [[gnu::visibility("default")]] const char* __lsan_default_suppressions() {
+  return "leak:__kmp_";
+}
 
 namespace tenon::testing {
 namespace {
@@ -266,6 +272,18 @@ TEST_P(Faults, RanksInDifferentNetworkNamespacesAllDecline) {
     EXPECT_TRUE(Fails(rank.joined, TENON_DECLINED, {"rank 1 cannot share memory with rank 0"}));
   };
   EXPECT_EQ(WithChild(declined, declined, isolate), 0);
+}
+
+TEST_P(Faults, RanksOfDifferentUsersAllDecline) {
+  if (geteuid() != 0) GTEST_SKIP() << "running a rank as another user needs root";
+  const auto become_nobody = [] {
+    EXPECT_EQ(seteuid(65534), 0);
+    setfsuid(0);  // The store is a folder of root's.
+  };
+  const auto declined = [](const Rank& rank, pid_t = 0) {
+    EXPECT_TRUE(Fails(rank.joined, TENON_DECLINED, {"rank 1 runs as another user"}));
+  };
+  EXPECT_EQ(WithChild(declined, declined, become_nobody), 0);
 }
 
 TEST_P(Faults, AProcessMayExitWithWorkQueued) {
