@@ -1,10 +1,16 @@
-"""Loads the extension and the driver that TENON_DRIVER chooses."""
+"""Loads the extension and the driver that TENON_DRIVER chooses.
 
+Importing this module loads neither torch nor native code, so the command line can use it whatever
+is broken.
+"""
+
+import functools
+import importlib
 import os
+import sys
 import warnings
 from pathlib import Path
-
-import torch
+from typing import Any
 
 from torch_tenon._build import TORCH_VERSION
 
@@ -15,6 +21,18 @@ class NoSuchDriverError(Exception):
     pass
 
 
+def started_as_command() -> bool:
+    """True while `python -m torch_tenon` is still looking for its `__main__`."""
+    arguments = getattr(sys, "argv", [])
+    if arguments[:1] != ["-m"]:
+        return False
+    return sys.orig_argv[-len(arguments)].removeprefix("-m") == "torch_tenon"
+
+
+def chosen_driver() -> str:
+    return os.environ.get("TENON_DRIVER") or "host"
+
+
 def bundled_drivers() -> dict[str, Path]:
     return {
         path.stem.removeprefix("libtenon_"): path for path in sorted(_BUNDLED.glob("libtenon_*.so"))
@@ -22,52 +40,66 @@ def bundled_drivers() -> dict[str, Path]:
 
 
 def find_driver(choice: str) -> Path:
-    if os.sep in choice or choice.endswith(".so"):
-        path = Path(choice).expanduser().absolute()
-        if not path.is_file():
-            raise NoSuchDriverError(f"TENON_DRIVER={choice!r}, but there is no file {path}.")
-        return path
     drivers = bundled_drivers()
+    fix = f"Set it to one of {', '.join(drivers)}, or to the path of a driver's .so file."
+    if os.sep in choice or choice.endswith(".so"):
+        path = Path(os.path.expanduser(choice)).absolute()
+        if not os.path.isfile(path):
+            raise NoSuchDriverError(f"TENON_DRIVER={choice!r}, but there is no file {path}. {fix}")
+        return path
     if choice not in drivers:
         raise NoSuchDriverError(
-            f"TENON_DRIVER={choice!r} names no driver of this build. Set it to one of "
-            f"{', '.join(drivers)}, or to the path of a driver's .so file."
+            f"TENON_DRIVER={choice!r} names no driver of this build: it is misspelt, or was left "
+            f"out. {fix}"
         )
     return drivers[choice]
 
 
-def _check_torch_version() -> None:
-    """The extension uses torch's C++ ABI, which holds only within a minor version."""
-    if torch.__version__.split(".")[:2] != TORCH_VERSION.split(".")[:2]:
+def _import_extension(torch_version: str) -> Any:
+    mismatch = ImportError(
+        f"torch_tenon was built for torch {TORCH_VERSION}, but torch {torch_version} is "
+        "installed. Install that version of torch, or build torch_tenon again."
+    )
+    # The extension uses torch's C++ ABI, which holds at best within a minor version.
+    if torch_version.split(".")[:2] != TORCH_VERSION.split(".")[:2]:
+        raise mismatch
+    try:
+        return importlib.import_module("torch_tenon._C")
+    except ImportError as error:
+        if torch_version != TORCH_VERSION:
+            raise mismatch from None
         raise ImportError(
-            f"torch_tenon was built for torch {TORCH_VERSION}, but torch {torch.__version__} is "
-            "installed. Install that version of torch, or build torch_tenon again."
-        )
+            f"torch_tenon cannot load its extension ({error}). Build or install torch_tenon again, "
+            f"against this very build of torch {torch_version}."
+        ) from None
 
 
+@functools.cache
 def load() -> None:
     """A driver that cannot be used leaves the device unavailable, and its first use says why."""
-    _check_torch_version()
+    import torch
+
     taken = torch._C._get_privateuse1_backend_name()
     if taken not in ("privateuseone", "tenon"):
         raise ImportError(
             f"torch has room for one device plugin, and {taken!r} has taken it. "
             "Use torch_tenon in a process that does not load that one."
         )
-    from torch_tenon import _C
+    extension = _import_extension(str(torch.__version__))
 
     path, refusal = "", ""
     try:
-        path = str(find_driver(os.environ.get("TENON_DRIVER") or "host"))
+        path = str(find_driver(chosen_driver()))
     except NoSuchDriverError as error:
         refusal = str(error)
-    if _C.device.autograd_has_started():
+    if extension.device.autograd_has_started():
         refusal = (
             "torch_tenon was imported after a backward pass had run, and autograd counts devices "
             "only once. Import torch_tenon at the start of the program."
         )
         warnings.warn(refusal, RuntimeWarning, stacklevel=3)
-    refusal = refusal or _C.ops.read_settings()
+    refusal = refusal or extension.ops.read_settings()
     torch.utils.rename_privateuse1_backend("tenon")
-    _C.device.register(path, refusal)
-    _C.ops.register()
+    extension.device.register(path, refusal)
+    extension.ops.register()
+    importlib.import_module("torch_tenon._register")

@@ -1,0 +1,18 @@
+"""Joins the package's parts to torch. Only the loader imports it, once the extension is in."""
+
+import sys
+
+import torch
+
+from torch_tenon import _device, _ops, amp, patches
+
+_ADDED = {"amp": amp, "op_stats": _ops.op_stats, "reset_op_stats": _ops.reset_op_stats}
+vars(_device).update(_ADDED)
+_device.__all__ += _ADDED
+
+torch._register_device_module("tenon", _device)
+# For `from torch.tenon.amp import autocast`.
+sys.modules.update({f"torch.tenon.{n}": getattr(_device, n) for n in ("amp", "memory", "random")})
+torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+
+patches.apply()

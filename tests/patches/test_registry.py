@@ -1,0 +1,215 @@
+"""The registry, on a small library that each test gets anew."""
+
+import functools
+import importlib
+import inspect
+import sys
+import threading
+import types
+import warnings
+
+import pytest
+import torch
+
+from torch_tenon.patches._patch import Patch, Target
+from torch_tenon.patches._registry import Registry
+
+NAMES = ("toy.core:double", "toy:double")
+CORE = """
+def double(x, times=2):
+    return times * x
+
+class Box:
+    def get(self):
+        return "stock"
+"""
+
+
+def _plus_one(stock, *args, **kwargs):
+    return stock(*args, **kwargs) + 1
+
+
+def _loud(stock, self):
+    return stock(self).upper()
+
+
+@pytest.fixture
+def toy(tmp_path, monkeypatch):
+    (tmp_path / "toy").mkdir()
+    (tmp_path / "toy/__init__.py").write_text("from toy.core import double\n")
+    (tmp_path / "toy/core.py").write_text(CORE)
+    (tmp_path / "toy/late.py").write_text(CORE)
+    (tmp_path / "toy/user.py").write_text("from toy.core import double\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    yield importlib.import_module("toy")
+    for name in [name for name in sys.modules if name.partition(".")[0] == "toy"]:
+        del sys.modules[name]
+
+
+def registry(*targets, disabled="", **versions):
+    targets = targets or (Target(NAMES, "x, times", _plus_one),)
+    return Registry([Patch("plus", "For the test.", targets, **versions)], "9.9", disabled)
+
+
+def state(patches):
+    return patches.status()[0].state
+
+
+def test_apply_is_idempotent_and_revert_restores_the_same_object(toy):
+    stock, patches = toy.double, registry()
+    patches.apply()
+    patches.apply()
+    assert toy.double is toy.core.double
+    assert (toy.double(5), state(patches)) == (11, "applied")
+    assert inspect.signature(toy.double) == inspect.signature(stock)
+    assert {stock: "found"}[toy.double] == "found"
+    patches.revert()
+    patches.revert()
+    assert toy.double is toy.core.double is stock
+    assert state(patches) == "reverted"
+
+
+def test_a_copied_name_follows_the_patch(toy):
+    patches = registry(Target((*NAMES, "toy.user:double"), "x, times", _plus_one))
+    stock = toy.double
+    patches.apply()
+    copied, user = toy.double, importlib.import_module("toy.user")
+    with patches.disabled():
+        assert copied(5) == 10
+        assert user.double is stock
+    assert copied(5) == user.double(5) == 11
+
+
+def test_disabled_nests_survives_errors_and_revives_nothing(toy):
+    patches = registry()
+    patches.apply()
+    with patches.disabled():
+        with patches.disabled("plus"):
+            pass
+        assert toy.double(5) == 10
+    with pytest.raises(ZeroDivisionError), patches.disabled():
+        toy.double(1 / 0)
+    assert toy.double(5) == 11
+    patches.revert()
+    with patches.disabled():
+        pass
+    assert toy.double(5) == 10
+
+
+def test_a_patch_waits_for_its_module(toy):
+    patches = registry(Target(("toy.late:Box.get",), "self", _loud))
+    patches.apply()
+    assert state(patches) == "waiting"
+    assert "toy.late" not in sys.modules
+    from toy.late import Box
+
+    assert (Box().get(), state(patches)) == ("STOCK", "applied")
+    assert isinstance(toy.late.__loader__, importlib.machinery.SourceFileLoader)
+
+
+def test_a_patch_reverted_while_it_waits_stays_off(toy):
+    patches = registry(Target(("toy.late:Box.get",), "self", _loud))
+    patches.apply()
+    patches.revert()
+    assert importlib.import_module("toy.late").Box().get() == "stock"
+
+
+@pytest.mark.parametrize(
+    ("misfit", "cause"),
+    [
+        (Target(("toy.core:gone",), "x", _plus_one), "toy.core:gone does not exist"),
+        (Target(("toy.core:Gone.get",), "self", _loud), "Gone.get does not exist"),
+        (Target(("toy.core:Box.get", "toy:get"), "self", _loud), "toy:get does not exist"),
+        (Target(("toy.core:Box.get",), "self, key", _loud), r"takes \(self\), not \(self, key\)"),
+        (Target(("toy.core:Box.get",), "this, ...", _loud), r"takes \(self\)"),
+        (Target(("torch:to_dlpack",), "tensor, copy", _loud), r"takes \(tensor\)"),
+        (Target(("builtins:str.upper",), "self", _loud), "upper cannot be replaced"),
+    ],
+)
+def test_a_misfit_skips_the_whole_patch_with_one_warning(toy, misfit, cause):
+    stock, patches = toy.double, registry(Target(NAMES, "x, times", _plus_one), misfit)
+    with pytest.warns(RuntimeWarning, match=cause) as warned:
+        patches.apply()
+    with warnings.catch_warnings(action="error"):
+        patches.apply()
+    assert len(warned) == 1
+    assert all(word in str(warned[0].message) for word in ("'plus'", "9.9", torch.__version__))
+    assert toy.double is toy.core.double is stock
+    assert state(patches) == "skipped"
+
+
+@pytest.mark.parametrize("versions", [{"since": "99.0"}, {"before": "2.9"}])
+def test_a_patch_for_other_versions_is_left_off(toy, versions):
+    patches = registry(**versions)
+    patches.apply()
+    assert (toy.double(5), state(patches)) == (10, "skipped")
+
+
+def tenfold(function):
+    return lambda *args, **kwargs: 10 * function(*args, **kwargs)
+
+
+def test_an_earlier_patch_of_another_library_is_kept(toy):
+    stock = toy.double
+    toy.double = theirs = tenfold(stock)
+    patches = registry()
+    patches.apply()
+    assert (toy.double(5), toy.core.double(5)) == (101, 11)
+    patches.revert()
+    assert toy.double is theirs
+    assert toy.core.double is stock
+
+
+def test_a_later_patch_of_another_library_is_not_undone(toy):
+    patches = registry()
+    patches.apply()
+    toy.double = theirs = tenfold(toy.double)
+    patches.revert()
+    assert toy.double is theirs
+    assert toy.double(5) == 100
+    patches.apply()
+    assert toy.double(5) == 110
+
+
+def test_a_patch_that_would_hide_another_librarys_gives_way(toy):
+    toy.double = theirs = functools.wraps(toy.double)(tenfold(toy.double))
+    patches = registry(Target(NAMES, "x, times", _plus_one, bypasses_original=True))
+    with pytest.warns(RuntimeWarning, match="another library has patched toy:double"):
+        patches.apply()
+    assert toy.double is theirs
+    assert isinstance(toy.core.double, types.FunctionType)
+
+
+def test_the_environment_disables_a_patch_until_it_is_named(toy):
+    with pytest.warns(UserWarning, match="no patch 'pluss'. The patches are plus"):
+        patches = registry(disabled=" plus, pluss,")
+    patches.apply()
+    assert (toy.double(5), state(patches)) == (10, "disabled")
+    patches.apply("plus")
+    assert toy.double(5) == 11
+    with pytest.raises(ValueError, match="no patch 'minus'"):
+        patches.revert("minus")
+
+
+def test_threads_never_stack_a_patch_or_lose_the_original(toy):
+    stock, patches, seen = toy.double, registry(), set()
+
+    def churn():
+        for _ in range(200):
+            patches.apply()
+            seen.add(toy.double(5))
+            patches.revert()
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    threads = [threading.Thread(target=churn) for _ in range(4)]
+    try:
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    finally:
+        sys.setswitchinterval(interval)
+    assert {11} <= seen <= {10, 11}
+    assert toy.double is toy.core.double is stock
