@@ -23,6 +23,12 @@ class Event(torch.Event):
             raise NotImplementedError("Tenon events cannot be shared between processes")
         return super().__new__(cls, "tenon", enable_timing=enable_timing, blocking=blocking)
 
+    def elapsed_time(self, end_event: torch.Event) -> float:
+        """Milliseconds from this event to `end_event`. torch's own method refuses subclasses."""
+        if not isinstance(end_event, torch.Event) or end_event.device.type != "tenon":
+            raise TypeError(f"Expected a tenon event, but got {end_event!r}")
+        return float(_native.elapsed_time(self.event_id, end_event.event_id))
+
 
 class Stream(torch.Stream):
     """A queue of work on one device. A lower `priority` runs first."""

@@ -39,10 +39,10 @@ void ReportToProfiler(const BlockCache& cache, void* address, int64_t change, c1
                                    cache.stats.reserved_bytes[kAllPools].current, device);
 }
 
-char* TryAllocate(size_t bytes, Stream stream, const Origin& origin) {
+char* TryAllocate(size_t bytes, Stream stream, BlockCache::Fit fit, const Origin& origin) {
   const std::scoped_lock lock(state.mutex);
   BlockCache& cache = state.CacheOf(stream.device_index());
-  Block* block = cache.Allocate(bytes, stream, origin);
+  Block* block = cache.Allocate(bytes, stream, fit, origin);
   if (block == nullptr) return nullptr;
   state.allocated.emplace(block->address, block);
   ReportToProfiler(cache, block->address, int64_t(block->bytes), stream.device());
@@ -150,12 +150,13 @@ c10::DataPtr Allocate(size_t bytes, Stream stream) {
   if (bytes == 0) return {nullptr, nullptr, DeleteBlock, stream.device()};
   const auto gather = state.gather.load(std::memory_order_relaxed);
   const Origin origin = gather != nullptr ? gather() : nullptr;
-  char* address = TryAllocate(bytes, stream, origin);
+  char* address = TryAllocate(bytes, stream, BlockCache::Fit::kRoomy, origin);
   if (address == nullptr) {
     WithCache(stream.device_index(), [](BlockCache& cache) { ++cache.stats.num_alloc_retries; });
     ReleaseFreeMemory(stream.device_index());
-    address = TryAllocate(bytes, stream, origin);
+    address = TryAllocate(bytes, stream, BlockCache::Fit::kRoomy, origin);
   }
+  if (address == nullptr) address = TryAllocate(bytes, stream, BlockCache::Fit::kTight, origin);
   if (address == nullptr) ThrowOutOfMemory(bytes, stream, origin);
   return {address, address, DeleteBlock, stream.device()};
 }

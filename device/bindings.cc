@@ -1,6 +1,7 @@
 // What torch.tenon needs beyond torch's own device-generic bindings.
 #include "device/bindings.h"
 
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Generator.h>
 
@@ -147,6 +148,11 @@ void BindDevice(py::module_ module) {
              [](c10::DeviceIndex device) { return Stream::Current(device).id(); });
   module.def("stream_priority", [](c10::DeviceIndex device, c10::StreamId id) {
     return Stream(c10::Stream(c10::Stream::UNSAFE, {kTenon, device}, id)).priority();
+  });
+
+  module.def("elapsed_time", [](uintptr_t start, uintptr_t end) {
+    c10::impl::VirtualGuardImpl guard(kTenon);
+    return guard.elapsedTime(reinterpret_cast<void*>(start), reinterpret_cast<void*>(end), -1);
   });
 
   module.def("default_generator", [](c10::DeviceIndex device) {

@@ -53,7 +53,7 @@ BlockCache::BlockCache(c10::DeviceIndex device)
   stats.max_split_size = -1;
 }
 
-Block* BlockCache::Allocate(size_t bytes, Stream stream, Origin origin) {
+Block* BlockCache::Allocate(size_t bytes, Stream stream, Fit fit, Origin origin) {
   if (bytes > info_.total_memory) {
     SetFailure("that is more than the device has");
     return nullptr;
@@ -61,7 +61,7 @@ Block* BlockCache::Allocate(size_t bytes, Stream stream, Origin origin) {
   ReclaimPassedBlocks();
   Block wanted{nullptr, RoundUp(bytes, unit_), stream, bytes <= kLargestSmallBlock};
   Block* block = TakeCached(wanted);
-  if (block == nullptr) block = NewSegment(wanted);
+  if (block == nullptr) block = NewSegment(wanted, fit);
   if (block == nullptr) return nullptr;
 
   // A remainder that no request of this pool could use stays with the block.
@@ -106,30 +106,29 @@ Block* BlockCache::TakeCached(Block& wanted) {
   return best;
 }
 
-Block* BlockCache::NewSegment(const Block& wanted) {
+Block* BlockCache::NewSegment(const Block& wanted, Fit fit) {
   const bool shares = !wanted.small && wanted.bytes < kSharedSegment / 2;
-  const size_t roomy =
-      RoundUp(shares ? kSharedSegment : wanted.bytes, std::max(kSegmentUnit, unit_));
-  const size_t reserved = stats.reserved_bytes[size_t(StatType::AGGREGATE)].current;
-  // When memory is short, a segment with nothing to spare may still fit.
-  for (const size_t bytes : {roomy, wanted.bytes}) {
-    if (info_.max_allocation != 0 && bytes > info_.max_allocation) {
-      SetFailure(c10::str("the device's largest allocation is ", info_.max_allocation, " bytes"));
-    } else if (memory_fraction < 1 &&
-               double(reserved + bytes) > memory_fraction * double(info_.total_memory)) {
-      SetFailure(c10::str("this process may use only ", memory_fraction, " of the device"));
-    } else if (char* address = AllocateSegment(device_, bytes)) {
-      auto* block = new Block{address, bytes, wanted.stream, wanted.small};
-      segments_.emplace(address, block);
-      Add(stats.segment, *block, 1);
-      Add(stats.reserved_bytes, *block, bytes);
-      ++stats.num_device_alloc;
-      Note("segment_alloc", address, bytes, wanted.stream, nullptr);
-      return block;
-    }
-    if (bytes == wanted.bytes) break;
+  size_t bytes = RoundUp(shares ? kSharedSegment : wanted.bytes, std::max(kSegmentUnit, unit_));
+  const size_t largest = info_.max_allocation != 0 ? info_.max_allocation : SIZE_MAX;
+  if (fit == Fit::kTight || bytes > largest) bytes = wanted.bytes;
+  if (bytes > largest) {
+    SetFailure(c10::str("the device's largest allocation is ", largest, " bytes"));
+    return nullptr;
   }
-  return nullptr;
+  const size_t reserved = stats.reserved_bytes[size_t(StatType::AGGREGATE)].current + bytes;
+  if (memory_fraction < 1 && double(reserved) > memory_fraction * double(info_.total_memory)) {
+    SetFailure(c10::str("this process may use only ", memory_fraction, " of the device"));
+    return nullptr;
+  }
+  char* address = AllocateSegment(device_, bytes);
+  if (address == nullptr) return nullptr;
+  auto* block = new Block{address, bytes, wanted.stream, wanted.small};
+  segments_.emplace(address, block);
+  Add(stats.segment, *block, 1);
+  Add(stats.reserved_bytes, *block, bytes);
+  ++stats.num_device_alloc;
+  Note("segment_alloc", address, bytes, wanted.stream, nullptr);
+  return block;
 }
 
 void BlockCache::Free(Block* block) {

@@ -55,8 +55,10 @@ class BlockCache {
  public:
   explicit BlockCache(c10::DeviceIndex device);
 
-  // Null if it needs a new segment and cannot have one, with the reason left for TakeFailure.
-  Block* Allocate(size_t bytes, Stream stream, Origin origin);
+  // Null if it needs a new segment and cannot have one, with the reason left for TakeFailure. A
+  // tight segment has nothing to spare for later requests, so it is the last resort.
+  enum class Fit { kRoomy, kTight };
+  Block* Allocate(size_t bytes, Stream stream, Fit fit, Origin origin);
   void Free(Block* block);
   // Returns to the driver the free segments that no queued work can touch.
   void ReleaseIdleSegments();
@@ -79,7 +81,7 @@ class BlockCache {
   };
 
   Block* TakeCached(Block& wanted);
-  Block* NewSegment(const Block& wanted);
+  Block* NewSegment(const Block& wanted, Fit fit);
   void Insert(Block* block);
   void Remove(Block* block);
   void Reclaim(Block* block);

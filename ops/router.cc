@@ -160,6 +160,14 @@ void CpuKernelAsItIs(const c10::OperatorHandle& op, Stack* stack) {
   op.redispatchBoxed(c10::DispatchKeySet(cpu_key), stack);
 }
 
+// The composite kernels of torch.fft refuse 16 bits on any device but CUDA, before any route is
+// reached. Running above autograd keeps the conversions differentiable.
+void WidenedComposite(const c10::OperatorHandle& op, Stack* stack) {
+  RunWidenedIfNeeded(Signature(op.schema()), *stack, [&] {
+    op.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, *stack);
+  });
+}
+
 // Registrations last as long as their library, so these are never destroyed.
 torch::Library& NewLibrary(const char* name_space, DispatchKey key) {
   return *new torch::Library(torch::Library::IMPL, name_space, key, __FILE__, __LINE__);
@@ -193,11 +201,18 @@ void RegisterByName() {
   }
   auto adapters = Adapters();
   torch::Library& library = NewLibrary("aten", DispatchKey::PrivateUse1);
+  torch::Library& autograd = NewLibrary("aten", DispatchKey::AutogradPrivateUse1);
   for (const c10::OperatorName& full_name : dispatcher.getAllOpNames()) {
     if (!full_name.name.starts_with("aten::")) continue;
     const c10::OperatorHandle op = *dispatcher.findOp(full_name);
     if (op.hasKernelForDispatchKey(DispatchKey::PrivateUse1)) continue;
     const std::string name = c10::toString(full_name).substr(std::strlen("aten::"));
+    if (name.starts_with("fft_") && CompositeKey(op) == DispatchKey::CompositeImplicitAutograd) {
+      for (torch::Library* each : {&library, &autograd}) {
+        each->impl(name.c_str(), torch::CppFunction::makeFromBoxedFunction<WidenedComposite>());
+      }
+      continue;
+    }
     Adapter adapter;
     if (auto entry = adapters.extract(name); entry && DriverHas(entry.mapped().needs)) {
       adapter = std::move(entry.mapped().adapter);

@@ -1,5 +1,5 @@
-// CUDA has 16-bit kernels for operators that the CPU has only in 32 bits, such as FFTs and 3-D
-// pooling. Libraries assume them of any other device, so those calls run widened.
+// CUDA has kernels for dtypes that the CPU lacks, such as 16-bit FFTs and 3-D pooling. Libraries
+// assume them of any other device, so those calls run in a wider dtype.
 #ifndef TENON_OPS_WIDEN_H_
 #define TENON_OPS_WIDEN_H_
 
@@ -9,8 +9,8 @@
 
 namespace tenon {
 
-// `run` replaces the CPU arguments on `stack` with the results. If it has no kernel for their
-// 16-bit dtype, it runs again in 32 bits and the results are rounded back.
+// `run` replaces the arguments on `stack` with the results. If it has no kernel for their dtype and
+// CUDA would, it runs on wider copies and the results are converted back.
 void RunWidenedIfNeeded(const Signature& signature, Stack& stack, c10::function_ref<void()> run);
 
 }  // namespace tenon

@@ -1,0 +1,126 @@
+"""What only an asynchronous driver can show. Each piece of work on a `slow` stream takes DELAY."""
+
+import os
+import signal
+import threading
+
+import pytest
+import torch
+
+from tests.support import assert_matches, put, ramp
+
+DELAY_MS = int(os.environ.get("TENON_SIM_SLOW_PRIORITY_MS", "0"))
+pytestmark = pytest.mark.skipif(DELAY_MS == 0, reason="needs sim with TENON_SIM_SLOW_PRIORITY_MS")
+
+
+def held_back(pieces=10):
+    """A stream that is busy for the next `pieces` * DELAY."""
+    a, b = torch.zeros(1, device="tenon"), torch.zeros(1, device="tenon")
+    torch.tenon.synchronize()
+    slow, stream = torch.tenon.Stream(priority=-3), torch.tenon.Stream()
+    with slow:
+        for _ in range(pieces):
+            a.copy_(b)
+    a.record_stream(slow)
+    b.record_stream(slow)
+    stream.wait_stream(slow)
+    return stream
+
+
+@pytest.fixture(autouse=True)
+def _drained():
+    yield
+    torch.tenon.synchronize()
+
+
+def test_a_missing_stream_wait_gives_the_stale_value():
+    x, ones = put(torch.zeros(4)), put(torch.ones(4))
+    side = held_back()
+    with side:
+        x.copy_(ones)
+    assert x.tolist() == [0] * 4
+    assert not side.query()
+    torch.tenon.current_stream().wait_stream(side)
+    assert (x + 0).tolist() == [1] * 4
+
+
+def test_two_streams_write_interleaved_views_of_one_storage():
+    whole = put(torch.zeros(64, 4))
+    rows = [put(ramp(4) * i) for i in range(32)]
+    side = held_back(pieces=2)
+    with side:
+        for i, row in enumerate(rows):
+            whole[2 * i + 1].copy_(row)
+    rounds = 0
+    # No driver has a kernel for this one, so on opaque memory its gaps are staged with it.
+    while rounds == 0 or not side.query():
+        whole[::2].add_(1.25).trunc_()
+        rounds += 1
+    want = torch.full((64, 4), float(rounds))
+    want[1::2] = torch.arange(32.0).unsqueeze(1) * ramp(4)
+    assert_matches(whole, want)
+
+
+def test_record_stream_keeps_a_freed_block_from_reuse():
+    x, copy = put(ramp(300)), put(torch.zeros(300))
+    side = held_back()
+    with side:
+        copy.copy_(x)
+    x.record_stream(side)
+    address = x.data_ptr()
+    del x
+    stats = torch.tenon.memory_stats()
+    assert stats["active_bytes.all.current"] > stats["allocated_bytes.all.current"]
+    others = [put(torch.zeros(300)) for _ in range(20)]
+    assert address not in [other.data_ptr() for other in others]
+    side.synchronize()
+    assert_matches(copy, ramp(300))
+
+
+def test_a_busy_streams_cached_memory_goes_to_no_other_stream():
+    torch.tenon.empty_cache()
+    source, kept = put(ramp(3 << 20)), put(torch.zeros(3 << 20))
+    side = held_back()
+    with side:
+        scratch = source.clone()
+        kept.copy_(scratch)
+        address = scratch.data_ptr()
+        del scratch
+    other = torch.empty(3 << 20, device="tenon")
+    assert other.data_ptr() != address
+    side.synchronize()
+    assert_matches(kept, ramp(3 << 20))
+    assert torch.empty(3 << 20, device="tenon").data_ptr() == address
+
+
+def test_pinned_copies_are_asynchronous_and_keep_their_memory():
+    target = put(torch.zeros(5000))
+    side = held_back()
+    with side:
+        pinned = ramp(5000).pin_memory()
+        target.copy_(pinned, non_blocking=True)
+        del pinned
+        overwriting = torch.zeros(5000).pin_memory()
+        back = target.to("cpu", non_blocking=True)
+    assert not side.query()
+    side.synchronize()
+    torch.testing.assert_close(back, ramp(5000))
+    assert not overwriting.any()
+
+
+def test_a_copy_between_devices_waits_for_both_current_streams():
+    source, value = put(torch.zeros(8)), put(ramp(8))
+    side = held_back(pieces=2)
+    with side:
+        source.copy_(value)
+        arrived = source.to("tenon:1")
+    assert_matches(arrived, ramp(8))
+
+
+def test_ctrl_c_ends_a_wait():
+    side = held_back(pieces=20)
+    timer = threading.Timer(DELAY_MS / 1000, os.kill, (os.getpid(), signal.SIGINT))
+    timer.start()
+    with pytest.raises(KeyboardInterrupt):
+        side.synchronize()
+    assert not side.query()

@@ -1,0 +1,107 @@
+import pytest
+import torch
+
+from tests.support import DRIVERS, assert_matches, once, put, ramp, run_python
+
+
+def routes():
+    return {(row.op, row.route): row for row in torch.tenon.op_stats()}
+
+
+def test_stats_count_calls_and_staged_bytes_costliest_first():
+    x = put(ramp(10, 100))
+    torch.tenon.reset_op_stats()
+    x[2:4].lgamma()
+    x[2:4].lgamma()
+    x[0].erfinv_()
+    borrows = torch.tenon.get_device_properties().host_addressable
+    row = routes()["aten::lgamma", "borrowed" if borrows else "staged"]
+    assert row.calls == 2
+    assert row.staged_bytes == (0 if borrows else 2 * 2 * 800)
+    seconds = [row.seconds for row in torch.tenon.op_stats()]
+    assert seconds == sorted(seconds, reverse=True)
+    assert len(seconds) == 2
+
+
+@once
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_the_host_driver_multiplies_matrices(dtype):
+    layer = torch.nn.Linear(64, 96, device="tenon", dtype=dtype)
+    x = torch.randn(3, 48, 64, device="tenon", dtype=dtype, requires_grad=True)
+    torch.tenon.reset_op_stats()
+    (layer(x) @ layer(x).mT).sum().backward()
+    products = {key for key in routes() if "mm" in key[0]}
+    assert products == {(f"aten::{op}.out", "driver") for op in ("mm", "addmm", "bmm")}
+
+
+@once
+def test_staging_warns_once_or_is_refused():
+    code = """
+        import torch, torch_tenon
+        x = torch.ones(2).tenon()
+        print(x.lgamma().tolist(), x.erfinv().cpu().isinf().all().item())
+    """
+    warned = run_python(code, **DRIVERS["sim1"])
+    assert warned.stdout == "[0.0, 0.0] True\n"
+    assert warned.stderr.count("so it is staged") == 1
+    refused = run_python(code, check=False, **DRIVERS["sim1"], TENON_STAGING="error")
+    assert "aten::lgamma: the sim driver has no kernel" in refused.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda x: x + ramp(3),
+        lambda x: ramp(3) + x,
+        lambda x: x + ramp(3).to("tenon:1"),
+        lambda x: x * torch.tensor(2.0, device="tenon:1"),
+        lambda x: torch.tensor(1.0).add_(x[0]),
+        lambda x: torch.cat([x, ramp(3)]),
+        lambda x: torch.add(x, x, out=torch.empty(3)),
+        lambda x: x[None] @ ramp(3, 3),
+        lambda x: x.index_select(0, torch.tensor([0])),
+        lambda x: torch._foreach_add_([x, x.clone()], [x.clone(), ramp(3)]),
+    ],
+)
+def test_mixed_devices_are_refused_by_name(mix):
+    with pytest.raises(RuntimeError, match=r"(?s)same device.*tenon:"):
+        mix(put(ramp(3)))
+
+
+def test_cpu_scalars_and_indices_are_accepted():
+    table, x = torch.tensor([9.0, 0.25, -3.0]), ramp(2, 3)
+    assert_matches(put(x) * table[1], x * 0.25)
+    assert_matches(table[2] - put(x), -3 - x)
+    assert_matches(put(x).div_(table[2]), x / -3)
+    assert_matches(put(x)[:, torch.tensor([2, 0])], x[:, [2, 0]])
+    assert_matches(put(x)[x > 4], x[x > 4])
+
+
+def test_another_librarys_cpu_operator_runs():
+    with torch.library._scoped_library("tenon_test", "DEF") as library:
+        library.define("shift(Tensor x, Tensor(a!) total) -> Tensor")
+        library.impl("shift", lambda x, total: x.roll(1) + 0 * total.add_(x.sum()), "CPU")
+        library.define("nowhere(Tensor x) -> Tensor")
+        total = put(torch.ones(()))
+        assert_matches(torch.ops.tenon_test.shift(put(ramp(3)), total), ramp(3).roll(1))
+        assert total.item() == 7
+        with pytest.raises(
+            NotImplementedError, match="tenon_test::nowhere cannot run on the tenon"
+        ):
+            torch.ops.tenon_test.nowhere(total)
+
+
+def test_cpu_autocast_does_not_reach_borrowed_kernels():
+    x, weight = torch.randn(2, 3, 8, 8), torch.randn(4, 3, 3, 3)
+    with torch.autocast("cpu"):
+        got = torch.conv_transpose2d(put(x), put(weight).transpose(0, 1))
+    assert_matches(got, torch.conv_transpose2d(x, weight.transpose(0, 1)))
+
+
+def test_deterministic_mode_fills_new_memory():
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert torch.empty(5, device="tenon").isnan().all()
+        assert put(torch.tensor([1], dtype=torch.int16)).resize_(3).tolist() == [1, 32767, 32767]
+    finally:
+        torch.use_deterministic_algorithms(False)
