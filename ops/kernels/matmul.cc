@@ -1,22 +1,10 @@
 // mm, addmm, bmm and baddbmm on the driver's matmul.
 #include <ATen/ExpandUtils.h>
-#include <ATen/MemoryOverlap.h>
 
-#include "ops/adapter.h"
-#include "ops/kernel_call.h"
-#include "ops/tensors.h"
+#include "ops/kernels/common.h"
 
 namespace tenon {
 namespace {
-
-using at::Scalar;
-using at::Tensor;
-
-bool Apart(const Tensor& out, const Tensor& in) {
-  if (!out.is_alias_of(in)) return true;
-  const Span a = SpanOf(out), b = SpanOf(in);
-  return a.end <= b.begin || b.end <= a.begin;
-}
 
 // Describes `tensor` broadcast to `shape`, as a batch of one if that has two dimensions.
 const TenonTensor* AsBatch(KernelCall& call, const TenonTensor* described, const Tensor& tensor,
@@ -53,7 +41,7 @@ bool Multiply(const Tensor& bias, const Tensor& a, const Tensor& b, const Scalar
     return false;
   }
   if (out.numel() == 0 && !out.is_alias_of(a) && !out.is_alias_of(b)) out.resize_(shape);
-  if (!out.sizes().equals(shape) || at::has_internal_overlap(out) == at::MemOverlap::Yes) {
+  if (!out.sizes().equals(shape) || !Writable(out)) {
     return false;
   }
   KernelCall call(out.device());
@@ -72,13 +60,12 @@ bool Product(const Tensor& a, const Tensor& b, const Tensor& out) {
   return Multiply<rank>(Tensor(), a, b, 0, 1, out);
 }
 
-const bool kRegistered = [] {
-  AddAdapter("mm.out", TENON_KERNEL(matmul), Typed(Product<2>));
-  AddAdapter("bmm.out", TENON_KERNEL(matmul), Typed(Product<3>));
-  AddAdapter("addmm.out", TENON_KERNEL(matmul), Typed(Multiply<2>));
-  AddAdapter("baddbmm.out", TENON_KERNEL(matmul), Typed(Multiply<3>));
-  return true;
-}();
+const AdapterTable kMatmul(TENON_KERNEL(matmul), {
+                                                     {"mm.out", Typed(Product<2>)},
+                                                     {"bmm.out", Typed(Product<3>)},
+                                                     {"addmm.out", Typed(Multiply<2>)},
+                                                     {"baddbmm.out", Typed(Multiply<3>)},
+                                                 });
 
 }  // namespace
 }  // namespace tenon
