@@ -82,6 +82,7 @@ bool Apply(Rule rule, const Tensor& out, Inputs inputs, MaybeScalar factor = {})
   ScalarType dtype = CommonDtype(inputs);
   if (rule.promotes_integers && IsIn(dtype, kBits)) dtype = c10::get_default_dtype_as_scalartype();
   if (!IsIn(dtype, rule.dtypes) || (factor && !Fits(*factor, dtype))) return false;
+  if (factor && factor->isFloatingPoint() && IsIn(dtype, kBits)) return false;
   if (rule.swaps) return Map(rule.op, dtype, out, {inputs.begin()[1], inputs.begin()[0]});
   return Map(rule.op, dtype, out, inputs, factor);
 }
@@ -127,7 +128,7 @@ bool AddScaled(const Tensor& self, const Tensor& y, const Tensor& z, const Scala
 
 bool Power(const Tensor& self, const Scalar& exponent, Tensor out) {
   meta::pow_outf(self, exponent, out);
-  const ScalarType dtype = out.scalar_type();
+  const ScalarType dtype = CommonDtype({self, exponent});
   if (!IsIn(dtype, kFloats) || !Fits(exponent, dtype)) return false;
   if (exponent.equal(2)) return Map(TENON_MUL, dtype, out, {self.to(dtype), self.to(dtype)});
   // ATen takes these as roots, which differ from pow at -0 and -inf.
@@ -139,7 +140,9 @@ bool Power(const Tensor& self, const Scalar& exponent, Tensor out) {
 
 bool LerpByScalar(const Tensor& self, const Tensor& end, const Scalar& weight, Tensor out) {
   meta::lerp_outf(self, end, weight, out);
-  return Fits(weight, self.scalar_type()) && Apply({TENON_LERP, kFloats}, out, {self, end, weight});
+  const ScalarType dtype = self.scalar_type();
+  return IsIn(dtype, kFloats) && Fits(weight, dtype) &&
+         Map(TENON_LERP, dtype, out, {self, end, weight});
 }
 
 bool Gelu(const Tensor& self, const std::string& form, Tensor out) {
