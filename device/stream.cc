@@ -7,6 +7,7 @@
 #include <mutex>
 #include <utility>
 
+#include "device/background.h"
 #include "device/interrupt.h"
 
 namespace tenon {
@@ -41,6 +42,7 @@ thread_local std::array<int16_t, kMaxDevices> current_slots{};
 bool Finished(TenonStatus status, const char* doing) {
   if (status == TENON_PENDING) return false;
   Check(status, doing);
+  ThrowHeldFailure();
   return true;
 }
 
@@ -145,6 +147,7 @@ StreamLease::~StreamLease() {
 void SynchronizeDevice(c10::DeviceIndex device) {
   device = ResolveDevice(device);
   UseDriver();
+  AwaitAnnouncedWork(device);
   const StreamTable& table = TableOf(device);
   for (int slot = 0, end = table.end; slot < end; ++slot) {
     if (table.slots[slot].handle != nullptr) Stream(device, slot).Synchronize();
