@@ -1,4 +1,5 @@
 from typing import Any
 
 device: Any
+distributed: Any
 ops: Any

@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from torch_tenon import _device, _ops, amp, patches
+from torch_tenon import _device, _ops, amp, distributed, patches  # noqa: F401
 
 _ADDED = {"amp": amp, "op_stats": _ops.op_stats, "reset_op_stats": _ops.reset_op_stats}
 vars(_device).update(_ADDED)

@@ -1,0 +1,118 @@
+import atexit
+import os
+import sys
+import warnings
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from torch_tenon import _C, _device
+
+from ._meeting import meet
+
+ProcessGroupTenon = _C.distributed.ProcessGroupTenon
+
+
+def is_tenon_available() -> bool:
+    """Whether `init_process_group("tenon")` can work: a driver is loaded, and torch has Gloo."""
+    return _device.is_available() and dist.is_gloo_available()
+
+
+def backend_of(group: dist.ProcessGroup | None) -> Any:
+    """The group's ProcessGroupTenon, or None if Tenon did not create it."""
+    group = c10d._get_default_group() if group is None else group
+    device = torch.device("tenon")
+    if not isinstance(group, dist.ProcessGroup) or device not in group._device_types:
+        return None
+    backend = group._get_backend(device)
+    # TORCH_DISTRIBUTED_DEBUG=DETAIL puts a wrapper around it.
+    backend = getattr(backend, "wrapped_pg", backend)
+    return backend if isinstance(backend, ProcessGroupTenon) else None
+
+
+def _require_backend(group: dist.ProcessGroup | None, caller: str) -> Any:
+    backend = backend_of(group)
+    if backend is None:
+        member = group is None or isinstance(group, dist.ProcessGroup)
+        found = f"has the backend {dist.get_backend(group)!r}" if member else "lacks this rank"
+        raise ValueError(f"{caller} needs a group that Tenon created, but this one {found}.")
+    return backend
+
+
+def transport(group: dist.ProcessGroup | None = None) -> str:
+    """What carries the group's collectives on device tensors: `"driver"` or `"gloo"`."""
+    return "driver" if _require_backend(group, "transport")._served_by_driver() else "gloo"
+
+
+def recent_collectives(group: dist.ProcessGroup | None = None) -> list[dict[str, Any]]:
+    """This rank's latest calls on the group, oldest first. Any thread may ask."""
+    return list(_require_backend(group, "recent_collectives")._recent_calls())
+
+
+def reinit_process_group(group: dist.ProcessGroup | None = None, rebuild_link: bool = True) -> None:
+    """Makes a failed group usable again in place. Every rank of the group must call it.
+
+    With `rebuild_link=False` the ranks only meet, and keep their connections if the group is in
+    working order on all of them. A failure breaks those, so they are then rebuilt all the same.
+    """
+    backend = _require_backend(group, "reinit_process_group")
+    group = c10d._get_default_group() if group is None else group
+    name, timeout = group.group_name, backend.options._timeout
+    healthy = not rebuild_link and backend._flush()
+    if not healthy:
+        # This also frees the ranks that are still waiting for this one.
+        backend._disconnect("was reinitialized")
+    store = dist.PrefixStore("tenon", c10d._get_process_group_store(group))
+    store, healthy = meet(store, name, backend.rank(), backend.size(), timeout, healthy)
+    if not healthy:
+        backend._disconnect("was reinitialized")
+        _connect(backend, store, name, timeout)
+
+
+def _likely_device() -> int:
+    """Many scripts choose their device only after making the group."""
+    local_rank = os.environ.get("LOCAL_RANK", "")
+    guess = int(local_rank) % _device.device_count() if local_rank.isdecimal() else 0
+    return _device.current_device() or guess
+
+
+def _connect(backend: Any, store: dist.Store, name: str, timeout: timedelta) -> None:
+    def make_gloo(purpose: str, limit: timedelta) -> Any:
+        corner = dist.PrefixStore(f"gloo/{purpose}", store)
+        return dist.ProcessGroupGloo(corner, backend.rank(), backend.size(), limit)
+
+    if refusal := backend._connect(store, _likely_device(), make_gloo):
+        warnings.warn(
+            f"Gloo will serve group {name} through host memory, because the driver declined it: "
+            f"{refusal}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+def _create(options: Any, _backend_options: Any) -> Any:
+    _device.init()
+    name, rank, world = options.group_id, options.group_rank, options.group_size
+    backend = ProcessGroupTenon(name, rank, world, options.timeout)
+    store, _ = meet(options.store, name, rank, world, options.timeout)
+    _connect(backend, store, name, options.timeout)
+    return backend
+
+
+def _close_all() -> None:
+    """While Python can still serve the groups' threads, and the peers can still be answered."""
+    backends = [backend for group in c10d._world.pg_map if (backend := backend_of(group))]
+    try:
+        # After an uncaught exception, the peers may never make the pending calls.
+        for backend in () if hasattr(sys, "last_value") else backends:
+            backend._flush()
+    finally:
+        for backend in backends:
+            backend._disconnect("was closed at exit")
+
+
+dist.Backend.register_backend("tenon", _create, extended_api=True, devices=["cpu", "tenon"])
+atexit.register(_close_all)

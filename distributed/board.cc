@@ -1,0 +1,91 @@
+#include "distributed/board.h"
+
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include "distributed/workers.h"
+
+namespace tenon {
+
+using std::chrono::steady_clock;
+
+std::string NameRanks(const std::vector<int>& ranks) {
+  std::string names;
+  for (const int rank : ranks)
+    names += (names.empty() ? "rank " : ", rank ") + std::to_string(rank);
+  return names;
+}
+
+Board Board::Within(const std::string& folder) const {
+  Board inner = *this;
+  inner.prefix_ += folder + "/";
+  return inner;
+}
+
+void Board::Set(const std::string& key, const std::string& value) {
+  store_->set(prefix_ + key, value);
+}
+
+std::optional<std::string> Board::Find(const std::string& key) {
+  if (!store_->check({prefix_ + key})) return std::nullopt;
+  return store_->get_to_str(prefix_ + key);
+}
+
+// The store's own wait would ignore Ctrl-C, and keep other threads from the store meanwhile.
+std::string Board::Get(const std::string& key) {
+  const auto deadline = steady_clock::now() + group_.timeout;
+  std::optional<std::string> value;
+  PollUntil([&] { return (value = Find(key)) || steady_clock::now() > deadline; });
+  TORCH_CHECK_WITH(DistBackendError, value, "timed out waiting for the other ranks to set ", key);
+  return *value;
+}
+
+std::optional<std::string> Board::Vote(const std::optional<std::string>& objection) {
+  if (objection) Set("objection", *objection);
+  if (store_->add(prefix_ + "votes", 1) == group_.world) {
+    Set("outcome", "=" + Find("objection").value_or(""));
+  }
+  const std::string outcome = Get("outcome").substr(1);
+  return outcome.empty() ? std::nullopt : std::optional(outcome);
+}
+
+void Board::Report(const Call& call) {
+  try {
+    Set(c10::str("at/", group_.rank), c10::str(call.sequence, " ", call.Describe()));
+  } catch (const std::exception&) {
+    return;  // RollCall says so.
+  }
+}
+
+std::string Board::RollCall(const Call& call, Milliseconds patience) {
+  Report(call);
+  const auto deadline = steady_clock::now() + patience;
+  std::vector<int> missing;
+  std::string differing;
+  for (int rank = 0; rank < group_.world; ++rank) {
+    if (rank != group_.rank) missing.push_back(rank);
+  }
+  const auto present = [&](int rank) {
+    const std::string report = Find(c10::str("at/", rank)).value_or("0 ");
+    const uint64_t sequence = std::stoull(report);
+    const std::string theirs = report.substr(report.find(' ') + 1);
+    if (sequence == call.sequence && theirs != call.Describe()) {
+      differing += c10::str(", but rank ", rank, " called ", theirs);
+    }
+    return sequence >= call.sequence;
+  };
+  try {
+    PollUntil([&] {
+      std::erase_if(missing, present);
+      return missing.empty() || steady_clock::now() >= deadline;
+    });
+  } catch (const std::exception&) {
+    return "no word from " + NameRanks(missing) +
+           ", nor from the store, which lives in the job's rank 0 or in its launcher";
+  }
+  std::string found =
+      missing.empty() ? "every rank has arrived" : "no word from " + NameRanks(missing);
+  if (differing.empty()) return found;
+  return c10::str(found, "; rank ", group_.rank, " called ", call.Describe(), differing);
+}
+
+}  // namespace tenon

@@ -1,0 +1,137 @@
+// Gloo's waits cannot be ended, so other threads do them, and are abandoned on an abort.
+#include <condition_variable>
+#include <limits>
+#include <mutex>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <utility>
+
+#include "device/interrupt.h"
+#include "distributed/dense.h"
+#include "distributed/transport.h"
+#include "distributed/workers.h"
+
+namespace tenon {
+namespace {
+
+using Works = std::vector<c10::intrusive_ptr<c10d::Work>>;
+
+c10d::ReduceOp::RedOpType ToGloo(int32_t reduction) {
+  using Op = c10d::ReduceOp;
+  static constexpr Op::RedOpType kOps[] = {Op::SUM,    Op::PRODUCT, Op::MIN, Op::MAX, Op::UNUSED,
+                                           Op::UNUSED, Op::BAND,    Op::BOR, Op::BXOR};
+  return kOps[reduction - TENON_SUM];
+}
+
+class GlooTransport final : public Transport {
+ public:
+  explicit GlooTransport(std::shared_ptr<c10d::Backend> gloo)
+      : Transport(c10::kCPU, TENON_HAS_TAGS | TENON_HAS_ANY_SOURCE), gloo_(std::move(gloo)) {}
+
+  // Gloo's destructor waits for its work, so a stuck one goes to a thread that can be left behind.
+  // NOLINTNEXTLINE(bugprone-exception-escape): only if no thread can be started.
+  ~GlooTransport() override {
+    if (Failure()) Spawn([gloo = std::move(gloo_)] {});
+  }
+
+  void Abort(const std::string& reason) override { shared_->Fail(reason); }
+
+  std::optional<std::string> Failure() const override {
+    const std::scoped_lock lock(shared_->mutex);
+    return shared_->failure;
+  }
+
+  // Its own reduce-scatter is a whole all-reduce, and its 16-bit sums round at every rank.
+  bool Offers(Primitive primitive, c10::ScalarType dtype, int32_t reduction) const override {
+    if (reduction == 0) return primitive != Primitive::kAllToAll;
+    static constexpr c10::ScalarType kDtypes[] = {c10::kFloat, c10::kDouble, c10::kByte,
+                                                  c10::kChar,  c10::kInt,    c10::kLong};
+    return primitive == Primitive::kAllReduce && ToGloo(reduction) != c10d::ReduceOp::UNUSED &&
+           std::ranges::find(kDtypes, dtype) != std::end(kDtypes);
+  }
+
+  void Run(const Call& /*call*/, const Step& step) override {
+    if (step.out.numel() == 0) return;
+    const c10::ScalarType dtype = step.reduction.op != 0 ? step.out.scalar_type() : c10::kByte;
+    std::vector<at::Tensor> out = {Flat(step.out, dtype)};
+    at::Tensor in = Flat(step.in, dtype);
+    c10::intrusive_ptr<c10d::Work> work;
+    if (step.primitive == Primitive::kAllReduce) {
+      if (out[0].const_data_ptr() != in.const_data_ptr()) out[0].copy_(in);
+      work = gloo_->allreduce(out, {.reduceOp = ToGloo(step.reduction.op)});
+    } else if (step.primitive == Primitive::kBroadcast) {
+      work = gloo_->broadcast(out, {.rootRank = step.root});
+    } else {
+      work = gloo_->_allgather_base(out[0], in);
+    }
+    Await({work});
+  }
+
+  std::function<void()> Exchange(const Call& /*call*/,
+                                 const std::vector<Message>& messages) override {
+    Works works;
+    std::vector<std::pair<size_t, int32_t*>> sources;
+    try {
+      for (const Message& message : messages) {
+        std::vector<at::Tensor> data = {Flat(message.data, c10::kByte)};
+        const int tag = message.tag == kOwnTag ? std::numeric_limits<int>::max() : message.tag;
+        if (message.source != nullptr) sources.emplace_back(works.size(), message.source);
+        works.push_back(message.is_send                    ? gloo_->send(data, message.peer, tag)
+                        : message.peer == TENON_ANY_SOURCE ? gloo_->recvAnysource(data, tag)
+                                                           : gloo_->recv(data, message.peer, tag));
+      }
+    } catch (const std::exception& error) {
+      shared_->Fail(error.what());
+      throw;
+    }
+    return [this, works, sources] {
+      Await(works);
+      for (const auto& [index, source] : sources) *source = works[index]->sourceRank();
+    };
+  }
+
+ private:
+  struct Shared {
+    void Fail(const std::string& reason) {
+      const std::scoped_lock lock(mutex);
+      if (!failure) failure = reason;
+      changed.notify_all();
+    }
+
+    std::mutex mutex;
+    std::condition_variable changed;
+    std::optional<std::string> failure;
+  };
+
+  void Await(const Works& works) {
+    const auto done = std::make_shared<bool>(false);
+    Spawn([shared = shared_, works, done] {
+      try {
+        for (const auto& work : works) work->wait();
+      } catch (const std::exception& error) {
+        return shared->Fail(error.what());
+      }
+      const std::scoped_lock lock(shared->mutex);
+      *done = true;
+      shared->changed.notify_all();
+    });
+    std::unique_lock lock(shared_->mutex);
+    while (
+        !shared_->changed.wait_for(lock, kWaitSlice, [&] { return *done || shared_->failure; })) {
+      lock.unlock();
+      ThrowIfInterrupted();
+      lock.lock();
+    }
+    TORCH_CHECK_WITH(DistBackendError, *done, *shared_->failure);
+  }
+
+  std::shared_ptr<c10d::Backend> gloo_;
+  const std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
+};
+
+}  // namespace
+
+std::shared_ptr<Transport> WrapGloo(std::shared_ptr<c10d::Backend> gloo) {
+  return std::make_shared<GlooTransport>(std::move(gloo));
+}
+
+}  // namespace tenon

@@ -1,0 +1,117 @@
+// The c10d backend "tenon". It checks each call, and hands it to the channel of its tensors' kind.
+// A call that fails the checks has touched nothing, and leaves the group usable.
+#ifndef TENON_DISTRIBUTED_PROCESS_GROUP_H_
+#define TENON_DISTRIBUTED_PROCESS_GROUP_H_
+
+#include <array>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <thread>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <vector>
+
+#include "distributed/channel.h"
+#include "distributed/work.h"
+
+namespace tenon {
+
+class ProcessGroupTenon final : public c10d::Backend {
+ public:
+  using WorkPtr = c10::intrusive_ptr<c10d::Work>;
+  using StorePtr = c10::intrusive_ptr<c10d::Store>;
+  // Makes a Gloo backend of the same ranks. It is given a name that no other has, and a timeout.
+  using GlooMaker =
+      std::function<c10::intrusive_ptr<c10d::Backend>(const std::string&, Milliseconds)>;
+
+  explicit ProcessGroupTenon(Membership group);
+  ~ProcessGroupTenon() override;
+
+  // Called on every rank, with a store that holds nothing yet: first, and again after Disconnect.
+  // Returns why the driver declined the group, or nothing.
+  std::string Connect(const StorePtr& store, c10::DeviceIndex device, const GlooMaker& make_gloo);
+  // Gives pending work a chance to end, and says whether the group is in working order.
+  bool Flush();
+  void Disconnect(const std::string& reason);
+  const Membership& group() const { return group_; }
+  bool ServedByDriver() const;
+  std::vector<CallRecord> RecentCalls() const;
+
+  const std::string getBackendName() const override { return "tenon"; }
+  c10::intrusive_ptr<Options> getBackendOptions() override;
+  void setTimeout(Milliseconds timeout) override;
+  void setSequenceNumberForGroup() override {}
+  uint64_t getSequenceNumberForGroup() override;
+  c10d::ErrorType getError() override;
+  void waitForPendingWorks() override { Flush(); }
+  void shutdown() override;
+  void abort() override { Disconnect("was aborted"); }
+
+  bool supportsCoalescing() const override { return true; }
+  void startCoalescing() override;
+  WorkPtr endCoalescing() override;
+
+  WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override;
+  WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override;
+  WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override {
+    return allreduce(tensors, options);
+  }
+  WorkPtr allreduce_coalesced(Tensors& tensors,
+                              const c10d::AllreduceCoalescedOptions& options) override {
+    return allreduce(tensors, options);
+  }
+  WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& options) override;
+  WorkPtr allgather(std::vector<Tensors>& outputs, Tensors& inputs,
+                    const c10d::AllgatherOptions& options) override;
+  WorkPtr allgather_coalesced(std::vector<Tensors>& outputs, Tensors& inputs,
+                              const c10d::AllgatherOptions& options) override;
+  WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::AllgatherOptions& options) override;
+  WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input,
+                          const c10d::AllgatherOptions& options) override;
+  WorkPtr reduce_scatter(Tensors& outputs, std::vector<Tensors>& inputs,
+                         const c10d::ReduceScatterOptions& options) override;
+  WorkPtr reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::ReduceScatterOptions& options) override;
+  WorkPtr _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                               const c10d::ReduceScatterOptions& options) override;
+  WorkPtr gather(std::vector<Tensors>& outputs, Tensors& inputs,
+                 const c10d::GatherOptions& options) override;
+  WorkPtr scatter(Tensors& outputs, std::vector<Tensors>& inputs,
+                  const c10d::ScatterOptions& options) override;
+  WorkPtr alltoall(Tensors& outputs, Tensors& inputs,
+                   const c10d::AllToAllOptions& options) override;
+  WorkPtr alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& output_splits,
+                        std::vector<int64_t>& input_splits,
+                        const c10d::AllToAllOptions& options) override;
+  WorkPtr barrier(const c10d::BarrierOptions& options) override;
+  WorkPtr send(Tensors& tensors, int peer, int tag) override;
+  WorkPtr recv(Tensors& tensors, int peer, int tag) override;
+  WorkPtr recvAnysource(Tensors& tensors, int tag) override;
+
+ private:
+  // For CPU tensors, and for device tensors.
+  using Channels = std::array<std::shared_ptr<Channel>, 2>;
+
+  Channels channels() const;
+  std::shared_ptr<Channel> ChannelFor(c10::Device device) const;
+  // `results` are the user's tensors, where the request's outputs are not.
+  template <typename CallOptions>
+  WorkPtr Submit(c10d::OpType type, Request request, const CallOptions& options,
+                 at::TensorList results = {});
+  WorkPtr Submit(Tensors& tensors, Message message);
+  void StartMessages(std::vector<Message> messages, TenonWork& work);
+
+  Membership group_;
+  mutable std::mutex mutex_;
+  Channels channels_;
+  // Between startCoalescing and endCoalescing.
+  c10::intrusive_ptr<TenonWork> batch_;
+  std::thread::id batcher_;
+  std::vector<Message> batched_;
+};
+
+}  // namespace tenon
+
+#endif  // TENON_DISTRIBUTED_PROCESS_GROUP_H_

@@ -1,0 +1,142 @@
+// What torch holds of a call: the jobs that it became, and its results.
+#ifndef TENON_DISTRIBUTED_WORK_H_
+#define TENON_DISTRIBUTED_WORK_H_
+
+#include <c10/core/StreamGuard.h>
+
+#include <algorithm>
+#include <memory>
+#include <torch/csrc/distributed/c10d/Work.hpp>
+#include <utility>
+#include <vector>
+
+#include "distributed/watchdog.h"
+
+namespace tenon {
+
+class TenonWork final : public c10d::Work {
+ public:
+  using Future = c10::ivalue::Future;
+
+  TenonWork(int rank, c10d::OpType type) : Work(rank, type) {}
+
+  // A batch's work exists before its jobs do, and is open until it has them all.
+  void set_open(bool open) { open_ = open; }
+  void Add(std::shared_ptr<Watchdog> watchdog, std::shared_ptr<Job> job) {
+    parts_.push_back({std::move(watchdog), std::move(job)});
+  }
+  void AddResult(const at::Tensor& tensor) {
+    if (tensor.defined()) results_.push_back(tensor);
+  }
+
+  bool isCompleted() override {
+    return !open_ &&
+           std::ranges::all_of(parts_, [](auto& part) { return part.watchdog->Poll(*part.job); });
+  }
+
+  bool isSuccess() const override { return exception() == nullptr; }
+
+  std::exception_ptr exception() const override {
+    for (const auto& [watchdog, job] : parts_) {
+      if (job->state == Job::State::kFailed) return watchdog->failure();
+    }
+    return nullptr;
+  }
+
+  // Where the host can address device memory, its next operator would wait anyway. Waiting here
+  // raises a failure at the line that the user expects.
+  bool wait(Milliseconds timeout) override {
+    CheckStarted();
+    for (const auto& [watchdog, job] : parts_) {
+      if (timeout > kNoTimeout) {
+        watchdog->Await(*job, timeout);
+      } else if (job->is_barrier || UseDriver().host_addressable) {
+        watchdog->Await(*job);
+      } else {
+        watchdog->Order(*job);
+      }
+    }
+    return true;
+  }
+
+  void synchronize() override { wait(kNoTimeout); }
+  void blockCurrentStream() override { Order(nullptr); }
+
+  int sourceRank() const override {
+    TORCH_CHECK(opType_ == c10d::OpType::RECV && parts_.size() == 1,
+                "Only the work of a single receive has a source rank.");
+    parts_[0].watchdog->Await(*parts_[0].job);
+    return parts_[0].job->source;
+  }
+
+  std::vector<at::Tensor> result() override { return results_; }
+
+  uint64_t getSequencenumber() const override {
+    return parts_.empty() ? 0 : parts_.back().job->call.sequence;
+  }
+
+  // As NCCL's, it completes once the work is on a stream, and orders its users after that work.
+  // Callbacks run on the caller's thread if it is there already, and else on one of their own.
+  c10::intrusive_ptr<Future> getFuture() override {
+    CheckStarted();
+    std::unique_lock lock(mutex_);
+    if (future_) return future_;
+    std::vector<c10::Device> devices;
+    for (const at::Tensor& result : results_) {
+      if (!result.is_cpu()) devices.push_back(result.device());
+    }
+    future_ = c10::make_intrusive<Future>(c10::ListType::ofTensors(), devices);
+    lock.unlock();
+    const auto unlaunched = std::ranges::find(parts_, Job::State::kStarted,
+                                              [](auto& part) { return part.job->state.load(); });
+    if (unlaunched == parts_.end()) {
+      Complete();
+    } else {
+      unlaunched->watchdog->Spawn(
+          [self = c10::intrusive_ptr<TenonWork>::reclaim_copy(this)] { self->Complete(); });
+    }
+    return future_;
+  }
+
+ private:
+  struct Part {
+    std::shared_ptr<Watchdog> watchdog;
+    std::shared_ptr<Job> job;
+  };
+
+  void CheckStarted() const {
+    TORCH_CHECK(!open_,
+                "This work is part of a batch that has not been started. Wait for it after ",
+                "the end of the coalescing block.");
+  }
+
+  void Order(const std::shared_ptr<void>& keep) {
+    CheckStarted();
+    for (const auto& [watchdog, job] : parts_) watchdog->Order(*job, keep);
+  }
+
+  void Complete() {
+    std::shared_ptr<StreamLease> lease;
+    c10::OptionalStreamGuard guard;
+    try {
+      // The future marks the end of the current stream, which must wait for this work alone.
+      if (!future_->devices().empty()) {
+        lease = std::make_shared<StreamLease>(future_->devices()[0].index());
+        guard.reset_stream(lease->stream());
+      }
+      Order(lease);
+    } catch (const std::exception&) {
+      return future_->setError(std::current_exception());
+    }
+    future_->markCompleted(results_);
+  }
+
+  std::vector<Part> parts_;
+  std::vector<at::Tensor> results_;
+  bool open_ = false;
+  c10::intrusive_ptr<Future> future_;
+};
+
+}  // namespace tenon
+
+#endif  // TENON_DISTRIBUTED_WORK_H_
