@@ -13,6 +13,7 @@
 #include <string_view>
 
 #include "ops/adapter.h"
+#include "ops/borrowed_arithmetic.h"
 #include "ops/borrowed_memory.h"
 #include "ops/cpu_route.h"
 #include "ops/kernel_call.h"
@@ -168,6 +169,14 @@ void WidenedComposite(const c10::OperatorHandle& op, Stack* stack) {
   });
 }
 
+GeneralRoute CpuRouteOf(const char* op) {
+  const c10::OperatorHandle handle =
+      *c10::Dispatcher::singleton().findSchema(torch::jit::parseName(std::string("aten::") + op));
+  return [handle, routes = Routes(handle, DispatchKey::CPU)](Stack& stack) {
+    routes.Run(handle, stack);
+  };
+}
+
 // Registrations last as long as their library, so these are never destroyed.
 torch::Library& NewLibrary(const char* name_space, DispatchKey key) {
   return *new torch::Library(torch::Library::IMPL, name_space, key, __FILE__, __LINE__);
@@ -250,7 +259,10 @@ void AddAdapter(std::string op, KernelId needs, Adapter adapter) {
 
 void RegisterOperators() {
   const Driver* driver = FindDriver();
-  if (driver != nullptr && driver->host_addressable) WrapCpuAllocator();
+  if (driver != nullptr && driver->host_addressable) {
+    WrapCpuAllocator();
+    if (!DriverHas(TENON_KERNEL(elementwise))) RegisterBorrowedArithmetic(CpuRouteOf);
+  }
   RegisterByName();
   RegisterLayout<DispatchKey::PrivateUse1, DispatchKey::CPU>({});
   RegisterLayout<DispatchKey::SparsePrivateUse1, DispatchKey::SparseCPU>(kSparseBookkeeping);

@@ -15,4 +15,9 @@ torch._register_device_module("tenon", _device)
 sys.modules.update({f"torch.tenon.{n}": getattr(_device, n) for n in ("amp", "memory", "random")})
 torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
 
+# Borrowed kernels run on the thread that calls them. Handing backward to autograd's device thread
+# would gain nothing, and would start a second team of OpenMP threads beside this thread's.
+if _device.is_available() and _device.get_device_properties().host_addressable:
+    torch.autograd.set_multithreading_enabled(False)
+
 patches.apply()

@@ -10,6 +10,7 @@
 #include "drivers/common/error.h"
 #include "drivers/common/settings.h"
 #include "drivers/host/communicator.h"
+#include "drivers/host/layers.h"
 #include "drivers/host/matmul.h"
 #include "drivers/host/memory.h"
 #include "drivers/host/parallel.h"
@@ -155,6 +156,11 @@ TenonStatus MatmulKernel(TenonContext* context, const TenonLaunch* launch,
   return Matmul(context->core, context->primitives, launch, *call);
 }
 
+template <auto layer, typename Call>
+TenonStatus RunLayer(TenonContext* context, const TenonLaunch* launch, const Call* call) {
+  return layer(context->core, launch, *call);
+}
+
 void Create(TenonContext* context, const TenonGroup* group, TenonCommunicator** comm,
             uint64_t* features) {
   *comm = new TenonCommunicator{
@@ -214,6 +220,10 @@ constexpr TenonRuntime kRuntime = {
 constexpr TenonKernels kKernels = {
     .size = sizeof(TenonKernels),
     .matmul = kEntry<MatmulKernel>,
+    .norm = kEntry<RunLayer<Norm, TenonNorm>>,
+    .norm_backward = kEntry<RunLayer<NormBackward, TenonNorm>>,
+    .attention = kEntry<RunLayer<Attention, TenonAttention>>,
+    .attention_backward = kEntry<RunLayer<AttentionBackward, TenonAttention>>,
 };
 
 constexpr TenonCollectives kCollectives = {

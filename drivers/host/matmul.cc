@@ -23,12 +23,6 @@
 namespace tenon::host {
 namespace {
 
-#ifdef __x86_64__
-constexpr bool kHasFastSgemm = true;
-#else
-constexpr bool kHasFastSgemm = false;
-#endif
-
 // Multiply-adds below which a call to sgemm costs about as much as its arithmetic.
 constexpr int64_t kSmallProduct = 16 * 16 * 16;
 constexpr int64_t kManyMatrices = 64;
@@ -44,17 +38,10 @@ bool PrefersPrimitive(const Product& product) {
 }
 
 void Sgemm(const TenonCore* core, const Product& p) {
-  const bool a_rows = p.a.RowMajor(), b_rows = p.b.RowMajor();
-  const int64_t a_pitch = (a_rows ? p.a : p.a.Transposed()).Pitch();
-  const int64_t b_pitch = (b_rows ? p.b : p.b.Transposed()).Pitch();
-  std::atomic<dnnl_status_t> failure = dnnl_success;
+  std::atomic<bool> failed = false;
   const auto multiply = [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
-      const dnnl_status_t status = dnnl_sgemm(
-          a_rows ? 'N' : 'T', b_rows ? 'N' : 'T', p.out.rows, p.out.columns, p.a.columns, p.alpha,
-          reinterpret_cast<float*>(p.a.At(i)), a_pitch, reinterpret_cast<float*>(p.b.At(i)),
-          b_pitch, p.beta, reinterpret_cast<float*>(p.out.At(i)), p.out.Pitch());
-      if (status != dnnl_success) failure = status;
+      if (!TrySgemm(p, i)) failed = true;
     }
   };
   // Threads share out the batch if that keeps them about equally busy, and otherwise each matrix.
@@ -64,9 +51,7 @@ void Sgemm(const TenonCore* core, const Product& p) {
   } else {
     multiply(0, p.out.batch);
   }
-  if (failure != dnnl_success) {
-    throw Error(TENON_FAILED, "oneDNN's sgemm failed with status ", failure.load());
-  }
+  if (failed) throw Error(TENON_FAILED, "oneDNN's sgemm failed");
 }
 
 class Multiplication {
@@ -176,6 +161,15 @@ class Multiplication {
 };
 
 }  // namespace
+
+bool TrySgemm(const Product& p, int64_t matrix) {
+  const bool a_rows = p.a.RowMajor(), b_rows = p.b.RowMajor();
+  const auto floats = [&](const Matrices& m) { return reinterpret_cast<float*>(m.At(matrix)); };
+  return dnnl_sgemm(a_rows ? 'N' : 'T', b_rows ? 'N' : 'T', p.out.rows, p.out.columns, p.a.columns,
+                    p.alpha, floats(p.a), (a_rows ? p.a : p.a.Transposed()).Pitch(), floats(p.b),
+                    (b_rows ? p.b : p.b.Transposed()).Pitch(), p.beta, floats(p.out),
+                    p.out.Pitch()) == dnnl_success;
+}
 
 TenonStatus Matmul(const TenonCore* core, MatmulPrimitives& primitives, const TenonLaunch* launch,
                    const TenonMatmul& call) {

@@ -1,0 +1,37 @@
+// Vector code over dense rows of float32, chosen at run time for this processor.
+#ifndef TENON_DRIVERS_HOST_ROWS_H_
+#define TENON_DRIVERS_HOST_ROWS_H_
+
+#include <cstddef>
+
+namespace tenon::host {
+
+// (x - mean) * rstd has mean 0 and variance 1. RMS norm takes the mean as 0.
+struct Moments {
+  float mean, rstd;
+};
+
+struct RowMath {
+  // May or may not skip NaN.
+  float (*max)(const float* x, size_t n);
+  float (*dot)(const float* x, const float* y, size_t n);
+  void (*scale)(float* x, size_t n, float factor);
+  void (*add)(float* x, const float* y, size_t n);
+  // x = exp(x - shift). Returns the sum.
+  float (*exponentiate)(float* x, size_t n, float shift);
+  // grad = probability * (grad - mean_grad) * factor
+  void (*softmax_backward)(float* grad, const float* probability, size_t n, float mean_grad,
+                           float factor);
+  // `weight` and `bias` may be null.
+  Moments (*norm)(float* out, const float* x, const float* weight, const float* bias, size_t n,
+                  bool centred, float epsilon);
+  // Writes grad_x, and adds to grad_weight. Those two and `weight` may be null.
+  void (*norm_backward)(float* grad_x, float* grad_weight, const float* grad, const float* x,
+                        const float* weight, size_t n, bool centred, Moments moments);
+};
+
+const RowMath& Rows();
+
+}  // namespace tenon::host
+
+#endif  // TENON_DRIVERS_HOST_ROWS_H_

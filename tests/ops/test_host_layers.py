@@ -1,0 +1,136 @@
+"""The host driver's fused kernels and the arithmetic short cut, against float64 on the CPU."""
+
+import itertools
+import operator
+import random
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.support import DRIVER, assert_matches, put, ramp
+
+pytestmark = pytest.mark.skipif(DRIVER != "host", reason="tests the host driver's own kernels")
+TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}
+
+
+@pytest.fixture(params=[1, 3])
+def _threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
+def assert_kernel_matches(function, inputs, dtype, op):
+    """Results and gradients are within `dtype`'s rounding of their largest element."""
+    inputs = [x.to(dtype) for x in inputs]
+    sides = []
+    torch.tenon.reset_op_stats()
+    for make in (put, torch.Tensor.double):
+        leaves = [make(x).requires_grad_() for x in inputs]
+        out = function(*leaves)
+        seed = make((ramp(*out.shape) * 0.7).sin().to(dtype))
+        sides.append([out, *torch.autograd.grad(out, leaves, seed)])
+    routes = [row.route for row in torch.tenon.op_stats() if op in row.op]
+    assert routes == ["driver", "driver"]
+    for got, want in zip(*sides, strict=True):
+        assert got.dtype == dtype
+        assert_matches(
+            got.double(), want, rtol=0, atol=TOLERANCE[dtype] * (1 + want.abs().max().item())
+        )
+
+
+@pytest.mark.usefixtures("_threads")
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("shape", [(1, 1), (3, 7), (2, 150, 259), (5, 3000)])
+def test_norms(dtype, shape):
+    x, weight, bias = torch.randn(*shape) * 2 + 1, torch.randn(shape[-1]), torch.randn(shape[-1])
+    size = shape[-1:]
+    assert_kernel_matches(lambda *a: F.rms_norm(a[0], size, a[1], 1e-3), [x, weight], dtype, "norm")
+    assert_kernel_matches(
+        lambda x: F.rms_norm(x.mT.contiguous().mT, size, eps=1e-3), [x], dtype, "norm"
+    )
+    assert_kernel_matches(
+        lambda *a: F.layer_norm(a[0], size, *a[1:]), [x, weight, bias], dtype, "norm"
+    )
+
+
+def test_layer_norm_keeps_a_small_spread_about_a_large_mean():
+    x = 1000 + torch.randn(4, 777)
+    assert_matches(
+        F.layer_norm(put(x), (777,)).double(), F.layer_norm(x.double(), (777,)), rtol=0, atol=3e-4
+    )
+
+
+@pytest.mark.usefixtures("_threads")
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("seed", range(8))
+def test_attention(dtype, seed):
+    draw = random.Random(seed)
+    batch, key_heads, group = (draw.randint(1, 2) for _ in range(3))
+    queries, keys = draw.choice([16, 50, 131, 600]), draw.choice([1, 37, 200, 1100])
+    width = draw.choice([1, 8, 20])
+    shapes = [(batch, queries, key_heads * group, width), *[(batch, keys, key_heads, width)] * 2]
+    causal, mask = seed % 2 == 1, None
+    if seed % 4 == 0:
+        mask = torch.rand(batch, 1, queries, keys) < 0.7
+        mask[:, :, 3] = False  # A query that sees nothing.
+        mask[:, :, 5, :600] = False  # One that sees nothing in the first tile.
+
+    def attend(*inputs):
+        given = None if mask is None else mask.to(inputs[0].device)
+        heads = (x.transpose(1, 2) for x in inputs)
+        return F.scaled_dot_product_attention(*heads, given, is_causal=causal, enable_gqa=True)
+
+    assert_kernel_matches(attend, [torch.randn(*shape) for shape in shapes], dtype, "attention")
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_an_overflow_shows_in_the_results(bad):
+    query, key, value = torch.rand(3, 1, 1, 40, 8)
+    query[0, 0, 7, 2] = bad
+    out = F.scaled_dot_product_attention(put(query), put(key), put(value), is_causal=True)
+    assert out.isnan().all(-1).flatten().nonzero().tolist() == [[7]]
+    assert F.rms_norm(put(query), (8,)).isnan().any(-1).flatten().nonzero().tolist() == [[7]]
+
+
+@pytest.mark.parametrize(
+    "name", ["add", "sub", "mul", "truediv", "iadd", "isub", "imul", "itruediv"]
+)
+def test_arithmetic_has_the_cpus_bits_dtypes_strides_and_errors(name):
+    def outcome(make, left, right):
+        x, y = make(left), right(make)
+        try:
+            result = getattr(operator, name)(x, y)
+        except RuntimeError as error:
+            return str(error)
+        return result.dtype, result.stride(), result.tolist(), result is x
+
+    matrix = ramp(3, 4).sin()
+    lefts = [
+        x.to(d)
+        for x in (matrix, matrix.t().clone(), matrix[0, 0])
+        for d in (*TOLERANCE, torch.long)
+    ]
+    rights = [
+        lambda make: 0.3,
+        lambda make: 7,
+        lambda make: True,
+        lambda make: torch.tensor(0.3, dtype=torch.float64),
+        lambda make: make(torch.tensor(0.3, dtype=torch.float64)),
+        lambda make: make(torch.tensor(0.3, dtype=torch.bfloat16)),
+        lambda make: make(ramp(4).cos()),
+        lambda make: make(ramp(2, 1, 1).half()),
+        lambda make: make(ramp(2, 1, 1)),
+    ]
+    for left, right in itertools.product(lefts, rights):
+        assert outcome(put, left, right) == outcome(torch.clone, left, right)
+
+
+def test_backward_stays_on_the_calling_thread():
+    seen, x = [], put(ramp(2)).requires_grad_()
+    x.register_hook(lambda grad: seen.append(threading.get_ident()))
+    x.sum().backward()
+    assert seen == [threading.get_ident()]
