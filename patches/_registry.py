@@ -16,7 +16,7 @@ import torch
 
 from ._patch import Installation, MisfitError, Patch
 
-State = Literal["applied", "waiting", "reverted", "disabled", "skipped"]
+State = Literal["applied", "waiting", "reverted", "disabled", "skipped", "inapplicable"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,7 +130,7 @@ class Registry:
     def _install(self, row: Installation) -> None:
         patch = row.patch
         if not patch.applies_to(torch.__version__):
-            self._states[patch.name] = ("skipped", f"it is not for torch {torch.__version__}")
+            self._states[patch.name] = ("inapplicable", f"to torch {torch.__version__}")
             return
         try:
             row.apply()

@@ -1,13 +1,19 @@
 """The one table of patches. Nothing else in Tenon assigns to another package's attributes."""
 
-from torch_tenon.amp import _scalers
+from torch_tenon.amp import _optimizers, _scalers
 from torch_tenon.amp._scalers import _ShardedGradScaler
+from torch_tenon.distributed import _overrides
 
 from . import _stock_faults
 from ._patch import Patch, Target
 
 _SHARDED_SCALER = "torch.distributed.fsdp.sharded_grad_scaler:ShardedGradScaler"
 _C10D = "torch.distributed.distributed_c10d"
+
+
+def _distributed(function: str) -> tuple[str, ...]:
+    return f"{_C10D}:{function}", f"torch.distributed:{function}"
+
 
 TABLE = (
     Patch(
@@ -50,6 +56,17 @@ TABLE = (
         ),
     ),
     Patch(
+        "fused_sgd",
+        "Stock's fused SGD refuses the sharded parameters of FSDP2.",
+        (
+            Target(
+                ("torch.optim.sgd:_fused_sgd",),
+                "params, grads, momentum_buffer_list, ...",
+                _optimizers._fused_sgd,
+            ),
+        ),
+    ),
+    Patch(
         "init_process_group",
         "With no backend named, stock creates Tenon's but marks Gloo as the group's default, and "
         "DDP then fails.",
@@ -77,6 +94,59 @@ TABLE = (
                 ("torch.utils.dlpack:to_dlpack", "torch:to_dlpack"),
                 "tensor",
                 _stock_faults._export_dlpack,
+            ),
+        ),
+    ),
+    Patch(
+        "gather",
+        "Ranks may send different shapes, and a slot of the wrong shape raises on every rank.",
+        (
+            Target(
+                _distributed("gather"),
+                "tensor, gather_list, dst, group, async_op, group_dst",
+                _overrides._gather,
+                bypasses_original=True,
+            ),
+        ),
+    ),
+    Patch(
+        "gather_object",
+        "The root needs memory for the sum of the objects, not for the largest times the number "
+        "of ranks.",
+        (
+            Target(
+                _distributed("gather_object"),
+                "obj, object_gather_list, dst, group, group_dst",
+                _overrides._gather_object,
+                bypasses_original=True,
+            ),
+        ),
+    ),
+    Patch(
+        "batch_isend_irecv",
+        "The whole batch is checked before anything is sent, and each operation gets a Work.",
+        (
+            Target(
+                (
+                    *_distributed("batch_isend_irecv"),
+                    "torch.distributed._functional_collectives:legacy_batch_p2p_ops",
+                ),
+                "p2p_op_list",
+                _overrides._batch_isend_irecv,
+            ),
+        ),
+    ),
+    Patch(
+        "verify_params_across_processes",
+        "Differing DDP models raise on every rank, naming the ranks, the parameter and the shapes.",
+        (
+            Target(
+                (
+                    "torch._C._distributed_c10d:_verify_params_across_processes",
+                    "torch.distributed:_verify_params_across_processes",
+                ),
+                "process_group, params, logger",
+                _overrides._verify_params_across_processes,
             ),
         ),
     ),

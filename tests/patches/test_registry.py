@@ -143,7 +143,7 @@ def test_a_misfit_skips_the_whole_patch_with_one_warning(toy, misfit, cause):
 def test_a_patch_for_other_versions_is_left_off(toy, versions):
     patches = registry(**versions)
     patches.apply()
-    assert (toy.double(5), state(patches)) == (10, "skipped")
+    assert (toy.double(5), state(patches)) == (10, "inapplicable")
 
 
 def tenfold(function):
