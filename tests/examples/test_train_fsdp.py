@@ -1,0 +1,196 @@
+"""The demo, on a tiny model."""
+
+import contextlib
+import io
+import os
+import re
+import signal
+import subprocess
+import sys
+import unicodedata
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+
+from examples import train_fsdp
+from tests import ranks
+from tests.support import child_environment, once
+
+pytestmark = once
+
+TINY = ["--width=32", "--layers=1", "--context=16", "--batch=8", "--sample=5", "--lr=0.02"]
+TEXT = "A café’s naïve menu.\nÜber 3 crêpes!\n\n" * 8 + "Fin."  # noqa: RUF001
+
+
+def demo(*arguments, **settings):
+    return subprocess.run(
+        [sys.executable, train_fsdp.__file__, *TINY, *arguments],
+        env=child_environment(**settings),
+        capture_output=True,
+        text=True,
+        timeout=280,
+    )
+
+
+def train(rank, world, *arguments):
+    args = train_fsdp.parse_arguments([*TINY, *arguments])
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        loss = train_fsdp.run(args, train_fsdp.load_text(args))
+    return loss, printed.getvalue()
+
+
+def run(folder, *arguments, world=2, driver="host"):
+    options = [f"--checkpoint-dir={folder}", *arguments]
+    return ranks.run(train, *options, world=world, driver=driver)[0]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_the_script_starts_its_ranks_trains_resumes_and_writes(tmp_path):
+    done = demo("--steps=30", f"--checkpoint-dir={tmp_path}")
+    assert (done.returncode, done.stderr) == (0, "")
+    progress = r"step +\d+/30  loss (\S+) +[1-9][\d,]* tokens/s  tenon memory \d+ MiB"
+    losses = [float(loss) for loss in re.findall(progress, done.stdout)]
+    assert losses[0] > 5
+    assert losses[-1] < 3.5
+    assert re.search(r"Saved \S+step-15\n.*\nResumed from \S+step-15\n", done.stdout)
+    assert re.search(r"Held-out loss [23]\..*\nSample:\n.{20,}", done.stdout)
+    assert [path.name for path in tmp_path.glob("*/*")] == ["step-30"]
+
+
+@pytest.mark.parametrize(
+    ("precision", "driver", "tolerance"),
+    [
+        ("fp32", "host", 1e-4),
+        ("bf16", "host", 0.03),
+        ("fp16", "host", 0.01),
+        ("fp16", "sim3", 0.01),
+    ],
+)
+def test_the_loss_is_that_of_one_cpu_rank(tmp_path, precision, driver, tolerance):
+    want, _ = run(tmp_path, "--steps=6", "--device=cpu", world=1)
+    got, _ = run(tmp_path, "--steps=6", f"--precision={precision}", driver=driver)
+    assert got == pytest.approx(want, abs=tolerance)
+
+
+def train_straight_through(rank, world, *arguments):
+    args = train_fsdp.parse_arguments([*TINY, *arguments])
+    mesh = dist.init_device_mesh("tenon", (world,))
+    trainer = train_fsdp.Trainer(args, train_fsdp.load_text(args), mesh)
+    trainer.train(until=args.steps)
+    return trainer.evaluate()
+
+
+def die_in_the_second_save(rank, world, *arguments):
+    save = train_fsdp.dcp.save
+
+    def save_and_die(state, checkpoint_id):
+        save(state, checkpoint_id=checkpoint_id)
+        if state["step"] == 4:
+            os.truncate(checkpoint_id / f"__{rank}_0.distcp", 100)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    with mock.patch.object(train_fsdp.dcp, "save", save_and_die):
+        train(rank, world, *arguments)
+
+
+def test_a_run_killed_during_a_save_resumes_to_the_undisturbed_loss(tmp_path):
+    options = ["--steps=8", "--save-every=2", "--dropout=0.2", "--precision=fp16"]
+    straight = f"--checkpoint-dir={tmp_path / 'straight'}"
+    want = ranks.run(train_straight_through, *options, straight, driver="host")[0]
+    with ranks.Ranks(2, "host") as doomed:
+        doomed.start(die_in_the_second_save, *options, f"--checkpoint-dir={tmp_path}")
+        for process in doomed.processes:
+            process.join(200)
+        assert -signal.SIGKILL in [process.exitcode for process in doomed.processes]
+    assert {path.name for path in tmp_path.glob("tenon-fp16/*")} == {"step-2", "partial"}
+    got, printed = run(tmp_path, *options)
+    assert re.match(r"Resumed from \S+step-2\n", printed)
+    assert got == want
+
+
+def test_a_finished_run_says_so_and_can_go_on_with_other_ranks(tmp_path):
+    loss, _ = run(tmp_path, "--steps=2", world=1)
+    before = contents(tmp_path)
+    again, printed = run(tmp_path, "--steps=2")
+    assert "That run has finished its 2 steps. Raise --steps" in printed
+    assert (again, contents(tmp_path)) == (pytest.approx(loss, abs=1e-5), before)
+    assert run(tmp_path, "--steps=4")[0] < loss
+
+
+@pytest.fixture
+def complaint(monkeypatch, tmp_path):
+    """Runs the script's checks, which must end it with one line."""
+
+    def complain(*arguments):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", ["train_fsdp.py", *TINY, *arguments])
+        monkeypatch.setattr(train_fsdp, "launch", pytest.fail)
+        with pytest.raises(SystemExit) as ended:
+            train_fsdp.main()
+        (line,) = ended.value.code.splitlines()
+        return line
+
+    return complain
+
+
+def test_a_checkpoint_that_does_not_fit_is_refused_and_kept(tmp_path, complaint):
+    run(tmp_path / "checkpoints", "--steps=1")
+    (tmp_path / "other.txt").write_text(TEXT)
+    before = contents(tmp_path)
+    assert "step-1 is for another model (--width 32 " in complaint("--width=64")
+    assert "step-1 is for another text" in complaint("--text=other.txt")
+    assert contents(tmp_path) == before
+    os.truncate(tmp_path / "checkpoints/tenon-fp32/step-1/__1_0.distcp", 10)
+    assert "step-1 is damaged" in complaint()
+
+
+@pytest.mark.parametrize(
+    ("data", "arguments", "message"),
+    [
+        (b"", ["--text=absent.txt"], "absent.txt does not exist"),
+        (b"", ["--text=."], ". is not a regular file"),
+        (b"", [], "in.txt is empty"),
+        (b"\xef\xbb\xbf \r\n", [], "in.txt is empty"),
+        (b"Brief.", [], "in.txt is too short: it has 6 bytes, and --context 16 needs 170"),
+        (TEXT.encode("cp1252"), [], "in.txt is not utf-8 text (at byte 5). Save it as UTF-8, or"),
+        (TEXT.encode("utf-16")[:-1], [], "in.txt is not utf-16 text"),
+        (b"ELF binary\0\0" * 50, [], "NUL characters"),
+        (b"text", ["--encoding=zip"], "there is no text encoding 'zip'"),
+        (TEXT.encode(), ["--checkpoint-dir=in.txt"], "Not a directory: 'in.txt"),
+        (b"", ["--stpes=3"], "unrecognized arguments: --stpes=3"),
+        (b"", ["--precision=fp8"], "invalid choice: 'fp8'"),
+        (b"", ["--steps=0"], "--steps must be at least 1"),
+        (b"", ["--lr=nan"], "--lr must be at least 0"),
+        (b"", ["--width=40"], "--width must be a multiple of 32"),
+        (b"", ["--ranks=3"], "--batch 8 cannot be shared equally among 3 ranks"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_input_gets_one_line(tmp_path, complaint, data, arguments, message):
+    (tmp_path / "in.txt").write_bytes(data)
+    assert message in complaint("--text=in.txt", *arguments)
+
+
+def test_a_missing_driver_gets_one_line(tmp_path):
+    done = demo(f"--checkpoint-dir={tmp_path}", TENON_DRIVER="nonesuch")
+    (line,) = (done.stdout + done.stderr).splitlines()
+    assert done.returncode == 1
+    assert "'nonesuch' names no driver" in line
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"], ids=repr)
+@pytest.mark.parametrize("mark", ["", "\ufeff"], ids=["plain", "marked"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le"])
+def test_a_text_reads_the_same_however_it_was_saved(tmp_path, encoding, mark, ending):
+    saved = mark + unicodedata.normalize("NFD", TEXT + "\n").replace("\n", ending)
+    (tmp_path / "in.txt").write_bytes(saved.encode(encoding))
+    assert train_fsdp.read_text(tmp_path / "in.txt") == TEXT
+
+
+def test_a_legacy_encoding_can_be_named(tmp_path):
+    (tmp_path / "in.txt").write_bytes(TEXT.encode("cp1252"))
+    assert train_fsdp.read_text(tmp_path / "in.txt", "cp1252") == TEXT
