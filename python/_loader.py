@@ -55,19 +55,25 @@ def find_driver(choice: str) -> Path:
     return drivers[choice]
 
 
-def _import_extension(torch_version: str) -> Any:
-    mismatch = ImportError(
+def _mismatch(torch_version: str) -> ImportError:
+    return ImportError(
         f"torch_tenon was built for torch {TORCH_VERSION}, but torch {torch_version} is "
         "installed. Install that version of torch, or build torch_tenon again."
     )
-    # The extension uses torch's C++ ABI, which holds at best within a minor version.
+
+
+def _check_torch_version(torch_version: str) -> None:
+    """The extension uses torch's C++ ABI, which holds at best within a minor version."""
     if torch_version.split(".")[:2] != TORCH_VERSION.split(".")[:2]:
-        raise mismatch
+        raise _mismatch(torch_version)
+
+
+def _import_extension(torch_version: str) -> Any:
     try:
         return importlib.import_module("torch_tenon._C")
     except ImportError as error:
         if torch_version != TORCH_VERSION:
-            raise mismatch from None
+            raise _mismatch(torch_version) from None
         raise ImportError(
             f"torch_tenon cannot load its extension ({error}). Build or install torch_tenon again, "
             f"against this very build of torch {torch_version}."
@@ -79,6 +85,7 @@ def load() -> None:
     """A driver that cannot be used leaves the device unavailable, and its first use says why."""
     import torch
 
+    _check_torch_version(str(torch.__version__))
     taken = torch._C._get_privateuse1_backend_name()
     if taken not in ("privateuseone", "tenon"):
         raise ImportError(

@@ -1,0 +1,89 @@
+"""The command line: `python -m torch_tenon COMMAND`. A command loads the plugin if it needs it."""
+
+import argparse
+import json
+import os
+import runpy
+import sys
+import textwrap
+
+from torch_tenon import _doctor, _loader
+
+
+def _load() -> None:
+    try:
+        _loader.load()
+    except ImportError as error:
+        sys.exit(str(error))
+
+
+def _run_doctor(args: argparse.Namespace) -> int:
+    report = _doctor.examine()
+    print(json.dumps(report, indent=2) if args.json else _doctor.render(report))
+    return 1 if report["faults"] else 0
+
+
+def _list_patches(args: argparse.Namespace) -> int:
+    _load()
+    from torch_tenon import _checkup
+
+    for patch in _checkup.settled_patches():
+        print(f"{patch['name']}: {_doctor.state_of(patch)}")
+        print(*(f"  {target}" for target in patch["targets"]), sep="\n")
+        print(textwrap.indent(textwrap.fill(patch["reason"], 96), "    "))
+    return 0
+
+
+def _operator_table() -> str:
+    from torch_tenon import _ops
+
+    title = f"Operators of rank {os.environ['RANK']}" if "RANK" in os.environ else "Operators"
+    rows = _ops.op_stats()
+    if not rows:
+        return f"{title}: none ran on the tenon device in this process.\n"
+    width = max(len(row.op) for row in rows)
+    lines = [f"{title}, costliest first:"]
+    lines.append(f"{'operator':{width}}  route    {'calls':>9} {'staged bytes':>15} {'ms':>11}")
+    lines += [
+        f"{row.op:{width}}  {row.route:8} {row.calls:9,} {row.staged_bytes:15,} "
+        f"{row.seconds * 1e3:11,.2f}"
+        for row in rows
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _report_operators(args: argparse.Namespace) -> int:
+    if not os.path.isfile(args.script):
+        sys.exit(f"python -m torch_tenon ops: there is no script {args.script}")
+    _load()
+    sys.argv = [args.script, *args.arguments]
+    sys.path.insert(0, os.path.dirname(os.path.realpath(args.script)))
+    try:
+        runpy.run_path(args.script, run_name="__main__")
+    finally:
+        # In one piece, since ranks share the terminal.
+        print(_operator_table(), end="", flush=True)
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m torch_tenon")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    doctor = commands.add_parser("doctor", help="check the installation, and say what is wrong")
+    doctor.add_argument("--json", action="store_true", help="print the report as JSON")
+    doctor.set_defaults(run=_run_doctor)
+
+    patches = commands.add_parser("patches", help="list what Tenon changes in torch, and why")
+    patches.set_defaults(run=_list_patches)
+
+    ops = commands.add_parser("ops", help="run a script, and list how each operator ran")
+    ops.add_argument("script", metavar="SCRIPT")
+    ops.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGS").required = False
+    ops.set_defaults(run=_report_operators)
+    return parser
+
+
+if __name__ == "__main__":
+    _arguments = _parser().parse_args()
+    sys.exit(_arguments.run(_arguments))

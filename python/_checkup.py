@@ -1,0 +1,84 @@
+"""The doctor's checks. They need the plugin, so each runs in a process of its own."""
+
+import dataclasses
+import datetime
+import importlib
+import json
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from torch_tenon import _C, _device, patches
+from torch_tenon.patches._table import TABLE
+
+
+def settled_patches() -> list[dict[str, Any]]:
+    """Imports what the patches wait for, which shows whether they fit."""
+    for patch in TABLE:
+        if patch.module.partition(".")[0] == "torch":
+            importlib.import_module(patch.module)
+    return [dataclasses.asdict(status) for status in patches.status()]
+
+
+def _describe_driver() -> dict[str, Any]:
+    devices = map(_device.get_device_properties, range(_device.device_count()))
+    return {
+        **(_C.device.driver_info() or {}),
+        "usable": _device.is_available(),
+        "why_not": _C.device.why_no_driver(),
+        "devices": [dataclasses.asdict(device) for device in devices],
+    }
+
+
+def _describe_plugin() -> dict[str, Any]:
+    return {"torch": torch.__version__, "driver": _describe_driver(), "patches": settled_patches()}
+
+
+def _self_test(rank_text: str, store: str) -> dict[str, Any]:
+    """One of two ranks. The values are small whole numbers, which every dtype holds exactly."""
+    rank, passed = int(rank_text), []
+    _device.set_device(rank % _device.device_count())
+
+    def expect(check: str, got: torch.Tensor, want: torch.Tensor) -> None:
+        if not torch.equal(got.cpu(), want):
+            raise RuntimeError(f"{check} gave {got.tolist()}, and should give {want.tolist()}")
+        passed.append(check)
+
+    x = torch.arange(4.0).reshape(2, 2)
+    weight = x.to("tenon").requires_grad_()
+    expect("copy", weight, x)
+    expect("matmul", weight @ weight, x @ x)
+    expect("backward", torch.autograd.grad(weight.square().sum(), weight)[0], 2 * x)
+    with torch.autocast("tenon", torch.bfloat16):
+        expect("autocast", weight @ weight, (x @ x).bfloat16())
+
+    timeout = datetime.timedelta(seconds=60)
+    with warnings.catch_warnings(record=True, action="always") as notices:
+        dist.init_process_group("tenon", f"file://{store}", timeout, world_size=2, rank=rank)
+        total, mine = (x + rank).to("tenon"), (x + rank).to("tenon")
+        dist.all_reduce(total)
+    expect("all_reduce", total, 2 * x + 1)
+    both = [torch.empty_like(mine) for _ in range(2)]
+    dist.all_gather(both, mine)
+    expect("all_gather", torch.stack(both), torch.stack([x, x + 1]))
+    dist.reduce_scatter(total, both)
+    expect("reduce_scatter", total, 2 * (x + rank))
+    dist.broadcast(mine, src=1)
+    expect("broadcast", mine, x + 1)
+    dist.destroy_process_group()
+    return {"passed": passed, "warnings": [str(notice.message) for notice in notices or ()]}
+
+
+def main() -> None:
+    """Takes a file for the result, the name of a check, and that check's arguments."""
+    checks: dict[str, Any] = {
+        "plugin": _describe_plugin,
+        "driver": _describe_driver,
+        "self_test": _self_test,
+    }
+    result, check, *arguments = sys.argv[1:]
+    Path(result).write_text(json.dumps(checks[check](*arguments)))

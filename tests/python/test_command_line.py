@@ -1,0 +1,101 @@
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.support import child_environment, once
+from torch_tenon import patches
+
+pytestmark = once
+
+
+def command(*arguments, **settings):
+    return subprocess.run(
+        [sys.executable, "-m", "torch_tenon", *map(str, arguments)],
+        env=child_environment(**settings),
+        capture_output=True,
+        text=True,
+        timeout=280,
+    )
+
+
+def test_doctor_reports_a_healthy_installation():
+    done = command("doctor", "--json")
+    report = json.loads(done.stdout)
+    assert (done.returncode, report["faults"]) == (0, [])
+    assert report["versions"]["torch_found"] == torch.__version__
+    assert report["versions"]["torch_built_against"] == torch.__version__
+    for name in ("host", "sim"):
+        driver = report["drivers"][name]
+        assert (driver["name"], driver["usable"], driver["has_collectives"]) == (name, True, True)
+        assert len(driver["devices"]) == 2
+    assert {"matmul", "all_reduce", "reduce_scatter"} <= set(report["self_test"]["passed"])
+    assert {patch["state"] for patch in report["patches"]} == {"applied"}
+
+
+def test_doctor_reports_a_failed_self_test_and_an_unusable_driver(alter_package, build_library):
+    site = alter_package({})
+    crash = "const TenonDriver* tenon_driver(void) { __builtin_abort(); }"
+    build_library("crash", crash).replace(f"{site}/torch_tenon/drivers/libtenon_host.so")
+    done = command("doctor", PYTHONPATH=site, TENON_DRIVER="sim", TENON_SIM_FAULT="collective:1")
+    assert done.returncode == 1
+    assert "Driver host\n  not usable: the process was killed by signal 6" in done.stdout
+    assert re.search(r"Driver sim \(chosen\)\n  usable.*\n.*\n.*its own\n  tenon:0", done.stdout)
+    assert re.search(r"Faults\n  The self-test failed on rank \d: .*inject", done.stdout)
+
+
+def test_doctor_runs_when_the_extension_cannot_load(alter_package):
+    done = command("doctor", PYTHONPATH=alter_package({"_C.so": "broken"}))
+    assert (done.returncode, done.stderr) == (1, "")
+    assert re.search("Faults\n  torch_tenon cannot load its extension.*Build or", done.stdout)
+
+
+def test_doctor_runs_when_torch_is_another_version(alter_package, tmp_path):
+    (tmp_path / "torch.py").write_text("__version__ = '1.0.0'")
+    done = command("doctor", "--json", PYTHONPATH=f"{tmp_path}:{alter_package({})}")
+    (fault,) = json.loads(done.stdout)["faults"]
+    assert done.returncode == 1
+    assert f"built for torch {torch.__version__}, but torch 1.0.0 is installed" in fault
+
+
+def test_patches_lists_targets_reasons_and_states():
+    done = command("patches", TENON_DISABLE_PATCHES="dlpack")
+    assert (done.returncode, done.stderr) == (0, "")
+    text = " ".join(done.stdout.split())
+    for patch in patches.status():
+        state = "disabled (by TENON_DISABLE_PATCHES)" if patch.name == "dlpack" else "applied"
+        assert f"{patch.name}: {state} {' '.join(patch.targets)} {patch.reason}" in text
+
+
+def test_ops_runs_a_script_and_lists_its_operators_costliest_first(tmp_path):
+    (tmp_path / "sibling.py").write_text("SIZE = 1000")
+    (tmp_path / "script.py").write_text(
+        "import sys, torch, sibling\n"
+        "x = torch.ones(sibling.SIZE).to('tenon')\n"
+        "x.sin(), x.sin(), x.cos()\n"
+        "print(__name__, sys.argv[1:])\n"
+        "sys.exit(3)"
+    )
+    script = tmp_path / "script.py"
+    done = command("ops", script, "--help", "x", TENON_DRIVER="sim", TENON_SIM_LEVEL="1")
+    assert done.returncode == 3
+    printed, _, heading, *rows = (line.split() for line in done.stdout.splitlines())
+    assert printed == ["__main__", "['--help',", "'x']"]
+    assert heading == ["operator", "route", "calls", "staged", "bytes", "ms"]
+    assert ["aten::sin", "staged", "2", "16,000"] in [row[:4] for row in rows]
+    times = [float(row[4].replace(",", "")) for row in rows]
+    assert times == sorted(times, reverse=True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["ops", "absent.py"], "there is no script absent.py"), (["docter"], "invalid choice")],
+)
+def test_a_bad_command_is_named(arguments, message):
+    done = command(*arguments)
+    assert done.returncode != 0
+    assert message in done.stderr.splitlines()[-1]
+    assert "Traceback" not in done.stderr
