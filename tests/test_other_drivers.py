@@ -11,9 +11,13 @@ from tests.support import DRIVERS, child_environment, once
 FILES = [
     "device",
     "ops/test_aliasing.py",
+    "ops/test_kernels.py",
+    "ops/test_kernels_pointwise.py",
+    "ops/test_kernels_training.py",
     "ops/test_like_cuda.py",
     "ops/test_matmul.py",
     "ops/test_routes.py",
+    "ops/test_sweep.py",
 ]
 
 

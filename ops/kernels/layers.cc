@@ -38,6 +38,8 @@ struct Rows {
       return {};
     }
     Rows rows{.columns = c10::multiply_integers(normalised), .stats_shape = input.sizes().vec()};
+    // The gradient of such a row is nothing but rounding error, magnified by rstd.
+    if (rows.columns == 1) return {};
     std::fill(rows.stats_shape.begin() + outer, rows.stats_shape.end(), 1);
     return rows;
   }

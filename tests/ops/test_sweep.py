@@ -28,6 +28,8 @@ ALWAYS = {
     *("nn.functional.scaled_dot_product_attention", "nn.functional.nll_loss"),
     *("nn.Conv2d", "nn.LayerNorm", "AdamW"),
 }
+# The CPU rounds x ** -0.5 twice in bfloat16, and this gradient is a difference of such terms.
+LOOSER = {("nn.functional.normalize", torch.bfloat16): 0.1}
 
 
 class DrawWatch(TorchDispatchMode):
@@ -40,7 +42,7 @@ class DrawWatch(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def compare(run, dtype, *, values=True):
+def compare(run, tolerance, values):
     """`run(device)` gives the same on both. False if the CPU cannot run it."""
     try:
         want = run("cpu")
@@ -49,7 +51,7 @@ def compare(run, dtype, *, values=True):
     got = run("tenon")
     assert_same(got, want, values=False)
     try:
-        assert_same(got, want, values=values, tolerance=TOLERANCES.get(dtype, 0))
+        assert_same(got, want, values=values, tolerance=tolerance)
     except AssertionError:
         with DrawWatch() as watch:
             run("cpu")
@@ -65,6 +67,8 @@ def with_out(function):
         results = function(*args, **kwargs)
         outs = [t.new_zeros(*t.shape, 2)[..., 0] for t in tensors_in(results)]
         function(*args, **kwargs, out=outs[0] if isinstance(results, torch.Tensor) else tuple(outs))
+        if outs[0].is_cpu:  # Some of its kernels, such as gelu's, are wrong for a strided `out`.
+            assert_same(outs, tensors_in(results))
         return outs
 
     return call
@@ -169,8 +173,9 @@ def test_pytorchs_samples_match_the_cpu(dtype, every, count):
         torch.manual_seed(0)
         samples = 24 if name in ALWAYS else count
         initialised = "empty" not in name and not name.startswith("resize")
+        tolerance = LOOSER.get((name, dtype), TOLERANCES.get(dtype, 0))
         try:
-            compared += sum(compare(run, dtype, values=initialised) for run in runs(dtype, samples))
+            compared += sum(compare(run, tolerance, initialised) for run in runs(dtype, samples))
         except Exception as error:
             failures.append(f"{name}: {' '.join(str(error).split())[:200]}")
     assert not failures, "\n".join(failures)
