@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from examples import train_fsdp
+from tests import ranks
 from tests.ops.compare import needs_kernels, only_on_the_driver
 
 pytestmark = needs_kernels
@@ -150,3 +152,21 @@ def test_the_copies_of_fsdp_match_the_cpu():
 
     with only_on_the_driver():
         torch.testing.assert_close(copy_in_and_out("tenon"), copy_in_and_out("cpu"))
+
+
+def run_the_demo(rank, world, *options):
+    tiny = ["--width=32", "--layers=1", "--context=8", "--batch=4", "--steps=4", "--sample=2"]
+    args = train_fsdp.parse_arguments([*tiny, *options])
+    with only_on_the_driver():
+        return train_fsdp.run(args, train_fsdp.load_text(args))
+
+
+def test_the_demo_trains_with_fsdp_on_two_ranks(tmp_path):
+    def loss(*options):
+        folder = f"--checkpoint-dir={tmp_path}"
+        return ranks.run(run_the_demo, folder, *options, world=2, driver="sim3")[0]
+
+    want = loss("--device=cpu")
+    assert loss() == pytest.approx(want, rel=1e-5)
+    for precision in ("bf16", "fp16"):
+        assert loss(f"--precision={precision}", "--dropout=0.1") == pytest.approx(want, rel=0.05)
