@@ -47,7 +47,8 @@ class KernelCall {
     const Driver& driver = UseDriver();
     const Kernel<Arguments>& kernel = driver.kernels.*entry;
     arguments.size = sizeof(Arguments);
-    return kernel != nullptr && Launch(&kernel, [&](const TenonLaunch& launch) {
+    return kernel != nullptr &&
+           Launch(static_cast<const void*>(&kernel), [&](const TenonLaunch& launch) {
              return kernel(driver.context, &launch, &arguments);
            });
   }

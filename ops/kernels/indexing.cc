@@ -212,8 +212,8 @@ std::optional<Tensor> EmbeddingBackward(const Tensor& grad, const Tensor& indice
       grad.numel() != indices.numel() * grad.size(-1) || !IsIn(grad.scalar_type(), kFloats)) {
     return {};
   }
-  const Tensor rows = grad.reshape({-1, grad.size(-1)}),
-               out = grad.new_zeros({count, grad.size(-1)});
+  const Tensor rows = grad.reshape({-1, grad.size(-1)});
+  Tensor out = grad.new_zeros({count, grad.size(-1)});
   if (!Scatter(out, 0, Spread(indices, 0, rows), rows, Mode::kAccumulate)) return {};
   if (0 <= padding && padding < count) out[padding].zero_();
   return out;
