@@ -5,13 +5,13 @@ its state away and resumes from the checkpoint, as a restarted job would.
 """
 
 import argparse
-import contextlib
 import hashlib
 import json
 import math
 import os
 import resource
 import shutil
+import signal
 import sys
 import time
 import unicodedata
@@ -423,10 +423,11 @@ def main() -> None:
 
     if args.device == "tenon":
         torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
-    with contextlib.suppress(KeyboardInterrupt):
-        dist.init_process_group("tenon" if args.device == "tenon" else "gloo")
-        run(args, text)
-        dist.destroy_process_group()
+    # Checkpoints survive a kill, so Ctrl-C can end a rank at once, with no traceback.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    dist.init_process_group("tenon" if args.device == "tenon" else "gloo")
+    run(args, text)
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

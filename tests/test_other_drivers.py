@@ -9,6 +9,8 @@ import pytest
 from tests.support import DRIVERS, child_environment, once
 
 FILES = [
+    "amp/test_autocast.py",
+    "amp/test_grad_scaler.py",
     "device",
     "ops/test_aliasing.py",
     "ops/test_kernels.py",
@@ -18,6 +20,7 @@ FILES = [
     "ops/test_matmul.py",
     "ops/test_routes.py",
     "ops/test_sweep.py",
+    "patches/test_dlpack.py",
 ]
 
 

@@ -10,10 +10,11 @@ import torch
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 from tests.support import once, run_python
+from torch_tenon.distributed import ProcessGroupTenon
 
 # The children are forked once torch is in, which saves importing it for each driver.
 FIRST_USES = """
-    import json, os, sys, torch
+    import json, os, torch, torch.distributed as dist
 
     for driver in json.loads(os.environ["DRIVERS"]):
         if os.fork() != 0:
@@ -32,6 +33,7 @@ FIRST_USES = """
             lambda: torch.tenon.set_device(0),
             torch.tenon.Stream,
             torch.tenon.synchronize,
+            lambda: dist.init_process_group("tenon", store=dist.HashStore(), rank=0, world_size=1),
         ]:
             try:
                 use()
@@ -106,6 +108,7 @@ def test_another_torch_gets_a_plain_message(alter_package, build_library, built_
         lambda: torch.UntypedStorage(8, device="tenon:99"),
         lambda: torch.tenon.amp.GradScaler(growth_factor=0.5),
         lambda: ShardedGradScaler(backoff_factor=2.0),
+        lambda: ProcessGroupTenon("no rank"),
     ],
 )
 def test_a_failed_constructor_raises_nothing_more(construct, monkeypatch):
