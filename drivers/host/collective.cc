@@ -24,6 +24,8 @@ constexpr uint64_t kAtOnceBytes = 16 << 10;
 constexpr uint64_t kSingleCopyBytes = 32 << 10;
 // An all-reduce saves less, since its data crosses between the cores twice either way.
 constexpr uint64_t kSingleCopyAllReduceBytes = 1 << 20;
+// Ranks that gather piece by piece find each other's piece still in the cache.
+constexpr uint64_t kGatherPiece = 256 << 10;
 
 void CopyBytes(char* to, const char* from, uint64_t bytes) {
   if (bytes != 0 && to != from) std::memcpy(to, from, bytes);
@@ -180,9 +182,11 @@ void CollectiveRunner::RunWithSingleCopy(const Parts& parts) {
   const int32_t rank = link_.rank(), world = link_.world();
   // Each rank starts with its own part and goes round, so that they do not all read the same peer.
   const auto gather = [&](auto source) {
-    CopyBytes(mine_->out + parts.Begin(rank), source(rank), parts.Length(rank));
-    for (int32_t peer = (rank + 1) % world; peer != rank; peer = (peer + 1) % world) {
-      link_.ReadPeer(peer, mine_->out + parts.Begin(peer), source(peer), parts.Length(peer));
+    for (uint64_t at = 0; at < parts.stride; at += kGatherPiece) {
+      CopyBytes(mine_->out + parts.Begin(rank, at), source(rank) + at, parts.Length(rank, at, kGatherPiece));
+      for (int32_t peer = (rank + 1) % world; peer != rank; peer = (peer + 1) % world) {
+        link_.ReadPeer(peer, mine_->out + parts.Begin(peer, at), source(peer) + at, parts.Length(peer, at, kGatherPiece));
+      }
     }
   };
   Meet();
