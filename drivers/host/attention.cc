@@ -8,8 +8,8 @@
 #include <limits>
 
 #include "drivers/host/layers.h"
-#include "drivers/host/matmul.h"
 #include "drivers/host/rows.h"
+#include "drivers/host/sgemm.h"
 #include "drivers/host/stream.h"
 #include "drivers/host/workers.h"
 
@@ -194,8 +194,8 @@ class Backward : Tiles {
     const int64_t batch = task / p_.key_heads, key_head = task % p_.key_heads;
     const int64_t group = p_.heads / p_.key_heads;
     LoadKeys(batch, key_head);
-    std::fill_n(Row(grad_key_), p_.keys * p_.key_width, 0.0F);
-    std::fill_n(Row(grad_value_), p_.keys * p_.value_width, 0.0F);
+    std::fill_n(Row(grad_key_), p_.keys * grad_key_.row_stride, 0.0F);
+    std::fill_n(Row(grad_value_), p_.keys * grad_value_.row_stride, 0.0F);
     for (int64_t head = key_head * group; head < (key_head + 1) * group; ++head) {
       for (int64_t row = 0; row < p_.queries; row += p_.tile_rows) Differentiate(batch, head, row);
     }

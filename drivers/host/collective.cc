@@ -183,9 +183,11 @@ void CollectiveRunner::RunWithSingleCopy(const Parts& parts) {
   // Each rank starts with its own part and goes round, so that they do not all read the same peer.
   const auto gather = [&](auto source) {
     for (uint64_t at = 0; at < parts.stride; at += kGatherPiece) {
-      CopyBytes(mine_->out + parts.Begin(rank, at), source(rank) + at, parts.Length(rank, at, kGatherPiece));
+      CopyBytes(mine_->out + parts.Begin(rank, at), source(rank) + at,
+                parts.Length(rank, at, kGatherPiece));
       for (int32_t peer = (rank + 1) % world; peer != rank; peer = (peer + 1) % world) {
-        link_.ReadPeer(peer, mine_->out + parts.Begin(peer, at), source(peer) + at, parts.Length(peer, at, kGatherPiece));
+        link_.ReadPeer(peer, mine_->out + parts.Begin(peer, at), source(peer) + at,
+                       parts.Length(peer, at, kGatherPiece));
       }
     }
   };

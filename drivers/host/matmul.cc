@@ -3,12 +3,10 @@
 // sgemm serves float32, and the primitive serves what sgemm cannot do well: 16-bit instructions,
 // batches of many small matrices, and other architectures.
 //
-// An operand that neither can take as it lies is first copied to scratch memory. All scratch is
-// taken before `out` is written, so that the core can call again after running out of memory.
+// An operand that neither can take as it lies is first copied to scratch memory.
 #include "drivers/host/matmul.h"
 
 #include <algorithm>
-#include <atomic>
 #include <cmath>
 #include <optional>
 #include <utility>
@@ -16,9 +14,8 @@
 #include "drivers/common/dtypes.h"
 #include "drivers/common/error.h"
 #include "drivers/host/matrices.h"
-#include "drivers/host/parallel.h"
+#include "drivers/host/sgemm.h"
 #include "drivers/host/stream.h"
-#include "oneapi/dnnl/dnnl.h"
 
 namespace tenon::host {
 namespace {
@@ -26,32 +23,12 @@ namespace {
 // Multiply-adds below which a call to sgemm costs about as much as its arithmetic.
 constexpr int64_t kSmallProduct = 16 * 16 * 16;
 constexpr int64_t kManyMatrices = 64;
-constexpr int64_t kMultiplyAddsPerTask = 1 << 18;
 constexpr int64_t kPanelElements = 1 << 20;
 constexpr int64_t kUntiled = INT64_MAX;
 
-int64_t MultiplyAdds(const Product& p) { return p.out.rows * p.out.columns * p.a.columns; }
-
 bool PrefersPrimitive(const Product& product) {
   return !kHasFastSgemm ||
-         (product.out.batch >= kManyMatrices && MultiplyAdds(product) <= kSmallProduct);
-}
-
-void Sgemm(const TenonCore* core, const Product& p) {
-  std::atomic<bool> failed = false;
-  const auto multiply = [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) {
-      if (!TrySgemm(p, i)) failed = true;
-    }
-  };
-  // Threads share out the batch if that keeps them about equally busy, and otherwise each matrix.
-  const int64_t threads = core->thread_count();
-  if (threads > 1 && (p.out.batch % threads == 0 || p.out.batch >= 4 * threads)) {
-    ParallelFor(core, p.out.batch, 1 + kMultiplyAddsPerTask / MultiplyAdds(p), multiply);
-  } else {
-    multiply(0, p.out.batch);
-  }
-  if (failed) throw Error(TENON_FAILED, "oneDNN's sgemm failed");
+         (product.out.batch >= kManyMatrices && product.MultiplyAdds() <= kSmallProduct);
 }
 
 class Multiplication {
@@ -76,7 +53,8 @@ class Multiplication {
     };
     // The primitive broadcasts one input, not both.
     if (given_.a.batch < given_.out.batch && given_.b.batch < given_.out.batch) return false;
-    const Product product = Arrange(given_, dtype, usable, given_.out.Contiguous());
+    const Product product =
+        Arrange(given_, dtype, usable, given_.out.Contiguous(), Spacing::kDense);
     const auto primitive = primitives.Find(product, core_->thread_count());
     if (!primitive) return false;
     TenonBuffer scratch{sizeof(TenonBuffer)};
@@ -94,8 +72,8 @@ class Multiplication {
     };
     const int64_t side = drivers::IsHalf(given_.a.dtype) ? TileSide() : kUntiled;
     const Product first = Tile(0, 0, side);
-    Run(Arrange(first, TENON_FLOAT32, usable, given_.out.RowMajor()), side,
-        [&](const Product& product) { Sgemm(core_, product); });
+    Run(Arrange(first, TENON_FLOAT32, usable, given_.out.RowMajor(), Spacing::kPadded), side,
+        [&](const Product& product) { Sgemm(core_, launch_, product); });
   }
 
   const Product& given() const { return given_; }
@@ -115,16 +93,17 @@ class Multiplication {
 
   // `product` with inputs of `dtype` and a float32 result, in scratch memory where need be.
   template <typename Usable>
-  Product Arrange(Product product, TenonDtype dtype, Usable usable, bool out_is_usable) const {
+  Product Arrange(Product product, TenonDtype dtype, Usable usable, bool out_is_usable,
+                  Spacing spacing) const {
     for (Matrices* input : {&product.a, &product.b}) {
       if (usable(*input)) continue;
       // Keeping the orientation makes the copy a run of vectors.
       *input = input->row_stride == 1 && input->column_stride != 1
-                   ? ScratchLike(core_, launch_, input->Transposed(), dtype).Transposed()
-                   : ScratchLike(core_, launch_, *input, dtype);
+                   ? ScratchLike(core_, launch_, input->Transposed(), dtype, spacing).Transposed()
+                   : ScratchLike(core_, launch_, *input, dtype, spacing);
     }
     if (!out_is_usable || product.out.dtype != TENON_FLOAT32) {
-      product.out = ScratchLike(core_, launch_, product.out, TENON_FLOAT32);
+      product.out = ScratchLike(core_, launch_, product.out, TENON_FLOAT32, spacing);
     }
     return product;
   }
@@ -161,15 +140,6 @@ class Multiplication {
 };
 
 }  // namespace
-
-bool TrySgemm(const Product& p, int64_t matrix) {
-  const bool a_rows = p.a.RowMajor(), b_rows = p.b.RowMajor();
-  const auto floats = [&](const Matrices& m) { return reinterpret_cast<float*>(m.At(matrix)); };
-  return dnnl_sgemm(a_rows ? 'N' : 'T', b_rows ? 'N' : 'T', p.out.rows, p.out.columns, p.a.columns,
-                    p.alpha, floats(p.a), (a_rows ? p.a : p.a.Transposed()).Pitch(), floats(p.b),
-                    (b_rows ? p.b : p.b.Transposed()).Pitch(), p.beta, floats(p.out),
-                    p.out.Pitch()) == dnnl_success;
-}
 
 TenonStatus Matmul(const TenonCore* core, MatmulPrimitives& primitives, const TenonLaunch* launch,
                    const TenonMatmul& call) {

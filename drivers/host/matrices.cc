@@ -55,12 +55,13 @@ Matrices Matrices::Of(const TenonTensor& tensor) {
 }
 
 Matrices ScratchLike(const TenonCore* core, const TenonLaunch* launch, const Matrices& like,
-                     TenonDtype dtype) {
-  const int64_t elements = like.rows * like.columns;
+                     TenonDtype dtype, Spacing spacing) {
+  const int64_t pitch = spacing == Spacing::kPadded ? PaddedPitch(like.columns) : like.columns;
+  const int64_t elements = like.rows * pitch;
   TenonBuffer buffer{sizeof(TenonBuffer)};
   drivers::CheckCore(core->scratch(launch, like.batch * elements * ElementSize(dtype), &buffer));
-  return {static_cast<char*>(buffer.address), dtype,        like.batch, like.rows, like.columns,
-          like.batch == 1 ? 0 : elements,     like.columns, 1};
+  return {static_cast<char*>(buffer.address), dtype, like.batch, like.rows, like.columns,
+          like.batch == 1 ? 0 : elements,     pitch, 1};
 }
 
 void CopyMatrices(const TenonCore* core, const Matrices& to, const Matrices& from) {

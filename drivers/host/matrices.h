@@ -44,15 +44,24 @@ struct Matrices {
   int64_t batch_stride, row_stride, column_stride;
 };
 
-// Contiguous matrices of like's shape in scratch memory, with no values yet.
+// Rows of float32 that lie this far apart fall into a few sets of the caches, so a walk down a
+// column evicts itself. On huge pages that holds for every level, and halves sgemm's speed.
+inline bool Collides(int64_t pitch) { return pitch % 128 == 0; }
+inline int64_t PaddedPitch(int64_t columns) { return Collides(columns) ? columns + 16 : columns; }
+
+enum class Spacing { kDense, kPadded };
+
+// Row-major matrices of like's shape in scratch memory, with no values yet.
 Matrices ScratchLike(const TenonCore* core, const TenonLaunch* launch, const Matrices& like,
-                     TenonDtype dtype);
+                     TenonDtype dtype, Spacing spacing);
 
 // to = from, for the dtypes that Convert takes.
 void CopyMatrices(const TenonCore* core, const Matrices& to, const Matrices& from);
 
 // out = alpha * a @ b + beta * out. With beta 0, `out` is not read.
 struct Product {
+  int64_t MultiplyAdds() const { return out.rows * out.columns * a.columns; }
+
   Matrices out, a, b;
   float alpha, beta;
 };

@@ -151,8 +151,8 @@ TenonStatus NormBackward(const TenonCore* core, const TenonLaunch* launch, const
   launch->stream->Drain(core);
   Problem problem(core, call);
   const int64_t columns = problem.columns;
-  const Matrices sums = problem.partial_sums =
-      ScratchLike(core, launch, Workspace().Take(problem.tasks, 2 * columns), TENON_FLOAT32);
+  const Matrices sums = problem.partial_sums = ScratchLike(
+      core, launch, Workspace().Take(problem.tasks, 2 * columns), TENON_FLOAT32, Spacing::kDense);
   RunWorkers<Worker>(core, launch, problem.tasks, problem);
   for (int64_t task = 1; task < problem.tasks; ++task) {
     Rows().add(Row(sums), Row(sums, task), 2 * columns);

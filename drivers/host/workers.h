@@ -26,8 +26,9 @@ class Workspace {
 
   Matrices Take(int64_t rows, int64_t columns) {
     char* data = memory_ != nullptr ? memory_ + bytes_ : nullptr;
-    bytes_ += (rows * columns * sizeof(float) + 63) / 64 * 64;
-    return {data, TENON_FLOAT32, 1, rows, columns, 0, columns, 1};
+    const int64_t pitch = PaddedPitch(columns);
+    bytes_ += (rows * pitch * sizeof(float) + 63) / 64 * 64;
+    return {data, TENON_FLOAT32, 1, rows, columns, 0, pitch, 1};
   }
   uint64_t bytes() const { return bytes_; }
 

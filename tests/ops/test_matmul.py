@@ -41,6 +41,23 @@ def test_random_shapes_and_layouts(dtype, seed):
         assert_matches(got.double(), want, rtol=TOLERANCE[dtype], atol=TOLERANCE[dtype])
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("m", "n", "k"), [(20, 1152, 300), (1152, 128, 70), (256, 128, 256)])
+def test_pitches_that_collide_in_the_cache(m, n, k, dtype, threads):
+    # Small integers make every sum exact in float32.
+    a, b, bias = (torch.randint(-3, 4, shape).float() for shape in [(k, m), (k, n), (m, n)])
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        got = torch.addmm(
+            put(bias).to(dtype), put(a).to(dtype).t(), put(b).to(dtype), beta=2, alpha=-1
+        )
+    finally:
+        torch.set_num_threads(before)
+    assert_matches(got, (2 * bias - a.t() @ b).to(dtype), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_16_bit_products_accumulate_in_float32(dtype):
     ones = torch.ones(32, 4096, dtype=dtype, device="tenon")
