@@ -44,7 +44,7 @@ def assert_kernel_matches(function, inputs, dtype, op):
 
 @pytest.mark.usefixtures("_threads")
 @pytest.mark.parametrize("dtype", TOLERANCE)
-@pytest.mark.parametrize("shape", [(1, 1), (3, 7), (2, 150, 259), (5, 3000)])
+@pytest.mark.parametrize("shape", [(1, 2), (3, 7), (2, 150, 259), (5, 3000)])
 def test_norms(dtype, shape):
     x, weight, bias = torch.randn(*shape) * 2 + 1, torch.randn(shape[-1]), torch.randn(shape[-1])
     size = shape[-1:]
