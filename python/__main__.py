@@ -7,7 +7,7 @@ import runpy
 import sys
 import textwrap
 
-from torch_tenon import _doctor, _loader
+from torch_tenon import _doctor, _loader, _sdk
 
 
 def _load() -> None:
@@ -81,6 +81,8 @@ def _parser() -> argparse.ArgumentParser:
     ops.add_argument("script", metavar="SCRIPT")
     ops.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGS").required = False
     ops.set_defaults(run=_report_operators)
+
+    _sdk.add_commands(commands)
     return parser
 
 

@@ -1,0 +1,90 @@
+"""The vendor's commands: `sdk` and `conformance`. They load neither torch nor the extension."""
+
+import argparse
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+from torch_tenon import _loader
+
+_ROOT = Path(__file__).parent / "sdk"
+_PLACEHOLDER = "mychip"
+# What a project takes along, so that it builds with no Tenon installed.
+_COPIED = ("include", "share/cmake")
+
+
+def _check_name(name: str) -> None:
+    # It becomes a C identifier, a Python package, a distribution and a namespace of operators.
+    if not re.fullmatch(r"[a-z][a-z0-9]*(_[a-z0-9]+)*", name):
+        sys.exit(
+            f"sdk new: {name!r} cannot name a driver. Use lower-case letters, digits and inner "
+            "underscores, and start with a letter."
+        )
+    if name in {"host", "sim", "cuda", "aten", "prim", "prims", "c10d"}:
+        sys.exit(f"sdk new: Tenon or torch already uses the name {name!r}. Choose another.")
+
+
+def _new_project(args: argparse.Namespace) -> int:
+    _check_name(args.name)
+    project = Path(args.name)
+    try:
+        project.mkdir()
+    except FileExistsError:
+        sys.exit(f"sdk new: ./{project} already exists. Remove it, or choose another name.")
+    except OSError as error:
+        sys.exit(f"sdk new: cannot make ./{project}: {error.strerror}")
+    for source in (_ROOT / "template").iterdir():
+        text = source.read_text().replace(_PLACEHOLDER, args.name)
+        (project / source.name.replace(_PLACEHOLDER, args.name)).write_text(text)
+    for folder in _COPIED:
+        shutil.copytree(
+            _ROOT / folder, project / "tenon-sdk" / folder, copy_function=shutil.copyfile
+        )
+    print(f"Wrote ./{project}. Its README.md says how to build, check and install the driver.")
+    return 0
+
+
+def _print_folder(args: argparse.Namespace) -> int:
+    if args.folder is None:
+        args.parser.error("give --include, --root or `new NAME`")
+    print(args.folder)
+    return 0
+
+
+def _run_conformance(args: argparse.Namespace) -> int:
+    try:
+        driver = _loader.find_driver(args.driver)
+    except _loader.NoSuchDriverError as error:
+        # The loader's message is about the variable.
+        message = str(error).replace("TENON_DRIVER=", "DRIVER=", 1)
+        args.parser.error(message)
+    tool = _ROOT / "bin/tenon-conformance"
+    os.execv(tool, [tool.name, *args.options, driver])
+
+
+def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    sdk = commands.add_parser("sdk", help="start a driver, or find the SDK's files")
+    folders = sdk.add_mutually_exclusive_group()
+    for flag, folder, what in [
+        ("--include", _ROOT / "include", "the folder that holds tenon/driver.h"),
+        ("--root", _ROOT, "the SDK's folder, for CMAKE_PREFIX_PATH or Bazel"),
+    ]:
+        folders.add_argument(
+            flag, dest="folder", action="store_const", const=folder, help=f"print {what}"
+        )
+    sdk.set_defaults(run=_print_folder, parser=sdk)
+    new = sdk.add_subparsers(metavar="new").add_parser("new", help="write a project in ./NAME")
+    new.add_argument("name", metavar="NAME")
+    new.set_defaults(run=_new_project)
+
+    conformance = commands.add_parser("conformance", help="check a driver against the ABI")
+    conformance.add_argument("driver", metavar="DRIVER", help="a name or a path, as TENON_DRIVER")
+    conformance.add_argument(
+        "options",
+        nargs=argparse.REMAINDER,
+        metavar="OPTIONS",
+        help="--only PATTERN, --list, --junit FILE, --timeout S, --strict; --help explains them",
+    ).required = False
+    conformance.set_defaults(run=_run_conformance, parser=conformance)

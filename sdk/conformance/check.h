@@ -1,0 +1,91 @@
+// A check runs in processes of its own, one a rank, so that a driver's crash or hang costs only
+// that check. The first rank to fail ends it, from any thread and with no clean-up.
+#ifndef TENON_SDK_CONFORMANCE_CHECK_H_
+#define TENON_SDK_CONFORMANCE_CHECK_H_
+
+#include <functional>
+#include <sstream>
+#include <string>
+#include <vector>
+
+#include "sdk/conformance/stand_in.h"
+
+namespace tenon::conformance {
+
+// The started driver in one of a check's processes.
+struct Session : Driver {
+  using Driver::Driver;
+
+  int rank = 0, world = 1;
+  TenonStore* stores = nullptr;  // kStores of them, which the ranks share.
+  bool strict = false;
+};
+inline constexpr int kStores = 3;
+
+struct Check {
+  std::string name;  // "group.what"
+  std::function<void(Session&)> body;
+  int world = 1;
+};
+using Checks = std::vector<Check>;
+
+// The first checks that the driver starts at all.
+Checks MemoryChecks();
+Checks StreamChecks();
+Checks PointwiseChecks();
+Checks RowChecks();
+Checks ProductChecks();
+Checks IndexChecks();
+Checks OptimizerChecks();
+Checks CollectiveChecks();
+
+enum class Verdict : char { kPassed = 'P', kFailed = 'F', kAbsent = 'A' };
+
+struct Outcome {
+  std::string name;
+  Verdict verdict;
+  std::string detail;
+  double seconds;
+};
+
+struct Options {
+  std::string driver;
+  double timeout_s = 60;
+  bool strict = false;
+};
+
+Outcome Run(const Check& check, const Options& options);
+
+// For the body of a check:
+
+template <typename... Parts>
+std::string Join(const Parts&... parts) {
+  std::ostringstream text;
+  (text << ... << parts);
+  return text.str();
+}
+
+[[noreturn]] void Conclude(Verdict verdict, const std::string& detail);
+// What to print if the check passes.
+void Remark(const std::string& detail);
+
+template <typename... Parts>
+void Expect(bool holds, const Parts&... complaint) {
+  if (!holds) Conclude(Verdict::kFailed, Join(complaint...));
+}
+
+// Ends the check as absent unless the driver offers what it needs.
+inline void Need(bool offered, const std::string& otherwise = "not offered") {
+  if (!offered) Conclude(Verdict::kAbsent, otherwise);
+}
+
+// `status` must be `expected`, and come with a message. Clear LastError() before the call.
+void ExpectFailure(TenonStatus status, TenonStatus expected, const std::string& what);
+
+using Bytes = std::vector<char>;
+Bytes Noise(uint64_t seed, size_t count);
+void ExpectBytes(const Bytes& found, const Bytes& expected, const std::string& what);
+
+}  // namespace tenon::conformance
+
+#endif  // TENON_SDK_CONFORMANCE_CHECK_H_

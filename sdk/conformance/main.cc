@@ -1,0 +1,167 @@
+#include <fnmatch.h>
+#include <getopt.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <fstream>
+#include <stdexcept>
+
+#include "sdk/conformance/check.h"
+
+namespace tenon::conformance {
+namespace {
+
+constexpr char kUsage[] = R"(usage: tenon-conformance [OPTIONS] DRIVER.so
+Checks each level that a Tenon driver offers against reference results.
+  --only PATTERN   run the checks whose names match, as 'kernel.*' does; may be repeated
+  --list           print the checks' names
+  --junit FILE     also write the results as JUnit XML
+  --timeout S      count a check as hung after S seconds (default 60)
+  --strict         also demand what the ABI leaves open: that collectives and attention round
+                   16-bit results once, and that reductions keep NaN and repeat bit for bit
+Exits with 1 if a check failed, and with 2 on a bad command line.
+)";
+
+std::string Escaped(const std::string& text) {
+  std::string escaped;
+  for (const unsigned char c : text) {
+    // A driver's message may hold anything, and XML takes neither control bytes nor bad UTF-8.
+    if (c > '~' || (c < ' ' && c != '\n')) {
+      escaped += '?';
+    } else if (c == '<' || c == '>' || c == '&' || c == '"' || c == '\n') {
+      escaped += Join("&#", int{c}, ";");
+    } else {
+      escaped += c;
+    }
+  }
+  return escaped;
+}
+
+int64_t Count(const std::vector<Outcome>& outcomes, Verdict verdict) {
+  return std::ranges::count(outcomes, verdict, &Outcome::verdict);
+}
+
+void WriteJunit(std::ostream& xml, const std::string& driver,
+                const std::vector<Outcome>& outcomes) {
+  xml << "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites>\n<testsuite name=\""
+      << Escaped(driver) << "\" tests=\"" << outcomes.size() << "\" failures=\""
+      << Count(outcomes, Verdict::kFailed) << "\" errors=\"0\" skipped=\""
+      << Count(outcomes, Verdict::kAbsent) << "\">\n";
+  for (const auto& [name, verdict, detail, seconds] : outcomes) {
+    const size_t dot = name.find('.');
+    xml << "  <testcase classname=\"" << name.substr(0, dot) << "\" name=\"" << name.substr(dot + 1)
+        << "\" time=\"" << std::to_string(seconds) << "\">";
+    if (verdict != Verdict::kPassed) {
+      xml << (verdict == Verdict::kFailed ? "<failure" : "<skipped") << " message=\""
+          << Escaped(detail) << "\"/>";
+    }
+    xml << "</testcase>\n";
+  }
+  xml << "</testsuite>\n</testsuites>\n" << std::flush;
+}
+
+Checks Select(const std::vector<std::string>& patterns) {
+  Checks all;
+  for (const auto suite : {MemoryChecks, StreamChecks, PointwiseChecks, RowChecks, ProductChecks,
+                           IndexChecks, OptimizerChecks, CollectiveChecks}) {
+    std::ranges::move(suite(), std::back_inserter(all));
+  }
+  const auto matches = [](const std::string& pattern, const Check& check) {
+    return fnmatch(pattern.c_str(), check.name.c_str(), 0) == 0;
+  };
+  for (const std::string& pattern : patterns) {
+    if (std::ranges::none_of(all, [&](const Check& check) { return matches(pattern, check); })) {
+      throw std::runtime_error("no check matches '" + pattern + "'; --list prints their names");
+    }
+  }
+  Checks chosen = {all.front()};
+  std::copy_if(all.begin() + 1, all.end(), std::back_inserter(chosen), [&](const Check& check) {
+    return patterns.empty() ||
+           std::ranges::any_of(patterns, [&](const auto& each) { return matches(each, check); });
+  });
+  return chosen;
+}
+
+std::vector<Outcome> RunAll(const Checks& checks, const Options& options) {
+  std::vector<Outcome> outcomes;
+  for (const Check& check : checks) {
+    const Outcome& outcome = outcomes.emplace_back(Run(check, options));
+    const char* word = outcome.verdict == Verdict::kPassed   ? "passed"
+                       : outcome.verdict == Verdict::kAbsent ? "absent"
+                                                             : "FAILED";
+    std::printf("%s  %-*s%s\n", word, outcome.detail.empty() ? 0 : 44, check.name.c_str(),
+                outcome.detail.c_str());
+    if (outcomes.front().verdict == Verdict::kFailed) {
+      std::puts("The other checks need a driver that starts, and were not run.");
+      break;
+    }
+  }
+  std::puts(Join("\n", Count(outcomes, Verdict::kPassed), " passed, ",
+                 Count(outcomes, Verdict::kFailed), " failed, ", Count(outcomes, Verdict::kAbsent),
+                 " absent")
+                .c_str());
+  return outcomes;
+}
+
+int Main(int argc, char** argv) {
+  constexpr option kFlags[] = {{"only", 1, nullptr, 'o'},
+                               {"list", 0, nullptr, 'l'},
+                               {"junit", 1, nullptr, 'j'},
+                               {"strict", 0, nullptr, 's'},
+                               {"timeout", 1, nullptr, 't'},
+                               {"help", 0, nullptr, 'h'},
+                               {}};
+  Options options;
+  std::vector<std::string> patterns;
+  std::string junit_path;
+  bool list = false;
+  for (int flag = 0; (flag = getopt_long(argc, argv, "h", kFlags, nullptr)) != -1;) {
+    if (flag == 'h' || flag == '?') {
+      std::fputs(kUsage, flag == 'h' ? stdout : stderr);
+      return flag == 'h' ? 0 : 2;
+    }
+    if (flag == 'o') patterns.emplace_back(optarg);
+    if (flag == 'j') junit_path = optarg;
+    list |= flag == 'l';
+    options.strict |= flag == 's';
+    if (flag != 't') continue;
+    char* end = nullptr;
+    options.timeout_s = std::strtod(optarg, &end);
+    if (*end != '\0' || !(options.timeout_s > 0)) {
+      throw std::runtime_error(Join("--timeout takes seconds above 0, not '", optarg, "'"));
+    }
+  }
+  const Checks checks = Select(patterns);
+  if (list) {
+    for (const Check& check : checks) std::puts(check.name.c_str());
+    return 0;
+  }
+  if (optind != argc - 1) throw std::runtime_error("name one driver's library; see --help");
+  options.driver = argv[optind];
+  std::ofstream junit;
+  if (!junit_path.empty())
+    junit.open(junit_path, std::ios::app);  // Fails early, and loses nothing.
+  if (!junit) throw std::runtime_error("cannot write " + junit_path);
+  junit.close();
+
+  const std::vector<Outcome> outcomes = RunAll(checks, options);
+  if (!junit_path.empty()) {
+    junit.open(junit_path);
+    WriteJunit(junit, options.driver, outcomes);
+    if (!junit) throw std::runtime_error("cannot write " + junit_path);
+  }
+  return Count(outcomes, Verdict::kFailed) > 0 ? 1 : 0;
+}
+
+}  // namespace
+}  // namespace tenon::conformance
+
+int main(int argc, char** argv) {
+  try {
+    return tenon::conformance::Main(argc, argv);
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "tenon-conformance: %s\n", error.what());
+    return 2;
+  }
+}

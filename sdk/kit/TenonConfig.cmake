@@ -1,0 +1,10 @@
+# find_package(Tenon) gives the target Tenon::driver, and Tenon_CONFORMANCE if the tool is there.
+get_filename_component(_tenon_root "${CMAKE_CURRENT_LIST_DIR}/../../.." ABSOLUTE)
+if(NOT TARGET Tenon::driver)
+  add_library(Tenon::driver INTERFACE IMPORTED)
+  set_target_properties(Tenon::driver PROPERTIES INTERFACE_INCLUDE_DIRECTORIES "${_tenon_root}/include")
+endif()
+if(EXISTS "${_tenon_root}/bin/tenon-conformance")
+  set(Tenon_CONFORMANCE "${_tenon_root}/bin/tenon-conformance")
+endif()
+unset(_tenon_root)
