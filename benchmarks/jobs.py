@@ -138,7 +138,7 @@ def published_model(device: str, name: str) -> Work:
             hf.ResNetConfig.from_dict({**shape, "num_labels": 1000})
         )
         inputs = {"pixel_values": torch.randn(8, 3, 224, 224), "labels": torch.arange(8)}
-    model.to(device)
+    torch.nn.Module.to(model, device)
     inputs = {key: value.to(device) for key, value in inputs.items()}
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
 

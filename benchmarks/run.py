@@ -110,7 +110,7 @@ def collectives(options: argparse.Namespace) -> Iterator[Row]:
     )
     for case, seconds in json.loads(mpi).items():
         times[case]["Open MPI"] = seconds
-    targets = {
+    targets: dict[str, dict[str, float]] = {
         "Gloo": {"1 KiB": 20, "64 KiB": 10, "1 MiB": 5, "32 MiB": 3},
         "Open MPI": {"1 MiB": 0.9, "32 MiB": 0.9},
     }

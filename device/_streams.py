@@ -10,7 +10,7 @@ from torch_tenon._C import device as _native
 from ._devices import current_device, set_device
 from ._utils import _get_device_index
 
-_DEVICE_TYPE = int(torch._C._autograd.DeviceType.PrivateUse1)
+_DEVICE_TYPE = torch._C._autograd.DeviceType.PrivateUse1.value
 
 
 class Event(torch.Event):
