@@ -12,6 +12,7 @@
 #include "device/pinned_memory.h"
 #include "device/segments.h"
 #include "device/services.h"
+#include "device/torch_compat.h"
 #include "device/transfer.h"
 
 namespace tenon {
@@ -81,8 +82,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex /*device*/,
               c10::EventFlag flag) const override {
     if (*event == nullptr) {
-      const bool timed = flag == c10::EventFlag::BACKEND_DEFAULT;
-      *event = new Event(timed ? Event::Timing::kOn : Event::Timing::kOff);
+      *event = new Event(AsksForTiming(flag) ? Event::Timing::kOn : Event::Timing::kOff);
     }
     static_cast<Event*>(*event)->Record(Stream(stream));
   }
@@ -93,6 +93,13 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
 
   void block(void* event, const c10::Stream& stream) const override {
     if (event != nullptr) AsEvent(event).Block(Stream(stream));
+  }
+
+  void waitStream(const c10::Stream& waiter,
+                  const c10::Stream& source) const TENON_OVERRIDE_IF_DECLARED {
+    Event event;
+    event.Record(Stream(source));
+    event.Block(Stream(waiter));
   }
 
   bool queryEvent(void* event) const override { return event == nullptr || AsEvent(event).Query(); }

@@ -2,7 +2,15 @@
 #ifndef TENON_DEVICE_TORCH_COMPAT_H_
 #define TENON_DEVICE_TORCH_COMPAT_H_
 
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+// Marks a method that only newer versions declare in the base class, in place of `override`.
+#define TENON_OVERRIDE_IF_DECLARED
+
 namespace tenon {
+
+// Newer versions combine flags, and keep timing in the bit that BACKEND_DEFAULT had.
+inline bool AsksForTiming(c10::EventFlag flag) { return (static_cast<int>(flag) & 1) != 0; }
 
 // Autograd counts devices once, at the process's first backward pass.
 bool AutogradHasStarted();

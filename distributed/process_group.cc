@@ -393,6 +393,18 @@ WorkPtr ProcessGroupTenon::gather(std::vector<Tensors>& outputs, Tensors& inputs
                 options);
 }
 
+WorkPtr ProcessGroupTenon::gather_single(at::Tensor& output, at::Tensor& input,
+                                         const c10d::GatherOptions& options) {
+  std::vector<Tensors> slots;
+  if (options.rootRank == rank_) {
+    CheckHolds("gather_single", output, size_, input);
+    TORCH_CHECK_VALUE(output.is_contiguous(), "gather_single needs a contiguous output.");
+    slots.push_back(output.detach().view({size_, input.numel()}).unbind());
+  }
+  Tensors inputs = {input};
+  return gather(slots, inputs, options);
+}
+
 WorkPtr ProcessGroupTenon::scatter(Tensors& outputs, std::vector<Tensors>& inputs,
                                    const c10d::ScatterOptions& options) {
   CheckRank("scatter", options.rootRank, size_);

@@ -12,6 +12,7 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <vector>
 
+#include "device/torch_compat.h"
 #include "distributed/channel.h"
 #include "distributed/work.h"
 
@@ -78,6 +79,8 @@ class ProcessGroupTenon final : public c10d::Backend {
                                const c10d::ReduceScatterOptions& options) override;
   WorkPtr gather(std::vector<Tensors>& outputs, Tensors& inputs,
                  const c10d::GatherOptions& options) override;
+  WorkPtr gather_single(at::Tensor& output, at::Tensor& input,
+                        const c10d::GatherOptions& options) TENON_OVERRIDE_IF_DECLARED;
   WorkPtr scatter(Tensors& outputs, std::vector<Tensors>& inputs,
                   const c10d::ScatterOptions& options) override;
   WorkPtr alltoall(Tensors& outputs, Tensors& inputs,

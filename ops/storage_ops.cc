@@ -1,4 +1,5 @@
 // Operators that allocate, or only change how a tensor views its storage.
+#include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/native/Resize.h>
