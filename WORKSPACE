@@ -17,6 +17,7 @@ prefix_library(
     name = "onednn",
     headers = ["oneapi/dnnl"],
     libraries = ["libdnnl.so.3"],
+    notices = "share/doc/dnnl",
 )
 
 prefix_library(

@@ -4,7 +4,7 @@ def _package_tree(ctx):
     links = []
     for target, folder in ctx.attr.contents.items():
         for source in target.files.to_list():
-            link = ctx.actions.declare_file("/".join([ctx.label.name, folder, source.basename]))
+            link = ctx.actions.declare_file("/".join([ctx.label.name, folder, source.basename]).replace("/./", "/"))
             ctx.actions.symlink(output = link, target_file = source)
             links.append(link)
     return [DefaultInfo(files = depset(links))]

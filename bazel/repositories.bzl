@@ -68,6 +68,11 @@ package(default_visibility = ["//visibility:public"])
 
 exports_files({libraries})
 
+filegroup(
+    name = "notices",
+    srcs = glob(["notices/*"], allow_empty = True),
+)
+
 cc_library(
     name = "{name}",
     hdrs = glob(["include/**"]),
@@ -83,6 +88,8 @@ def _prefix_library(ctx):
     paths = ["%s/lib/%s" % (prefix, library) for library in ctx.attr.libraries]
     for path, library in zip(paths, ctx.attr.libraries):
         ctx.symlink(path, library)
+    if ctx.attr.notices:
+        ctx.symlink("%s/%s" % (prefix, ctx.attr.notices), "notices")
     ctx.file("BUILD.bazel", _PREFIX_BUILD.format(
         name = ctx.name,
         libraries = ctx.attr.libraries,
@@ -95,6 +102,7 @@ prefix_library = repository_rule(
     attrs = {
         "headers": attr.string_list(doc = "Folders under include/."),
         "libraries": attr.string_list(doc = "Files under lib/."),
+        "notices": attr.string(doc = "The folder of licences that must ship with the library."),
     },
     doc = "A shared library installed under TENON_BUILD_PREFIX.",
 )

@@ -66,6 +66,24 @@ class _ImportWatcher(importlib.abc.MetaPathFinder):
         return spec
 
 
+def _when_imported(name: str, notify: Callable[[str], None]) -> None:
+    """Reports a module that has begun to run. If it imports torch, it may be autoloading Tenon."""
+    spec: Any = getattr(sys.modules[name], "__spec__", None)
+    if not getattr(spec, "_initializing", False):
+        return notify(name)
+    plain = type(spec)
+
+    # importlib clears that flag once the module has run, and has no other way to be told.
+    def set_attribute(self: Any, attribute: str, value: object) -> None:
+        plain.__setattr__(self, attribute, value)
+        if attribute == "_initializing" and not value:
+            self.__class__ = plain
+            if name in sys.modules:
+                notify(name)
+
+    spec.__class__ = type(plain.__name__, (plain,), {"__setattr__": set_attribute})
+
+
 class Registry:
     def __init__(self, table: Iterable[Patch], version: str, disabled: str = "") -> None:
         """`version` is Tenon's, for warnings. `disabled` is TENON_DISABLE_PATCHES."""
@@ -119,7 +137,7 @@ class Registry:
         for module in modules & sys.modules.keys():
             # Waits for a thread that is still running the module, so it must not hold the lock.
             importlib.import_module(module)
-            self._imported(module)
+            _when_imported(module, self._imported)
 
     def _imported(self, module: str) -> None:
         with self._lock:

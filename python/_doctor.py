@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from torch_tenon import __version__, _loader
+from torch_tenon import __version__, _drivers, _loader
 from torch_tenon._build import TORCH_VERSION
 
 _PATIENCE_SECONDS = 120
@@ -110,7 +110,7 @@ def examine() -> Report:
         plugin = {"driver": _unusable(failure), "patches": []}
 
     drivers, self_test = {chosen: plugin["driver"]}, None
-    others = [name for name in _loader.bundled_drivers() if name != chosen]
+    others = [name for name in _drivers.driver_names() if name != chosen]
     with concurrent.futures.ThreadPoolExecutor() as pool:
         examined = pool.map(_examine_driver, others)
         if drivers[chosen]["usable"]:

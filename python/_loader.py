@@ -9,16 +9,10 @@ import importlib
 import os
 import sys
 import warnings
-from pathlib import Path
 from typing import Any
 
 from torch_tenon._build import TORCH_VERSION
-
-_BUNDLED = Path(__file__).parent / "drivers"
-
-
-class NoSuchDriverError(Exception):
-    pass
+from torch_tenon._drivers import NoSuchDriverError, find_driver
 
 
 def started_as_command() -> bool:
@@ -31,28 +25,6 @@ def started_as_command() -> bool:
 
 def chosen_driver() -> str:
     return os.environ.get("TENON_DRIVER") or "host"
-
-
-def bundled_drivers() -> dict[str, Path]:
-    return {
-        path.stem.removeprefix("libtenon_"): path for path in sorted(_BUNDLED.glob("libtenon_*.so"))
-    }
-
-
-def find_driver(choice: str) -> Path:
-    drivers = bundled_drivers()
-    fix = f"Set it to one of {', '.join(drivers)}, or to the path of a driver's .so file."
-    if os.sep in choice or choice.endswith(".so"):
-        path = Path(os.path.expanduser(choice)).absolute()
-        if not os.path.isfile(path):
-            raise NoSuchDriverError(f"TENON_DRIVER={choice!r}, but there is no file {path}. {fix}")
-        return path
-    if choice not in drivers:
-        raise NoSuchDriverError(
-            f"TENON_DRIVER={choice!r} names no driver of this build: it is misspelt, or was left "
-            f"out. {fix}"
-        )
-    return drivers[choice]
 
 
 def _mismatch(torch_version: str) -> ImportError:

@@ -19,6 +19,7 @@ import faulthandler
 import importlib
 import multiprocessing
 import multiprocessing.connection
+import multiprocessing.forkserver
 import os
 import pickle
 import signal
@@ -27,6 +28,7 @@ import time
 import traceback
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -90,6 +92,9 @@ class Ranks:
         self._folder = tempfile.TemporaryDirectory()
         self._pipes, self.processes = [], []
         settings = _settings_for(driver, settings)
+        # With TENON_DRIVER set, importing torch would load the plugin into the server.
+        with mock.patch.dict(os.environ, TORCH_DEVICE_BACKEND_AUTOLOAD="0"):
+            multiprocessing.forkserver.ensure_running()
         for rank in range(world):
             ours, theirs = _CONTEXT.Pipe()
             arguments = (theirs, rank, world, self._folder.name, backend, group_timeout, settings)

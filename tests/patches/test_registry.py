@@ -108,6 +108,16 @@ def test_a_patch_waits_for_its_module(toy):
     assert isinstance(toy.late.__loader__, importlib.machinery.SourceFileLoader)
 
 
+def test_a_patch_waits_for_a_module_that_is_loading_the_plugin(toy, tmp_path):
+    toy.patches = registry(Target(("toy.early:double",), "x, times", _plus_one))
+    (tmp_path / "toy/early.py").write_text(f"import toy\ntoy.patches.apply()\n{CORE}")
+    importlib.invalidate_caches()
+    from toy.early import double
+
+    assert (double(1), state(toy.patches)) == (3, "applied")
+    assert type(toy.early.__spec__) is type(toy.__spec__)
+
+
 def test_a_patch_reverted_while_it_waits_stays_off(toy):
     patches = registry(Target(("toy.late:Box.get",), "self", _loud))
     patches.apply()
