@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 _Stock = Callable[..., Any]
-_LINE_BYTES = 160
+_FIELDS, _LINE_BYTES = 5, 160
 _P2P_TRACING = "enable_p2p_compilation"
 
 
@@ -37,7 +37,44 @@ def _describe(tensor: torch.Tensor) -> str:
     return f"{dtype} {list(tensor.shape)} on {tensor.device.type}"
 
 
+def _flaws(tensor: torch.Tensor, written: bool) -> Iterator[str]:
+    """What the backend would refuse, but only on this rank and with the call under way."""
+    if tensor.layout != torch.strided:
+        yield f"a tensor of layout {tensor.layout}"
+    elif written and torch._debug_has_internal_overlap(tensor) == 1:
+        yield "an expanded tensor, which cannot be written"
+
+
 # ---- gather
+
+
+def _root_faults(roots: Sequence[int], counts: Sequence[int], list_name: str) -> Iterator[str]:
+    """Takes the root that each rank names, and the length of its list."""
+    root, world = roots[0], len(roots)
+    if not 0 <= root < world:
+        yield f"the root is rank {root}, but the group has {world} ranks."
+    for rank, named in enumerate(roots):
+        if named != root:
+            yield f"rank 0 names rank {root} as the root, but rank {rank} names rank {named}."
+    for rank, count in enumerate(counts):
+        if count != (world if rank == root else 0):
+            yield (
+                f"rank {rank} passed {list_name} of length {count}. The root, rank {root}, must "
+                f"pass one of length {world}, and the other ranks none."
+            )
+
+
+def _own_faults(tensor: torch.Tensor, slots: Sequence[torch.Tensor]) -> Iterator[str]:
+    for flaw in _flaws(tensor, written=False):
+        yield f"sends {flaw}."
+    for index, slot in enumerate(slots):
+        for flaw in _flaws(slot, written=True):
+            yield f"has as gather_list[{index}] {flaw}."
+        if slot.device != tensor.device:
+            yield (
+                f"has gather_list[{index}] on {slot.device}, but its own tensor on "
+                f"{tensor.device}. They must be on one device."
+            )
 
 
 class _GatherPlan:
@@ -47,11 +84,12 @@ class _GatherPlan:
         self, tensor: torch.Tensor, slots: Sequence[torch.Tensor], root: int, group: Any
     ) -> None:
         self._group, rank, world = group, group.rank(), group.size()
-        # For each rank: the root that it names, its number of slots, what it sends, and its slot.
-        lines = [[""] * 4 for _ in range(world)]
-        lines[rank][:3] = str(root), str(len(slots)), _describe(tensor)
+        self.own_fault = next(_own_faults(tensor, slots), "")
+        # For each rank: its root, its number of slots, its own fault, what it sends, and its slot.
+        lines = [[""] * _FIELDS for _ in range(world)]
+        lines[rank][:4] = str(root), str(len(slots)), self.own_fault, _describe(tensor)
         for line, slot in zip(lines, slots if rank == root else (), strict=False):
-            line[3] = _describe(slot)
+            line[4] = _describe(slot)
         packed = bytearray().join(self._pack(text) for line in lines for text in line)
         self._table = torch.frombuffer(packed, dtype=torch.uint8).to(tensor.device)
         self._work = dist.all_reduce(self._table, dist.ReduceOp.MAX, group, async_op=True)
@@ -66,35 +104,26 @@ class _GatherPlan:
     def check(self, timeout: timedelta = timedelta(0)) -> bool:
         """Raises the same error on every rank, or says whether all send the same shape."""
         self._work.wait(timeout)
-        rows = self._table.view(-1, 4, _LINE_BYTES).tolist()
+        rows = self._table.view(-1, _FIELDS, _LINE_BYTES).tolist()
         lines = [[bytes(text).rstrip(b"\0").decode() for text in row] for row in rows]
         fault = next(self._faults(lines), None)
         if fault is not None:
             raise ValueError(f"gather on group {self._group.group_name}: {fault}")
-        return len({sent for _, _, sent, _ in lines}) == 1
+        return len({sent for *_, sent, _ in lines}) == 1
 
     @staticmethod
     def _faults(lines: list[list[str]]) -> Iterator[str]:
-        root, world = int(lines[0][0]), len(lines)
-        if not 0 <= root < world:
-            yield f"the root is rank {root}, but the group has {world} ranks."
-        for rank, (named, _, _, _) in enumerate(lines):
-            if int(named) != root:
-                yield f"rank 0 names rank {root} as the root, but rank {rank} names rank {named}."
-        for rank, (_, count, _, _) in enumerate(lines):
-            if int(count) != (world if rank == root else 0):
-                yield (
-                    f"rank {rank} passed a gather_list of {count} tensors. The root, rank {root}, "
-                    f"must pass {world}, and the other ranks none."
-                )
-        for rank, (_, _, sent, slot) in enumerate(lines):
+        roots, counts, own_faults, sends, slots = zip(*lines, strict=True)
+        yield from _root_faults([*map(int, roots)], [*map(int, counts)], "a gather_list")
+        yield from (f"rank {rank} {fault}" for rank, fault in enumerate(own_faults) if fault)
+        for rank, (sent, slot) in enumerate(zip(sends, slots, strict=True)):
             if sent != slot:
                 yield (
-                    f"rank {rank} sends {sent}, but gather_list[{rank}] on rank {root} is {slot}. "
-                    "Each slot must match what its rank sends."
+                    f"rank {rank} sends {sent}, but gather_list[{rank}] on rank {roots[0]} is "
+                    f"{slot}. Each slot must match what its rank sends."
                 )
-            if sent.split()[0] != lines[0][2].split()[0]:
-                yield f"rank 0 sends {lines[0][2]}, and rank {rank} {sent}. The dtypes must agree."
+            if sent.split()[0] != sends[0].split()[0]:
+                yield f"rank 0 sends {sends[0]}, and rank {rank} {sent}. The dtypes must agree."
 
 
 class _CheckedWork(dist.Work):
@@ -130,7 +159,8 @@ def _gather(
 ) -> Any:
     plain = isinstance(tensor, torch.Tensor) and not torch.overrides.has_torch_function((tensor,))
     ours = _tenon_group(group, tensor.device.type) if plain else None
-    if ours is None:
+    # A coalescing block would hold the plan's all-reduce back.
+    if ours is None or ours in c10d._world.pg_coalesce_state:
         return stock(tensor, gather_list, dst, group, async_op, group_dst)
     slots, root = gather_list or [], _root_of(ours, dst, group_dst)
     c10d._check_tensor_list(slots, "gather_list")
@@ -138,18 +168,17 @@ def _gather(
     if not async_op and plan.check():
         return stock(tensor, gather_list, dst, group, async_op, group_dst)
 
-    nothing = [tensor.new_empty(0)] * ours.size()
-    sends = [tensor if rank == root else empty for rank, empty in enumerate(nothing)]
-    # Slots that cannot fit are left out, so that the root raises the plan's error, as all do.
-    fits = (
-        ours.rank() == root
-        and len(slots) == ours.size()
+    sends = receives = [torch.empty(0, dtype=tensor.dtype, device=tensor.device)] * ours.size()
+    # A rank whose tensors cannot fit takes part with none, and raises the plan's error as all do.
+    fits = ours.rank() != root or (
+        len(slots) == ours.size()
         and slots[root].shape == tensor.shape
-        and {(slot.dtype, slot.device) for slot in slots} == {(tensor.dtype, tensor.device)}
+        and all(slot.dtype == tensor.dtype for slot in slots)
     )
-    if not fits and ours.rank() == root:
-        sends = nothing
-    work = dist.all_to_all(slots if fits else nothing, sends, ours, async_op)
+    if fits and not plan.own_fault:
+        sends = [tensor if rank == root else empty for rank, empty in enumerate(sends)]
+        receives = slots if ours.rank() == root else receives
+    work = dist.all_to_all(receives, sends, ours, async_op)
     return _CheckedWork(plan, work) if async_op else None
 
 
@@ -166,12 +195,16 @@ def _gather_object(
     if ours is None:
         return stock(obj, object_gather_list, dst, group, group_dst)
     root, rank, world = _root_of(ours, dst, group_dst), ours.rank(), ours.size()
-    c10d._validate_output_list_for_rank(rank, root, object_gather_list)
     pickled, length = c10d._object_to_tensor(obj, c10d._get_object_coll_device(ours), ours)
-    lengths = [torch.empty_like(length) for _ in range(world)]
-    dist.all_gather(lengths, length, ours)
+    # Stock allows a list that is too long.
+    mine = length.new_tensor([root, min(len(object_gather_list or ()), world), len(pickled)])
+    table = mine.new_empty(world, len(mine))
+    dist.all_gather(list(table), mine, ours)
+    roots, counts, lengths = zip(*table.tolist(), strict=True)
+    for fault in _root_faults(roots, counts, "an object_gather_list"):
+        raise ValueError(f"gather_object on group {ours.group_name}: {fault}")
 
-    incoming = [int(each) if rank == root else 0 for each in lengths]
+    incoming = [each if rank == root else 0 for each in lengths]
     outgoing = [len(pickled) if each == root else 0 for each in range(world)]
     received = pickled.new_empty(sum(incoming))
     dist.all_to_all_single(received, pickled, incoming, outgoing, ours)
@@ -189,17 +222,18 @@ def _batch_faults(ops: list[dist.P2POp], world: int) -> Iterator[str]:
     for index, op in enumerate(ops):
         if op.tensor.device != device:
             yield f"operation {index} is on {op.tensor.device}, but operation 0 is on {device}"
-        if op.tensor.layout != torch.strided:
-            yield f"operation {index} has a tensor of layout {op.tensor.layout}"
+        for flaw in _flaws(op.tensor, written=op.op is dist.irecv):
+            yield f"operation {index} has {flaw}"
         if not 0 <= op.group_peer < world:
             yield f"operation {index} names rank {op.group_peer}, but the group has {world} ranks"
         if not 0 <= op.tag < 2**31 - 1:
             yield f"operation {index} has tag {op.tag}, which is not from 0 to 2**31 - 2"
-    # Only a contiguous tensor is sure to own every byte between its ends.
+    # Only a contiguous tensor is sure to own every byte between its ends. A wrapper subclass has
+    # none, and its address is 0.
     spans = sorted(
         (op.tensor.data_ptr(), op.tensor.nbytes, index)
         for index, op in enumerate(ops)
-        if op.tensor.is_contiguous() and op.tensor.numel() > 0
+        if op.tensor.is_contiguous() and op.tensor.numel() > 0 and op.tensor.data_ptr()
     )
     for position, (start, size, first) in enumerate(spans):
         for other_start, _, second in itertools.islice(spans, position + 1, None):
@@ -222,7 +256,12 @@ def _batch_isend_irecv(stock: _Stock, p2p_op_list: list[dist.P2POp]) -> Any:
         raise ValueError(
             f"batch_isend_irecv on group {ours.group_name}: {fault}. Nothing was sent."
         )
-    works = stock(p2p_op_list)
+    try:
+        works = stock(p2p_op_list)
+    except BaseException:
+        # Or every later all-reduce would join the open batch, and return without running.
+        c10d._world.pg_coalesce_state.pop(ours, None)
+        raise
     return works * len(p2p_op_list) if len(works) == 1 else works
 
 

@@ -33,10 +33,18 @@ def without(rank, world, patch, body, *args):
         return outcome(rank, world, body, *args)
 
 
-def on_stock(patch, body, *args, world=2):
+def without_and_leave(rank, world, *args):
+    """Leaving frees a peer that waits for a rank which has raised."""
+    result = without(rank, world, *args)
+    with contextlib.suppress(RuntimeError):
+        dist.destroy_process_group()
+    return result
+
+
+def on_stock(patch, body, *args):
     """On ranks of their own, since stock may leave the group broken."""
-    with ranks.Ranks(world, "host", group_timeout=3) as pool:
-        return pool.run(without, patch, body, *args)
+    with ranks.Ranks(2, "host", group_timeout=30) as pool:
+        return pool.run(without_and_leave, patch, body, *args)
 
 
 # ---- gather
@@ -70,7 +78,7 @@ def test_gather_takes_any_shapes(driver, shapes, device, how):
         ([(3, 2), (0,), ()], "sync", r"rank 0 sends float32 \[2, 3\].*\[0\] on rank 1.*\[3, 2\]"),
         ([(3, 2), (0,), ()], "work", r"rank 0 sends float32 \[2, 3\].*\[0\] on rank 1.*\[3, 2\]"),
         ([(2, 3), (0,), (5,)], "sync", r"rank 2 sends float32 \[\].*is float32 \[5\]"),
-        (SHAPES[:2], "sync", "rank 1 passed a gather_list of 2 tensors. The root, rank 1, must"),
+        (SHAPES[:2], "sync", "rank 1 passed a gather_list of length 2. The root, rank 1, must"),
     ],
 )
 def test_a_wrong_slot_raises_on_every_rank_and_spares_the_group(driver, slots, how, message):
@@ -95,6 +103,31 @@ def test_ranks_that_disagree_on_a_gather_all_raise(about, message):
         assert message in error
 
 
+def gather_with_a_flaw(rank, world, flaw, async_op):
+    """Rank 0's tensor is empty, so that no transport can notice a fault for the plan."""
+    sent, slots = put(ramp(2 * rank)), [put(torch.zeros(size)) for size in (0, 2)]
+    if flaw == "device":
+        slots = [slot.to("tenon:0") for slot in slots]
+    if flaw == "expanded":
+        slots[1] = slots[1][:1].expand(2)
+    work = dist.gather(sent, slots if rank == 1 else None, dst=1, async_op=async_op)
+    if async_op:
+        work.wait()
+
+
+@pytest.mark.parametrize("async_op", [False, True], ids=["sync", "async"])
+@pytest.mark.parametrize(
+    ("flaw", "message"),
+    [
+        ("device", "rank 1 has gather_list[0] on tenon:0, but its own tensor on tenon:1."),
+        ("expanded", "rank 1 has as gather_list[1] an expanded tensor"),
+    ],
+)
+def test_a_slot_that_the_root_cannot_fill_raises_on_every_rank(flaw, message, async_op):
+    for error in ranks.run(outcome, gather_with_a_flaw, flaw, async_op, driver="host"):
+        assert message in error
+
+
 def gathers_in_opposite_orders(rank, world):
     other = dist.new_group()
     slots = [[put(torch.zeros(size)) for size in (1, 2)] for _ in range(2)]
@@ -116,7 +149,8 @@ def test_an_asynchronous_gather_waits_for_no_peer(driver):
 
 def test_stock_gather_refuses_uneven_shapes_and_misses_a_wrong_slot():
     shapes = [(2, 3), (6,)]
-    assert on_stock("gather", gather_shapes, shapes, [(3, 2), (6,)])[0] is None
+    got = ranks.run(without, "gather", gather_shapes, shapes, [(3, 2), (6,)], driver="host")
+    assert got[1][0] == [[1, 2], [3, 4], [5, 6]]
     assert "Error" in on_stock("gather", gather_shapes, [(1,), (2,)], [(1,), (2,)])[1]
 
 
@@ -145,6 +179,24 @@ def gather_one_large_object(rank, world):
 @transports
 def test_gather_object_needs_the_sum_of_the_sizes(driver):
     assert ranks.run(gather_one_large_object, world=3, driver=driver) == [1, 0, 1]
+
+
+def gather_objects(rank, world, roots, lengths):
+    dist.gather_object(rank, [None] * lengths[rank], dst=roots[rank])
+
+
+@pytest.mark.parametrize(
+    ("roots", "lengths", "message"),
+    [
+        ((5, 5), (0, 0), "the root is rank 5, but the group has 2 ranks"),
+        ((0, 1), (2, 2), "rank 0 names rank 0 as the root, but rank 1 names rank 1"),
+        ((0, 0), (1, 0), "rank 0 passed an object_gather_list of length 1"),
+        ((0, 0), (2, 2), "rank 1 passed an object_gather_list of length 2"),
+    ],
+)
+def test_a_wrong_root_or_list_of_objects_raises_on_every_rank(roots, lengths, message):
+    for error in ranks.run(outcome, gather_objects, roots, lengths, driver="host"):
+        assert re.match(f"ValueError: gather_object on group .*{message}", error)
 
 
 def test_stock_gather_object_needs_the_largest_size_for_each_rank():
@@ -183,7 +235,10 @@ def batch_that_ends_badly(rank, world, fault):
         "peer": dist.P2POp(dist.irecv, x[2:], 7),
         "tag": dist.P2POp(dist.irecv, x[2:], peer, tag=-1),
         "overlap": dist.P2POp(dist.irecv, x[1:3], peer),
+        "expanded": dist.P2POp(dist.irecv, x[3:].expand(2), peer),
+        "freed": dist.P2POp(dist.irecv, put(ramp(2)), peer),
     }
+    last["freed"].tensor.untyped_storage().resize_(0)
     dist.batch_isend_irecv([dist.P2POp(dist.isend, x[:2], peer), last[fault]])
 
 
@@ -194,12 +249,25 @@ def batch_that_ends_badly(rank, world, fault):
         ("peer", "operation 1 names rank 7, but the group has 2 ranks"),
         ("tag", "operation 1 has tag -1"),
         ("overlap", "operations 0 and 1 share memory"),
+        ("expanded", "operation 1 has an expanded tensor"),
     ],
 )
 def test_a_bad_batch_sends_nothing(fault, message):
     for error in ranks.run(outcome, batch_that_ends_badly, fault, driver="host"):
         assert re.match(f"ValueError: batch_isend_irecv .*{message}.*Nothing was sent", error)
     assert ranks.run(swap, driver="host") == [(4, 1)] * 2
+
+
+def sum_after_a_refused_batch(rank, world):
+    error, total = outcome(rank, world, batch_that_ends_badly, "freed"), put(torch.ones(1))
+    dist.all_reduce(total)
+    return error is not None, total.item()
+
+
+def test_a_batch_that_the_backend_refuses_swallows_no_later_collective():
+    assert ranks.run(sum_after_a_refused_batch, driver="host") == [(True, 2)] * 2
+    assert ranks.run(swap, driver="host") == [(4, 1)] * 2
+    assert on_stock("batch_isend_irecv", sum_after_a_refused_batch) == [(True, 1)] * 2
 
 
 def compiled_calls(rank, world):
@@ -294,6 +362,17 @@ def test_a_group_with_no_backend_named_serves_ddp_only_with_its_patch(tmp_path):
 # ---- Other backends
 
 
+def objects_and_models(rank, world):
+    wrap_models(rank, world, None)
+    return gather_shapes(rank, world, SHAPES, SHAPES), gather_one_large_object(rank, world)
+
+
+def test_the_overrides_serve_a_group_that_has_no_backend_for_the_cpu():
+    with ranks.Ranks(3, "sim3", backend="tenon:tenon") as pool:
+        gathered, sizes = zip(*pool.run(objects_and_models), strict=True)
+    assert (gathered[1][2], sizes) == (21, (1, 0, 1))
+
+
 def calls_on_gloo(rank, world):
     gloo, x = dist.new_group(backend="gloo"), torch.ones(2)
     counts = [gloo._get_sequence_number_for_group()]
@@ -303,6 +382,9 @@ def calls_on_gloo(rank, world):
             dist.gather_object(rank, [0, 0] if rank == 0 else None, group=gloo)
             dist._verify_params_across_processes(gloo, [x])
         counts.append(gloo._get_sequence_number_for_group())
+    # Tenon's groups refuse a batch that sends and receives the same memory.
+    batch = [dist.P2POp(op, x, 1 - rank, gloo) for op in (dist.isend, dist.irecv)]
+    assert all(work.wait() for work in dist.batch_isend_irecv(batch))
     dist.destroy_process_group(gloo)
     return counts
 
