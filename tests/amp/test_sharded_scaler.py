@@ -150,13 +150,13 @@ def whole_weights(model):
     return [each.detach().to("tenon").full_tensor().cpu() for each in model.parameters()]
 
 
-def float16_training(rank, world, version, offload, make_optimizer):
+def float16_training(rank, world, version, offload, make_optimizer, kind=ShardedGradScaler):
     # The last layer's one row leaves rank 1 an empty shard.
     reference = nn.Sequential(nn.Linear(3, 7), nn.Tanh(), nn.Linear(7, 1))
     model = shard_with(version, copy.deepcopy(reference), offload, world)
     plain = make_optimizer(reference.parameters(), fused=False)
     optimizer = make_optimizer(model.parameters())
-    scaler = ShardedGradScaler(init_scale=256.0, growth_interval=2)
+    scaler = kind(init_scale=256.0, growth_interval=2)
     for step, scale in enumerate([128, 128, 256, 128, 128, 256]):
         data, overflow = torch.randn(4 * world, 3), step in (0, 3)
         before = whole_weights(model)
@@ -194,6 +194,13 @@ OPTIMIZERS = {
 @pytest.mark.parametrize("version", ["fsdp1", "fsdp2"])
 def test_float16_training_follows_the_scales_and_weights(driver, version, offload, optimizer):
     ranks.run(float16_training, version, offload, OPTIMIZERS[optimizer], driver=driver)
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "fused sgd", "fused adamw"])
+@pytest.mark.parametrize("offload", [False, True], ids=["resident", "offloaded"])
+def test_the_plain_scaler_serves_fsdp2_too(driver, offload, optimizer):
+    arguments = "fsdp2", offload, OPTIMIZERS[optimizer], torch.tenon.amp.GradScaler
+    ranks.run(float16_training, *arguments, driver=driver)
 
 
 def fused_sgd_on_a_partial_gradient(rank, world):
