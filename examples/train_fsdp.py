@@ -5,6 +5,7 @@ its state away and resumes from the checkpoint, as a restarted job would.
 """
 
 import argparse
+import fcntl
 import hashlib
 import json
 import math
@@ -177,6 +178,19 @@ class Checkpoints:
                         f"{path} is for another {key} ({saved[key]}; this run has {ours}). "
                         f"{fix}, or delete it"
                     )
+
+    def claim(self) -> int:
+        """Keeps other runs out until the descriptor closes: two would mix their shards."""
+        lock = os.open(self.folder / ".lock", os.O_WRONLY | os.O_CREAT, 0o666)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(
+                f"another run is using {self.folder}. Stop it, or choose another --checkpoint-dir"
+            ) from None
+        except OSError:
+            pass  # Some network file systems have no locks.
+        return lock
 
     def save(self, state: dict[str, Any]) -> Path:
         partial, path = self.folder / "partial", self.folder / f"step-{state['step']}"
@@ -411,7 +425,12 @@ def main() -> None:
     try:
         args = parse_arguments(sys.argv[1:])
         text = load_text(args)
-        Checkpoints(args, text).check()
+        checkpoints = Checkpoints(args, text)
+        checkpoints.check()
+        if "RANK" not in os.environ:
+            os.close(checkpoints.claim())
+        elif os.environ["RANK"] == "0":
+            checkpoints.claim()  # Not the launcher's, since the ranks outlive one that is killed.
         if args.device == "tenon":
             import torch_tenon  # noqa: F401  (registers the device and its backend)
 

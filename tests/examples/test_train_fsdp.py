@@ -23,10 +23,10 @@ TINY = ["--width=32", "--layers=1", "--context=16", "--batch=8", "--sample=5", "
 TEXT = "A café’s naïve menu.\nÜber 3 crêpes!\n\n" * 8 + "Fin."  # noqa: RUF001
 
 
-def demo(*arguments, **settings):
+def demo(*arguments):
     return subprocess.run(
         [sys.executable, train_fsdp.__file__, *TINY, *arguments],
-        env=child_environment(**settings),
+        env=child_environment(),
         capture_output=True,
         text=True,
         timeout=280,
@@ -58,7 +58,7 @@ def test_the_script_starts_its_ranks_trains_resumes_and_writes(tmp_path):
     assert losses[-1] < 3.5
     assert re.search(r"Saved \S+step-15\n.*\nResumed from \S+step-15\n", done.stdout)
     assert re.search(r"Held-out loss [23]\..*\nSample:\n.{20,}", done.stdout)
-    assert [path.name for path in tmp_path.glob("*/*")] == ["step-30"]
+    assert [path.name for path in tmp_path.glob("*/[!.]*")] == ["step-30"]
 
 
 @pytest.mark.parametrize(
@@ -175,10 +175,26 @@ def test_bad_input_gets_one_line(tmp_path, complaint, data, arguments, message):
     assert message in complaint("--text=in.txt", *arguments)
 
 
+@pytest.mark.parametrize("environment", [{}, {"RANK": "0"}], ids=["launcher", "rank"])
+def test_a_folder_that_another_run_is_using_is_refused(tmp_path, complaint, environment):
+    args = train_fsdp.parse_arguments([f"--checkpoint-dir={tmp_path}/checkpoints"])
+    first = train_fsdp.Checkpoints(args, b"")
+    first.check()
+    with open(first.claim(), "w"), mock.patch.dict(os.environ, environment):
+        assert "another run is using checkpoints/tenon-fp32. Stop it" in complaint()
+    os.close(first.claim())
+
+
+def exit_message(rank, world, *arguments):
+    with mock.patch.object(sys, "argv", ["demo", *arguments]), pytest.raises(SystemExit) as ended:
+        train_fsdp.main()
+    return ended.value.code
+
+
 def test_a_missing_driver_gets_one_line(tmp_path):
-    done = demo(f"--checkpoint-dir={tmp_path}", TENON_DRIVER="nonesuch")
-    (line,) = (done.stdout + done.stderr).splitlines()
-    assert done.returncode == 1
+    with ranks.Ranks(1, backend=None, TENON_DRIVER="nonesuch") as process:
+        (message,) = process.run(exit_message, f"--checkpoint-dir={tmp_path}")
+        (line,) = (process.log(0) + message).splitlines()
     assert "'nonesuch' names no driver" in line
 
 
