@@ -1,6 +1,7 @@
 """Loss scaling in one process."""
 
 import functools
+import subprocess
 
 import pytest
 import torch
@@ -47,7 +48,8 @@ def follow_schedule(scaler, optimizer_name, home, fused):
 @pytest.mark.parametrize("home", ["tenon", "cpu"])
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize("scaler", SCALERS)
-def test_overflows_are_skipped_and_the_scale_adapts(scaler, optimizer, home, fused):
+def test_overflows_are_skipped_and_the_scale_adapts(scaler, optimizer, home, fused, monkeypatch):
+    monkeypatch.setattr(subprocess.Popen, "__init__", lambda *_, **__: pytest.fail("it compiles"))
     follow_schedule(SCALERS[scaler](init_scale=64.0, growth_interval=2), optimizer, home, fused)
 
 

@@ -40,5 +40,7 @@ def test_export_waits_for_the_current_stream():
 
         for export in (lambda x: x.__dlpack__(), lambda x: torch.utils.dlpack.to_dlpack(x)):
             assert read_on_another_stream(export) == [1, 1]
+        with torch_tenon.patches.disabled("dlpack"):
+            assert read_on_another_stream(torch.to_dlpack) == [0, 0]
     """
-    run_python(code, TENON_DRIVER="sim", TENON_SIM_SLOW_PRIORITY_MS="300")
+    run_python(code, TENON_DRIVER="sim", TENON_SIM_SLOW_PRIORITY_MS="500")

@@ -2,12 +2,13 @@ import json
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 from tests.support import child_environment, once
-from torch_tenon import patches
+from torch_tenon import _doctor, patches
 
 pytestmark = once
 
@@ -36,8 +37,11 @@ def test_doctor_reports_a_healthy_installation():
     assert {patch["state"] for patch in report["patches"]} == {"applied"}
 
 
-def test_doctor_reports_a_failed_self_test_and_an_unusable_driver(alter_package, build_library):
+def test_doctor_reports_a_failed_self_test_a_crash_and_a_misfit(alter_package, build_library):
     site = alter_package({})
+    table = Path(site, "torch_tenon/patches/_table.py")
+    table.chmod(0o644)
+    table.write_text(table.read_text().replace('"self, device, ..."', '"self, place, ..."'))
     crash = "const TenonDriver* tenon_driver(void) { __builtin_abort(); }"
     build_library("crash", crash).replace(f"{site}/torch_tenon/drivers/libtenon_host.so")
     done = command("doctor", PYTHONPATH=site, TENON_DRIVER="sim", TENON_SIM_FAULT="collective:1")
@@ -45,6 +49,14 @@ def test_doctor_reports_a_failed_self_test_and_an_unusable_driver(alter_package,
     assert "Driver host\n  not usable: the process was killed by signal 6" in done.stdout
     assert re.search(r"Driver sim \(chosen\)\n  usable.*\n.*\n.*its own\n  tenon:0", done.stdout)
     assert re.search(r"Faults\n  The self-test failed on rank \d: .*inject", done.stdout)
+    assert re.search("\n  The patch sharded_grad_scaler was skipped: .*self, place", done.stdout)
+
+
+def test_doctor_gives_up_on_a_check_that_hangs(tmp_path, monkeypatch):
+    (tmp_path / "torch_tenon.py").write_text("import signal; signal.pause()")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(_doctor, "_PATIENCE_SECONDS", 0.2)
+    assert _doctor.examine()["faults"] == ["there was no answer in 0.2 s"]
 
 
 def test_doctor_runs_when_the_extension_cannot_load(alter_package):

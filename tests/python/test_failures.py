@@ -82,11 +82,14 @@ def test_an_unusable_driver_survives_the_import_and_first_use_says_why(build_lib
 @once
 @pytest.mark.parametrize("built_for", ["2.4.0", "this minor"])
 def test_another_torch_gets_a_plain_message(alter_package, build_library, built_for):
+    # An extension that ends the process as soon as it is loaded.
+    source = "__attribute__((constructor)) static void load(void) { __builtin_abort(); }"
     if built_for == "this minor":
         built_for = ".".join([*torch.__version__.split(".")[:2], "99"])
+        # One that needs a symbol which this torch lacks.
+        source = "extern int gone; int* use = &gone;"
     site = alter_package({"_build.py": f"TORCH_VERSION = {built_for!r}", "_C.so": ""})
-    # An extension that needs a symbol which this torch lacks.
-    build_library("C", "extern int gone; int* use = &gone;").rename(f"{site}/torch_tenon/_C.so")
+    build_library("C", source).rename(f"{site}/torch_tenon/_C.so")
     done = run_python("import torch_tenon", check=False, PYTHONPATH=site)
     assert done.stderr.splitlines()[-1] == (
         f"ImportError: torch_tenon was built for torch {built_for}, but torch {torch.__version__} "
