@@ -99,6 +99,15 @@ def _parameters_of(function: _Function) -> list[str]:
     return [node.arg for node in ast.walk(definition) if isinstance(node, ast.arg)]
 
 
+def _takes_anything(function: _Function) -> bool:
+    """As a wrapper that passes its arguments on does, whatever it calls them."""
+    try:
+        kinds = {each.kind for each in inspect.signature(function).parameters.values()}
+    except (TypeError, ValueError):
+        return False
+    return {inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD} <= kinds
+
+
 def _is_foreign(function: _Function, name: str) -> bool:
     """Whether it comes from outside the package that exports it as `name`."""
     if not inspect.isfunction(function):
@@ -113,7 +122,7 @@ def _check(target: Target, name: str, function: _Function) -> None:
     if _is_foreign(function, name):
         if target.bypasses_original:
             raise MisfitError(f"another library has patched {name}, and this would hide its change")
-        if found[-2:] == ["args", "kwargs"]:
+        if _takes_anything(function):
             return
     if expected[-1] == "...":
         expected[-1:] = found[len(expected) - 1 :]

@@ -157,7 +157,7 @@ def test_a_patch_for_other_versions_is_left_off(toy, versions):
 
 
 def tenfold(function):
-    return lambda *args, **kwargs: 10 * function(*args, **kwargs)
+    return lambda *given, **named: 10 * function(*given, **named)
 
 
 def test_an_earlier_patch_of_another_library_is_kept(toy):
