@@ -17,6 +17,7 @@
 #include "ops/borrowed_memory.h"
 #include "ops/cpu_route.h"
 #include "ops/kernel_call.h"
+#include "ops/named_kernels.h"
 #include "ops/widen.h"
 
 namespace tenon {
@@ -268,6 +269,7 @@ void RegisterOperators() {
   RegisterLayout<DispatchKey::SparsePrivateUse1, DispatchKey::SparseCPU>(kSparseBookkeeping);
   RegisterLayout<DispatchKey::NestedTensorPrivateUse1, DispatchKey::NestedTensorCPU>(
       kNestedBookkeeping);
+  RegisterNamedKernels();
 }
 
 }  // namespace tenon

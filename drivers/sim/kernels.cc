@@ -66,6 +66,7 @@ TenonStatus Kernel::Run(std::function<void()> body) {
 
 const TenonKernels kKernels = {
     .size = sizeof(TenonKernels),
+    .named = kNamedKernels,
     .cast = Guard<Cast>,
     .fill = Guard<Fill>,
     .elementwise = Guard<Elementwise>,

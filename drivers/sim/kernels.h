@@ -67,6 +67,8 @@ TenonStatus LossBackward(TenonContext*, const TenonLaunch*, const TenonLoss*);
 // optimizers.cc
 TenonStatus OptimizerStep(TenonContext*, const TenonLaunch*, const TenonOptimizerStep*);
 TenonStatus Unscale(TenonContext*, const TenonLaunch*, const TenonUnscale*);
+// named.cc
+extern const TenonNamedKernel* const kNamedKernels[];
 
 }  // namespace tenon::sim
 

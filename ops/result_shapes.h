@@ -1,0 +1,40 @@
+// What an operator's results will be, from its kernel for the meta device, which also makes ATen's
+// checks of the arguments. Many such kernels are slow Python, so answers are remembered.
+#ifndef TENON_OPS_RESULT_SHAPES_H_
+#define TENON_OPS_RESULT_SHAPES_H_
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <mutex>
+#include <optional>
+#include <span>
+#include <string>
+#include <unordered_map>
+
+#include "ops/signature.h"
+
+namespace tenon {
+
+class ResultShapes {
+ public:
+  explicit ResultShapes(c10::OperatorHandle op) : op_(std::move(op)) {}
+
+  // Meta tensors, or lists of them: the arguments that the operator writes as it leaves them, or
+  // else its results. Empty if the arguments are wrong, or the shapes depend on their values.
+  std::optional<Stack> For(std::span<const c10::IValue> arguments);
+
+ private:
+  std::optional<Stack> Infer(std::span<const c10::IValue> arguments) const;
+
+  c10::OperatorHandle op_;
+  std::mutex mutex_;
+  std::unordered_map<std::string, std::optional<Stack>> known_;
+};
+
+// `value`, with `change` applied to each defined tensor, in lists too.
+c10::IValue MapTensors(const c10::IValue& value,
+                       c10::function_ref<at::Tensor(const at::Tensor&)> change);
+
+}  // namespace tenon
+
+#endif  // TENON_OPS_RESULT_SHAPES_H_
