@@ -11,6 +11,7 @@
 #include <memory>
 #include <utility>
 
+#include "device/abi_growth.h"
 #include "device/interrupt.h"
 
 namespace tenon {
@@ -90,6 +91,7 @@ std::unique_ptr<Driver> Start(const std::string& path, const TenonCore* core) {
   driver->kernels = CopyTable(tables.kernels);
   driver->collectives = CopyTable(tables.collectives);
   RequireFunctions(*driver);
+  DeclineAdditions(driver->kernels, driver->abi_minor);
 
   int32_t count = 0;
   TORCH_CHECK(driver->runtime.start(core, &driver->context, &count) == TENON_OK, TakeFailure());
@@ -183,7 +185,7 @@ std::optional<TenonDtype> ToDriverDtype(c10::ScalarType dtype) {
       {c10::kComplexFloat, TENON_COMPLEX64},
       {c10::kComplexDouble, TENON_COMPLEX128}};
   for (const auto& [ours, theirs] : kCodes) {
-    if (ours == dtype) return theirs;
+    if (ours == dtype && (!loaded || MinorHasDtype(loaded->abi_minor, theirs))) return theirs;
   }
   return std::nullopt;
 }
