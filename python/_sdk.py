@@ -7,7 +7,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from torch_tenon import _loader
+from torch_tenon import _drivers
 
 _ROOT = Path(__file__).parent / "sdk"
 _PLACEHOLDER = "mychip"
@@ -55,8 +55,8 @@ def _print_folder(args: argparse.Namespace) -> int:
 
 def _run_conformance(args: argparse.Namespace) -> int:
     try:
-        driver = _loader.find_driver(args.driver)
-    except _loader.NoSuchDriverError as error:
+        driver = _drivers.find_driver(args.driver)
+    except _drivers.NoSuchDriverError as error:
         # The loader's message is about the variable.
         message = str(error).replace("TENON_DRIVER=", "DRIVER=", 1)
         args.parser.error(message)

@@ -1,0 +1,180 @@
+/* The sim driver at SIM_PATH, changed in the one way that ALTERATION names. */
+#define _DEFAULT_SOURCE
+
+#include <dlfcn.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <tenon/driver.h>
+#include <unistd.h>
+
+extern const TenonNamedKernel* const* ProbeKernels(const TenonDriver* sim);
+
+static const TenonDriver* sim;
+
+typedef TenonContext* Context;
+typedef const TenonLaunch* Launch;
+typedef const TenonBuffer* Buffer;
+
+/* ---- Faults of level 1 ---- */
+
+static TenonStatus SkipEvent(Context c, TenonStream* s, TenonEvent* e) { return TENON_OK; }
+
+static TenonStatus ReturnEarly(Context c, TenonEvent* e, int64_t ns) { return TENON_OK; }
+
+static TenonStatus Hang(Context c, TenonEvent* e, int64_t ns) { return pause(); }
+
+static TenonStatus Exit(Context c, TenonEvent* e, int64_t ns) { exit(0); }
+
+static TenonStatus Leak(Context c, int32_t device, TenonMemory* memory) { return TENON_OK; }
+
+static TenonStatus FailSilently(Context c, int32_t device, uint64_t bytes, TenonMemory** memory,
+                                void** address) {
+  if (bytes > UINT32_MAX) return TENON_OUT_OF_MEMORY;
+  return sim->runtime->allocate(c, device, bytes, memory, address);
+}
+
+static TenonStatus CutOffset(Context c, Launch l, Buffer to, Buffer from, uint64_t bytes) {
+  TenonBuffer cut = *to;
+  cut.offset = (uint32_t)cut.offset;
+  return sim->runtime->copy(c, l, &cut, from, bytes);
+}
+
+static TenonStatus FillGaps(Context c, Launch l, Buffer to, uint64_t to_pitch, Buffer from,
+                            uint64_t from_pitch, uint64_t row_bytes, uint64_t rows) {
+  return sim->runtime->copy_pitched(c, l, to, to_pitch, from, from_pitch, row_bytes + 1, rows);
+}
+
+static TenonStatus ShareState(Context c, Launch l, Buffer to, Buffer from, uint64_t bytes) {
+  static TenonBuffer unguarded;
+  if (to->device == TENON_HOST_DEVICE) return sim->runtime->copy(c, l, to, from, bytes);
+  unguarded = *to;
+  usleep(200);
+  return sim->runtime->copy(c, l, &unguarded, from, bytes);
+}
+
+static TenonStatus SwallowBadIndex(Context c, TenonStream* s, int64_t ns) {
+  const TenonStatus status = sim->runtime->stream_wait(c, s, ns);
+  return status == TENON_BAD_INDEX ? TENON_OK : status;
+}
+
+/* ---- Faults of level 2 ---- */
+
+/* Takes the last dimension of the input for contiguous. */
+static TenonStatus IgnoreStride(Context c, Launch l, const TenonCast* given) {
+  int64_t strides[TENON_MAX_RANK];
+  TenonTensor in = *given->in;
+  for (int32_t dim = 0; dim < in.rank; ++dim) strides[dim] = in.strides[dim];
+  if (in.rank > 0 && strides[in.rank - 1] > 1) strides[in.rank - 1] = 1;
+  in.strides = strides;
+  const TenonCast cast = {sizeof(cast), given->out, &in};
+  return sim->kernels->cast(c, l, &cast);
+}
+
+static TenonStatus IgnoreBeta(Context c, Launch l, const TenonMatmul* given) {
+  TenonMatmul matmul = *given;
+  matmul.beta = 1;
+  return sim->kernels->matmul(c, l, &matmul);
+}
+
+static TenonStatus IgnoreOffset(Context c, Launch l, const TenonRandom* given) {
+  TenonRandom random = *given;
+  random.offset = 0;
+  return sim->kernels->random(c, l, &random);
+}
+
+static TenonStatus SkipEmptyInput(Context c, Launch l, const TenonNorm* norm) {
+  return norm->in->shape[0] == 0 ? TENON_OK : sim->kernels->norm_backward(c, l, norm);
+}
+
+static TenonStatus DeclineLate(Context c, Launch l, const TenonFill* fill) {
+  sim->kernels->fill(c, l, fill);
+  return TENON_DECLINED;
+}
+
+static TenonStatus Crash(Context c, Launch l, const TenonFill* fill) { abort(); }
+
+/* ---- Faults of level 3 ---- */
+
+static TenonStatus MoveNothing(Context c, TenonCommunicator* comm, Launch l,
+                               const TenonCollective* collective) {
+  return TENON_OK;
+}
+
+static TenonStatus IgnoreRoot(Context c, TenonCommunicator* comm, Launch l,
+                              const TenonCollective* given) {
+  TenonCollective collective = *given;
+  collective.root = 0;
+  return sim->collectives->broadcast(c, comm, l, &collective);
+}
+
+static TenonStatus HideFailure(Context c, TenonCommunicator* comm) { return TENON_OK; }
+
+/* ---- Tables of other lengths ---- */
+
+/* A copy of `length` bytes, before a page that faults. What the table lacks is not NULL. */
+static const void* Resized(const void* table, size_t length) {
+  const size_t page = sysconf(_SC_PAGESIZE), own = *(const size_t*)table;
+  char* pages = mmap(NULL, 2 * page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (pages == MAP_FAILED || mprotect(pages + page, page, PROT_NONE) != 0) abort();
+  char* copy = memset(pages + page - length, 0x5a, length);
+  memcpy(copy, table, own < length ? own : length);
+  return memcpy(copy, &length, sizeof(length));
+}
+
+static int Is(const char* name) {
+  const char* chosen = getenv("ALTERATION");
+  return chosen != NULL && strcmp(chosen, name) == 0;
+}
+
+const TenonDriver* tenon_driver(void) {
+  static TenonDriver driver;
+  static TenonRuntime runtime;
+  static TenonKernels kernels;
+  static TenonCollectives collectives;
+  sim = ((const TenonDriver* (*)(void))dlsym(dlopen(SIM_PATH, RTLD_NOW), "tenon_driver"))();
+  driver = *sim;
+  runtime = *sim->runtime;
+  kernels = *sim->kernels;
+  collectives = *sim->collectives;
+  driver.runtime = &runtime;
+  driver.kernels = &kernels;
+  driver.collectives = &collectives;
+
+  if (Is("streams_skip_events")) runtime.stream_wait_event = SkipEvent;
+  if (Is("event_wait_does_nothing")) runtime.event_wait = ReturnEarly;
+  if (Is("event_wait_hangs")) runtime.event_wait = Hang;
+  if (Is("event_wait_exits")) runtime.event_wait = Exit;
+  if (Is("release_leaks")) runtime.release = Leak;
+  if (Is("allocate_gives_no_reason")) runtime.allocate = FailSilently;
+  if (Is("offsets_have_32_bits")) runtime.copy = CutOffset;
+  if (Is("pitched_copy_writes_gaps")) runtime.copy_pitched = FillGaps;
+  if (Is("copy_is_not_thread_safe")) runtime.copy = ShareState;
+  if (Is("bad_index_is_swallowed")) runtime.stream_wait = SwallowBadIndex;
+  if (Is("cast_ignores_a_stride")) kernels.cast = IgnoreStride;
+  if (Is("matmul_ignores_beta")) kernels.matmul = IgnoreBeta;
+  if (Is("random_ignores_offset")) kernels.random = IgnoreOffset;
+  if (Is("empty_input_is_skipped")) kernels.norm_backward = SkipEmptyInput;
+  if (Is("fill_declines_after_writing")) kernels.fill = DeclineLate;
+  if (Is("fill_crashes")) kernels.fill = Crash;
+  if (Is("all_reduce_moves_nothing")) collectives.all_reduce = MoveNothing;
+  if (Is("broadcast_ignores_root")) collectives.broadcast = IgnoreRoot;
+  if (Is("query_hides_failure")) collectives.query = HideFailure;
+  if (Is("copy_is_missing")) runtime.copy = NULL;
+  if (Is("next_major")) ++driver.abi_major;
+
+  if (Is("probes")) kernels.named = ProbeKernels(sim);
+  if (Is("shorter_tables")) {
+    driver.runtime = Resized(&runtime, offsetof(TenonRuntime, event_elapsed));
+    driver.kernels = Resized(&kernels, offsetof(TenonKernels, elementwise));
+    driver.collectives = Resized(&collectives, offsetof(TenonCollectives, all_to_all));
+  }
+  if (Is("longer_tables")) {
+    ++driver.abi_minor;
+    driver.runtime = Resized(&runtime, sizeof(runtime) + 512);
+    driver.kernels = Resized(&kernels, sizeof(kernels) + 512);
+    driver.collectives = Resized(&collectives, sizeof(collectives) + 512);
+    return Resized(&driver, sizeof(driver) + 512);
+  }
+  return &driver;
+}

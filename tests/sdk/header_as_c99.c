@@ -1,3 +1,0 @@
-#include <tenon/driver.h>
-
-size_t RuntimeSizeInC(void) { return sizeof(TenonRuntime); }

@@ -1,0 +1,48 @@
+"""What a vendor does with the SDK that the package holds."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import torch_tenon
+from tests.support import child_environment
+
+HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
+SDK = Path(torch_tenon.__file__).parent / "sdk"
+SIM = Path(torch_tenon.__file__).parent / "drivers/libtenon_sim.so"
+FROZEN = sorted((HERE / "frozen").iterdir())
+
+
+def run(*command, check=True, cwd=None, input=None, **settings):
+    done = subprocess.run(
+        [*map(str, command)],
+        env=child_environment(**settings),
+        cwd=cwd,
+        input=input,
+        capture_output=True,
+        text=True,
+        timeout=280,
+    )
+    assert not check or done.returncode == 0, f"exit {done.returncode}\n{done.stdout}{done.stderr}"
+    return done
+
+
+def tenon(*arguments, **options):
+    return run(sys.executable, "-m", "torch_tenon", *arguments, **options)
+
+
+def conformance(*arguments, **options):
+    return run(SDK / "bin/tenon-conformance", *arguments, **options)
+
+
+def verdicts(output):
+    """For each check that the tool ran, "passed", "FAILED" or "absent"."""
+    rows = [line.split()[:2] for line in output.splitlines() if line.strip()]
+    return {row[1]: row[0] for row in rows if row[0] in ("passed", "FAILED", "absent")}
+
+
+def compile_driver(path, *arguments, include=SDK / "include"):
+    warnings = ["-Wall", "-Wextra", "-Werror", "-Wno-unused-parameter"]
+    run("cc", "-std=c11", "-shared", "-fPIC", *warnings, f"-I{include}", "-o", path, *arguments)
+    return path
