@@ -1,5 +1,7 @@
 """`torch.tenon`: the counterpart of `torch.cuda`."""
 
+from torch import OutOfMemoryError
+
 from . import _utils as _utils
 from . import memory, random
 from ._devices import (
@@ -41,6 +43,7 @@ from .random import *  # noqa: F403
 
 __all__ = [
     "Event",
+    "OutOfMemoryError",
     "Stream",
     "StreamContext",
     "current_device",

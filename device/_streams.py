@@ -36,6 +36,8 @@ class Stream(torch.Stream):
     def __new__(cls, device: Device = None, priority: int = 0, **identity: Any) -> Self:
         if identity:
             return super().__new__(cls, **identity)
+        if isinstance(device, int) and device < 0:
+            device = None
         where = torch.device("tenon", _get_device_index(device))
         return super().__new__(cls, where, priority=priority)
 

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "device/segments.h"
+#include "device/stream_table.h"
 
 namespace tenon {
 namespace {
@@ -37,6 +38,20 @@ void AbsorbNext(Block* block) {
   block->bytes += next->bytes;
   block->next = next->next;
   if (block->next != nullptr) block->next->previous = block;
+}
+
+// A program may free a block that a second stream still uses, and make the block's own stream wait
+// only before it next allocates: FSDP does that with gradients. So no third stream may have the
+// block until then. Leased streams do not count, since the core records what it uses on them.
+bool OtherStreamsAreIdle(Stream taker) {
+  const StreamTable& table = TableOf(taker.device_index());
+  for (int slot = 0; slot < kFirstLeased; ++slot) {
+    if (slot != taker.id() && table.slots[slot].handle != nullptr &&
+        !Stream(c10::Stream(c10::Stream::UNSAFE, taker.device(), slot)).Query()) {
+      return false;
+    }
+  }
+  return true;
 }
 
 }  // namespace
@@ -98,6 +113,7 @@ Block* BlockCache::TakeCached(Block& wanted) {
         best = segment;
       }
     }
+    if (best != nullptr && !OtherStreamsAreIdle(wanted.stream)) return nullptr;
   }
   if (best != nullptr) {
     Remove(best);

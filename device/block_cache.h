@@ -3,7 +3,7 @@
 // The driver's allocations are segments, which are split into blocks. A segment belongs to one
 // stream, so a freed block can be used again at once: whatever touches it next is queued behind its
 // last use. A block that other streams used as well stays out until each has passed its free. A
-// segment that is wholly free moves to another stream once its own is idle.
+// segment that is wholly free moves to another stream once all the others are idle.
 #ifndef TENON_DEVICE_BLOCK_CACHE_H_
 #define TENON_DEVICE_BLOCK_CACHE_H_
 

@@ -3,39 +3,15 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <deque>
 #include <mutex>
 #include <utility>
 
 #include "device/background.h"
 #include "device/interrupt.h"
+#include "device/stream_table.h"
 
 namespace tenon {
 namespace {
-
-// Slot 0 is the default stream. A pool for each priority follows, and then the leased streams.
-constexpr int kPoolSize = 32;
-constexpr int kPriorities = 4;
-constexpr int kFirstLeased = 1 + kPoolSize * kPriorities;
-constexpr int kSlots = 8192;
-
-struct Slot {
-  std::atomic<TenonStream*> handle{nullptr};
-  uintptr_t native = 0;
-};
-
-struct StreamTable {
-  std::mutex mutex;
-  std::array<Slot, kSlots> slots;
-  std::array<std::atomic<uint32_t>, kPriorities> turn{};
-  std::atomic<int> end{kFirstLeased};
-  std::deque<int16_t> returned;
-};
-
-StreamTable& TableOf(c10::DeviceIndex device) {
-  static auto* const tables = new StreamTable[DeviceCount()];
-  return tables[device];
-}
 
 thread_local std::array<int16_t, kMaxDevices> current_slots{};
 

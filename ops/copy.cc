@@ -4,6 +4,7 @@
 #include <ATen/MemoryOverlap.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/empty_strided.h>
 #include <torch/library.h>
 
 #include "device/pinned_memory.h"
@@ -105,16 +106,23 @@ void CopyWithCpu(const at::Tensor& to, const at::Tensor& from, bool non_blocking
     return;
   }
   const Driver& driver = UseDriver();
-  const bool scattered = SpanOf(device).bytes() > 2 * device.nbytes();
-  if (driver.kernels.cast != nullptr && !driver.host_addressable && scattered) {
-    // Gathering on the device saves moving the gaps, or a copy for each row.
-    const at::Tensor dense = at::empty_like(device, at::MemoryFormat::Contiguous);
+  // Converting on the device keeps a pinned copy asynchronous. Gathering there saves moving the
+  // gaps, or a copy for each row.
+  const bool queues = non_blocking && host.is_non_overlapping_and_dense() && !host.is_conj() &&
+                      !host.is_neg() && IsPinned(host.const_data_ptr());
+  const bool gathers = !driver.host_addressable && SpanOf(device).bytes() > 2 * device.nbytes();
+  if (driver.kernels.cast != nullptr && (queues || gathers)) {
+    const at::Tensor dense = queues ? at::empty_strided(host.sizes(), host.strides(),
+                                                        device.options().dtype(host.dtype()))
+                                    : at::empty_like(device, at::MemoryFormat::Contiguous);
     if (OnTenon(to) && TryCastKernel(to, dense.copy_(from, non_blocking))) return;
     if (OnTenon(from) && TryCastKernel(dense, from)) {
       to.copy_(dense, non_blocking);
       return;
     }
   }
+  // Queued work may still be writing a pinned source.
+  stream.Synchronize();
   CopyOnCpu(to, from, stream);
 }
 

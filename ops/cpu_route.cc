@@ -140,13 +140,15 @@ void RunOnCpu(const Signature& signature, OpCounter& counter, Stream stream, Sta
   for (size_t i = 0; i < given.size(); ++i) {
     if (signature.parameters[i].written) ForEachTensor(given[i], MaterializeParts);
   }
+  std::optional<c10::Device> destination;
   for (size_t i = 0; i < given.size(); ++i) {
     c10::IValue& value = given[i];
     const Parameter& parameter = signature.parameters[i];
     if (parameter.is_generator) {
       value = DrawCpuGenerator(value.toOptional<at::Generator>(), stream.device_index());
-    } else if (value.isDevice() && value.toDevice().type() == kTenon) {
-      value = c10::Device(c10::kCPU);
+    } else if (value.isDevice()) {
+      if (parameter.name == "device") destination = value.toDevice();
+      if (value.toDevice().type() == kTenon) value = c10::Device(c10::kCPU);
     } else {
       const Access access = parameter.written ? Access::kReadWrite : Access::kRead;
       ConvertTensors(value, [&](const at::Tensor& each) { return arguments.ToHost(each, access); });
@@ -162,7 +164,10 @@ void RunOnCpu(const Signature& signature, OpCounter& counter, Stream stream, Sta
   }
   arguments.Commit();
   for (c10::IValue& result : std::span(stack).last(signature.results.size())) {
-    ConvertTensors(result, [&](const at::Tensor& each) { return arguments.ToDevice(each); });
+    ConvertTensors(result, [&](const at::Tensor& each) {
+      const at::Tensor returned = arguments.ToDevice(each);
+      return destination.has_value() ? returned.to(*destination) : returned;
+    });
   }
   counter.Count(borrows ? Route::kBorrowed : Route::kStaged, start,
                 borrows ? 0 : arguments.mirror.bytes_moved());

@@ -1,6 +1,10 @@
 // CUDA's attention and depthwise convolution operators, which libraries such as context parallelism
 // call by name, in terms of those that have routes.
+#include <ATen/Context.h>
+#include <ATen/SDPBackend.h>
 #include <ATen/core/Tensor.h>
+#include <ATen/native/transformers/attention.h>
+#include <ATen/ops/_fused_sdp_choice_native.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward.h>
 #include <ATen/ops/convolution.h>
@@ -12,6 +16,42 @@ namespace tenon {
 namespace {
 
 using at::Tensor;
+
+struct IgnoreWarnings final : c10::WarningHandler {
+  void process(const c10::Warning& /*warning*/) override {}
+};
+
+// The CPU's chooser looks only at shapes and strides. But a script may allow nothing except one of
+// CUDA's fused backends, which take calls that the CPU's does not. Those get the math one.
+int64_t ChooseAttention(const Tensor& query, const Tensor& key, const Tensor& value,
+                        const std::optional<Tensor>& mask, double dropout_p, bool causal,
+                        std::optional<double> scale, bool grouped) {
+  const auto choose = [&] {
+    return at::native::_fused_sdp_choice_cpp(query, key, value, mask, dropout_p, causal, scale,
+                                             grouped);
+  };
+  const at::Context& context = at::globalContext();
+  const bool any_fused = context.userEnabledFlashSDP() || context.userEnabledMemEfficientSDP() ||
+                         context.userEnabledCuDNNSDP();
+  if (context.userEnabledMathSDP() || !any_fused) return choose();
+  IgnoreWarnings handler;
+  const c10::WarningUtils::WarningHandlerGuard quiet(&handler);
+  try {
+    return choose();
+  } catch (const c10::Error&) {
+    return static_cast<int64_t>(at::SDPBackend::math);
+  }
+}
+
+// The CPU's kernel trusts the chooser for these.
+void CheckShapes(const Tensor& query, const Tensor& key, const Tensor& value) {
+  TORCH_CHECK(query.dim() == 4 && key.dim() == 4 && query.numel() > 0 && key.numel() > 0 &&
+                  key.sizes() == value.sizes() && query.size(0) == key.size(0) &&
+                  query.size(1) % key.size(1) == 0 && query.size(3) == key.size(3),
+              "Fused attention needs a non-empty query [B, H, L, E], and a key and a value ",
+              "[B, G, S, E] where G divides H, but got ", query.sizes(), ", ", key.sizes(), " and ",
+              value.sizes(), ".");
+}
 
 // The fused kernels step through the last dimension without looking at its stride.
 Tensor Rows(const Tensor& x) { return x.stride(-1) == 1 ? x : x.contiguous(); }
@@ -26,6 +66,7 @@ std::tuple<Tensor, Tensor> Attend(const Tensor& query, const Tensor& key, const 
   TORCH_CHECK_NOT_IMPLEMENTED(dropout_p == 0,
                               "Fused attention has no dropout on the tenon device. ",
                               "Use torch.nn.functional.scaled_dot_product_attention.");
+  CheckShapes(query, key, value);
   return at::_scaled_dot_product_flash_attention_for_cpu(Rows(query), Rows(key), Rows(value), 0,
                                                          causal, Mask(bias), scale);
 }
@@ -35,6 +76,7 @@ std::tuple<Tensor, Tensor, Tensor> AttendBackward(const Tensor& grad_out, const 
                                                   const std::optional<Tensor>& bias,
                                                   const Tensor& out, const Tensor& logsumexp,
                                                   bool causal, std::optional<double> scale) {
+  CheckShapes(query, key, value);
   return at::_scaled_dot_product_flash_attention_for_cpu_backward(
       Rows(grad_out), Rows(query), Rows(key), Rows(value), Rows(out), logsumexp, 0, causal,
       Mask(bias), scale);
@@ -100,6 +142,7 @@ Tensor Depthwise(const Tensor& input, const Tensor& weight, at::IntArrayRef kern
 }
 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
+  m.impl("_fused_sdp_choice", ChooseAttention);
   m.impl("_scaled_dot_product_flash_attention", Flash);
   m.impl("_scaled_dot_product_flash_attention_backward", FlashBackward);
   m.impl("_scaled_dot_product_efficient_attention", Efficient);
@@ -110,3 +153,10 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
 
 }  // namespace
 }  // namespace tenon
+
+namespace at::native {
+
+// Without a chooser attention takes the math path.
+REGISTER_PRIVATEUSE1_DISPATCH(_fused_sdp_choice_stub, &tenon::ChooseAttention)
+
+}  // namespace at::native

@@ -2,8 +2,6 @@
 // Each is composed of operators that have routes.
 #include <ATen/TensorOperators.h>
 #include <ATen/core/Tensor.h>
-#include <ATen/native/transformers/attention.h>
-#include <ATen/ops/_fused_sdp_choice_native.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/baddbmm.h>
 #include <ATen/ops/bmm.h>
@@ -16,13 +14,6 @@
 #include <torch/library.h>
 
 #include <tuple>
-
-namespace at::native {
-
-// Without a chooser attention takes the math path. The CPU's looks only at shapes and strides.
-REGISTER_PRIVATEUSE1_DISPATCH(_fused_sdp_choice_stub, &_fused_sdp_choice_cpp)
-
-}  // namespace at::native
 
 namespace tenon {
 namespace {
@@ -65,8 +56,18 @@ Tensor MaskedScale(const Tensor& input, const Tensor& mask, double scale) {
 
 // ---- Recurrent cells. The workspace holds what backward needs, side by side.
 
+// `count` gates side by side, each of the shape of `state`.
+void CheckGates(const Tensor& gates, int64_t count, const Tensor& state) {
+  TORCH_CHECK(state.dim() == 2 && state.size(1) > 0 && gates.dim() == 2 &&
+                  gates.size(0) == state.size(0) && gates.size(1) == count * state.size(1),
+              "A fused recurrent cell expected ", count, " gates for a state of shape ",
+              state.sizes(), ", but got gates of shape ", gates.sizes(), ".");
+}
+
 Three LstmCell(const Tensor& input_gates, const Tensor& hidden_gates, const Tensor& cx,
                MaybeTensor input_bias, MaybeTensor hidden_bias) {
+  CheckGates(input_gates, 4, cx);
+  CheckGates(hidden_gates, 4, cx);
   const auto gates =
       Plus(Plus(Wide(input_gates) + hidden_gates, input_bias), hidden_bias).chunk(4, 1);
   const Tensor in = gates[0].sigmoid(), forget = gates[1].sigmoid();
@@ -79,6 +80,7 @@ Three LstmCell(const Tensor& input_gates, const Tensor& hidden_gates, const Tens
 Three LstmCellBackward(MaybeTensor grad_hy, MaybeTensor grad_cy, const Tensor& cx, const Tensor& cy,
                        const Tensor& workspace, bool has_bias) {
   if (!Has(grad_hy) && !Has(grad_cy)) return {};
+  CheckGates(workspace, 4, cx);
   const auto gates = Wide(workspace).chunk(4, 1);
   const Tensor &in = gates[0], &forget = gates[1], &cell = gates[2], &out = gates[3];
   const Tensor squashed = Wide(cy).tanh();
@@ -95,6 +97,8 @@ Three LstmCellBackward(MaybeTensor grad_hy, MaybeTensor grad_cy, const Tensor& c
 
 Two GruCell(const Tensor& input_gates, const Tensor& hidden_gates, const Tensor& hx,
             MaybeTensor input_bias, MaybeTensor hidden_bias) {
+  CheckGates(input_gates, 3, hx);
+  CheckGates(hidden_gates, 3, hx);
   const auto x = Plus(Wide(input_gates), input_bias).chunk(3, 1);
   const auto h = Plus(Wide(hidden_gates), hidden_bias).chunk(3, 1);
   const Tensor reset = (x[0] + h[0]).sigmoid(), update = (x[1] + h[1]).sigmoid();
@@ -107,6 +111,7 @@ Two GruCell(const Tensor& input_gates, const Tensor& hidden_gates, const Tensor&
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> GruCellBackward(const Tensor& grad_hy,
                                                                    const Tensor& workspace,
                                                                    bool has_bias) {
+  CheckGates(workspace, 5, grad_hy);
   const auto saved = Wide(workspace).chunk(5, 1);
   const Tensor &reset = saved[0], &update = saved[1], &fresh = saved[2];
   const Tensor &hx = saved[3], &hidden_fresh = saved[4];
@@ -131,6 +136,9 @@ at::DimVector AllButChannels(const Tensor& input) {
 }
 
 Tensor ByChannel(const Tensor& values, const Tensor& input) {
+  TORCH_CHECK(input.dim() >= 2 && values.numel() == input.size(1),
+              "Batch norm expected one value for each channel of an input of shape ", input.sizes(),
+              ", but got ", values.numel(), ".");
   at::DimVector shape(input.dim(), 1);
   shape[1] = values.numel();
   return values.reshape(shape);
@@ -241,7 +249,6 @@ void WithOutOverload(torch::Library& m, const char* name, const char* out_name) 
 }
 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
-  m.impl("_fused_sdp_choice", at::native::_fused_sdp_choice_cpp);
   m.impl("native_dropout", NativeDropout);
   m.impl("_fused_dropout", FusedDropout);
   m.impl("_masked_scale", MaskedScale);

@@ -15,6 +15,7 @@
 #include "ops/adapter.h"
 #include "ops/borrowed_arithmetic.h"
 #include "ops/borrowed_memory.h"
+#include "ops/cpu_defects.h"
 #include "ops/cpu_route.h"
 #include "ops/kernel_call.h"
 #include "ops/named_kernels.h"
@@ -29,7 +30,8 @@ using c10::DispatchKey;
 constexpr std::string_view kCompositesForCpuOnly[] = {
     "convolution", "_convolution", "convolution_backward", "mode.values", "conj_physical_"};
 
-// These look at no element, so the CPU's kernel can take the device's tensors as they are.
+// These reach elements only through other operators, so the CPU's kernel can take the device's
+// tensors as they are.
 constexpr const char* kSparseBookkeeping[] = {"_sparse_coo_tensor_with_dims",
                                               "_sparse_coo_tensor_with_dims_and_tensors",
                                               "empty.memory_format",
@@ -52,8 +54,13 @@ constexpr const char* kSparseBookkeeping[] = {"_sparse_coo_tensor_with_dims",
                                               "copy_sparse_to_sparse_",
                                               "clone",
                                               "zero_"};
-constexpr const char* kNestedBookkeeping[] = {"_nested_tensor_size", "_nested_tensor_strides",
-                                              "_nested_tensor_storage_offsets", "_to_copy",
+constexpr const char* kNestedBookkeeping[] = {"_nested_tensor_size",
+                                              "_nested_tensor_strides",
+                                              "_nested_tensor_storage_offsets",
+                                              "_to_copy",
+                                              "empty_like",
+                                              "randn_like",
+                                              "native_dropout",
                                               "values"};
 
 struct AdapterEntry {
@@ -88,9 +95,14 @@ class Routes {
       : signature_(op.schema()),
         counter_(OpCounter::Of(signature_.name)),
         next_(next),
+        workaround_(WorkaroundFor(signature_)),
         adapter_(std::move(adapter)) {}
 
   void Run(const c10::OperatorHandle& op, Stack& stack) const {
+    if (signature_.BringValueToSelf(signature_.ArgumentsOn(stack))) {
+      op.callBoxed(stack);
+      return;
+    }
     const c10::Device device = signature_.DeviceOf(signature_.ArgumentsOn(stack));
     std::optional<c10::DeviceGuard> guard;
     if (device.index() != CurrentDevice()) guard.emplace(device);
@@ -100,8 +112,10 @@ class Routes {
       return;
     }
     RunOnCpu(signature_, counter_, Stream::Current(device.index()), stack, [&] {
-      RunWidenedIfNeeded(signature_, stack,
-                         [&] { op.redispatchBoxed(c10::DispatchKeySet(next_), &stack); });
+      workaround_(signature_, stack, [&] {
+        RunWidenedIfNeeded(signature_, stack,
+                           [&] { op.redispatchBoxed(c10::DispatchKeySet(next_), &stack); });
+      });
     });
   }
 
@@ -127,6 +141,7 @@ class Routes {
   Signature signature_;
   OpCounter& counter_;
   DispatchKey next_;
+  Workaround workaround_;
   Adapter adapter_;
 };
 
@@ -159,6 +174,13 @@ void Fallback(const c10::OperatorHandle& op, Stack* stack) {
 
 template <DispatchKey cpu_key>
 void CpuKernelAsItIs(const c10::OperatorHandle& op, Stack* stack) {
+  // A new sparse tensor's parts are made on the current device.
+  std::optional<c10::Device> device;
+  for (const c10::IValue& value : std::span(*stack).last(op.schema().arguments().size())) {
+    if (value.isDevice()) device = value.toDevice();
+    if (value.isTensor() && !device.has_value()) device = value.toTensor().device();
+  }
+  const c10::OptionalDeviceGuard guard(device);
   op.redispatchBoxed(c10::DispatchKeySet(cpu_key), stack);
 }
 

@@ -33,10 +33,21 @@ constexpr OperatorArgument kMayBeOnCpu[] = {
     {"aten::_foreach_addcdiv_", "scalars"},
     {"aten::_foreach_addcmul", "scalars"},
     {"aten::_foreach_addcmul_", "scalars"},
+    {"aten::_fused_adagrad_", "lr"},
+    {"aten::_fused_adam_", "lr"},
+    {"aten::_fused_adamw_", "lr"},
+    {"aten::_fused_sgd_", "lr"},
     {"aten::_nested_from_padded", "cpu_nested_shape_example"},
     {"aten::_nested_view_from_buffer", "nested_size"},
     {"aten::_nested_view_from_buffer", "nested_strides"},
     {"aten::_nested_view_from_buffer", "offsets"},
+};
+
+constexpr OperatorArgument kFillValues[] = {
+    {"aten::fill_", "value"},
+    {"aten::index_fill_", "value"},
+    {"aten::masked_fill_", "value"},
+    {"aten::_index_put_impl_", "values"},
 };
 
 bool Lists(std::span<const OperatorArgument> table, const OperatorArgument& wanted) {
@@ -55,6 +66,7 @@ Signature::Signature(const c10::FunctionSchema& schema)
   for (const c10::Argument& argument : arguments) {
     const OperatorArgument key(schema.name(), argument.name());
     const std::string type = argument.type()->str();
+    if (type == "Tensor" && Lists(kFillValues, key)) fill_value = int(parameters.size());
     parameters.push_back({.name = argument.name(),
                           .written = IsWritten(argument) || Lists(kWrittenUnannounced, key),
                           .is_generator = type.starts_with("Generator"),
@@ -67,6 +79,14 @@ Signature::Signature(const c10::FunctionSchema& schema)
     });
     results.push_back(same != arguments.end() ? int(same - arguments.begin()) : -1);
   }
+}
+
+bool Signature::BringValueToSelf(std::span<c10::IValue> arguments) const {
+  if (fill_value < 0) return false;
+  const at::Tensor &self = arguments[0].toTensor(), &value = arguments[fill_value].toTensor();
+  if (value.dim() != 0 || value.is_cpu() || value.device() == self.device()) return false;
+  arguments[fill_value] = value.to(self.device());
+  return true;
 }
 
 c10::Device Signature::DeviceOf(std::span<const c10::IValue> arguments) const {

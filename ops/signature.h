@@ -26,6 +26,8 @@ struct Signature {
   std::span<c10::IValue> ArgumentsOn(Stack& stack) const {
     return std::span(stack).last(parameters.size());
   }
+  // CUDA takes a 0-dim value to fill with from any device. True if this moved one to self's.
+  bool BringValueToSelf(std::span<c10::IValue> arguments) const;
   // The one tenon device of a call. Throws if it mixes devices in a way that CUDA refuses.
   c10::Device DeviceOf(std::span<const c10::IValue> arguments) const;
 
@@ -33,6 +35,7 @@ struct Signature {
   std::vector<Parameter> parameters;
   // For each result, the written argument that it is, or -1.
   std::vector<int> results;
+  int fill_value = -1;  // The argument that BringValueToSelf looks at, if any.
 };
 
 // Calls `visit` for each defined tensor of an argument or result, in lists too.

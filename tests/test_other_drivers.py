@@ -13,6 +13,7 @@ FILES = [
     "amp/test_grad_scaler.py",
     "device",
     "ops/test_aliasing.py",
+    "ops/test_cpu_defects.py",
     "ops/test_kernels.py",
     "ops/test_kernels_pointwise.py",
     "ops/test_kernels_training.py",

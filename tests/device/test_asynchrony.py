@@ -7,6 +7,7 @@ import threading
 import pytest
 import torch
 
+from tests.ops.compare import HAS_KERNELS
 from tests.support import assert_matches, put, ramp
 
 DELAY_MS = int(os.environ.get("TENON_SIM_SLOW_PRIORITY_MS", "0"))
@@ -91,6 +92,42 @@ def test_a_busy_streams_cached_memory_goes_to_no_other_stream():
     side.synchronize()
     assert_matches(kept, ramp(3 << 20))
     assert torch.empty(3 << 20, device="tenon").data_ptr() == address
+
+
+def test_memory_that_a_second_stream_reads_goes_to_no_third():
+    """As on CUDA, its own stream need only wait for the reader before it next allocates."""
+    torch.tenon.empty_cache()
+    kept = put(torch.zeros(3 << 20))
+    with torch.tenon.Stream():
+        gradient = put(ramp(3 << 20))
+    reader = held_back()
+    with reader:
+        kept.copy_(gradient)
+    del gradient
+    with torch.tenon.Stream():
+        put(torch.zeros(3 << 20))
+    reader.synchronize()
+    assert_matches(kept, ramp(3 << 20))
+
+
+@pytest.mark.parametrize("columns", [slice(None), slice(0, 4, 2)])
+def test_a_converting_copy_follows_the_copy_that_fills_its_pinned_source(columns):
+    x, pinned = put(ramp(3, 4)), torch.zeros(3, 4).pin_memory()
+    with held_back(pieces=2):
+        pinned.copy_(x, non_blocking=True)
+        back = pinned[:, columns].to("tenon", torch.float64, non_blocking=True)
+        assert_matches(back, ramp(3, 4)[:, columns].double())
+
+
+@pytest.mark.skipif(not HAS_KERNELS, reason="needs the cast kernel")
+def test_pinned_copies_that_convert_are_asynchronous():
+    source, back = ramp(3, 4).pin_memory(), torch.zeros(4, 3, dtype=torch.int64).pin_memory().T
+    side = held_back()
+    with side:
+        back.copy_(source.to("tenon", torch.float16, non_blocking=True), non_blocking=True)
+    assert not side.query()
+    side.synchronize()
+    torch.testing.assert_close(back, ramp(3, 4).long())
 
 
 def test_pinned_copies_are_asynchronous_and_keep_their_memory():

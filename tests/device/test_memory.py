@@ -67,7 +67,7 @@ def test_an_impossible_request_raises_and_the_process_goes_on():
     held = block(MIB)
     with pytest.raises(torch.OutOfMemoryError, match=r"Tensors hold 1024.00 KiB"):
         block(total)
-    with pytest.raises(torch.OutOfMemoryError):
+    with pytest.raises(torch.tenon.OutOfMemoryError):
         held.resize_(total + 1)
     with pytest.raises(torch.OutOfMemoryError):
         held[:1].expand(total + 1).add(1)

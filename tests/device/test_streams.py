@@ -17,6 +17,11 @@ def test_stream_context_sets_and_restores_stream_and_device():
     assert torch.tenon.current_stream(1) == torch.tenon.default_stream(1)
 
 
+def test_a_negative_index_makes_a_stream_of_the_current_device():
+    with torch.tenon.device(1):
+        assert torch.tenon.Stream(-1).device == torch.device("tenon:1")
+
+
 def test_the_current_stream_belongs_to_the_thread():
     seen = []
     with torch.tenon.Stream():

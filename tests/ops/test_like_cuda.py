@@ -1,11 +1,13 @@
 """What PyTorch and libraries ask of any device but the CPU, because CUDA has it."""
 
 import copy
+import re
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
 from tests.support import assert_matches, put, ramp
@@ -66,6 +68,34 @@ def test_sparse_tensors_move_and_compute():
     assert_matches(sparse.to_dense(), dense)
     assert_matches(torch.sparse.mm(sparse, put(ramp(3, 2))), dense @ ramp(3, 2))
     assert_matches(put(dense).to_sparse().mul_(2).add_(sparse).coalesce(), (3 * dense).to_sparse())
+
+
+def test_sparse_tensors_live_on_a_device_that_is_not_current():
+    dense, there = ramp(2, 3).triu(), torch.device("tenon:1")
+    moved = put(dense).to_sparse().to(there)
+    empty = torch.zeros(2, 3, layout=torch.sparse_coo, device=there)
+    for sparse in (moved, dense.to_sparse().to(there), moved.clone(), empty.add_(moved)):
+        assert {sparse.device, sparse._indices().device, sparse._values().device} == {there}
+        assert_matches(sparse.to_dense(), dense)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("device", ["cpu", "tenon:1"])
+def test_nested_tensors_move(device):
+    nested = torch.nested.nested_tensor([ramp(2), ramp(3)], device="tenon")
+    parts = nested.to(device).unbind()
+    assert [part.tolist() for part in parts] == [[1, 2], [1, 2, 3]]
+    assert parts[0].device == torch.ones_like(nested, device=device).device == torch.device(device)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("draw", [torch.randn_like, F.dropout])
+def test_nested_tensors_draw_from_the_devices_generator(draw):
+    nested = torch.nested.nested_tensor([ramp(20), ramp(30)], device="tenon")
+    state = torch.tenon.get_rng_state()
+    first = draw(nested).unbind()
+    torch.tenon.set_rng_state(state)
+    assert torch.equal(draw(nested).unbind()[1], first[1])
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
@@ -185,6 +215,35 @@ def test_cudas_attention_operators(kind):
         assert_matches(x.grad, reference.grad)
     with pytest.raises(NotImplementedError, match="dropout"):
         op(*ours, *extra, dropout_p=0.5)
+
+
+@pytest.mark.parametrize("backend", ["FLASH", "EFFICIENT", "CUDNN"])
+def test_attention_runs_where_a_script_allows_one_fused_backend(backend):
+    x = torch.randn(1, 2, 5, 8)
+    want, ours = F.scaled_dot_product_attention(x, x, x), [put(x)] * 3
+    with sdpa_kernel(getattr(SDPBackend, f"{backend}_ATTENTION")):
+        assert_matches(F.scaled_dot_product_attention(*ours), want)
+        assert_matches(F.scaled_dot_product_attention(*ours, dropout_p=1e-9), want)
+    with sdpa_kernel([]), pytest.raises(RuntimeError, match="No viable backend"):
+        F.scaled_dot_product_attention(*ours)
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes", "rest"),
+    [
+        ("_thnn_fused_lstm_cell", [(2, 3), (2, 3), (2, 1)], ()),
+        ("_thnn_fused_lstm_cell_backward_impl", [(2, 1)] * 4 + [(2, 3)], (True,)),
+        ("_thnn_fused_gru_cell", [(2, 2), (2, 2), (2, 1)], ()),
+        ("_thnn_fused_gru_cell_backward", [(2, 1), (2, 2)], (True,)),
+        ("batch_norm_stats", [(3,)], (0.1,)),
+        ("batch_norm_elemt", [(2, 3), *[(1,)] * 4], (0.1,)),
+        ("_scaled_dot_product_flash_attention", [(1, 2, 3, 4), (1, 2, 5, 4), (1, 2, 2, 4)], ()),
+        ("_scaled_dot_product_flash_attention", [(1, 2, 0, 4)] * 3, ()),
+    ],
+)
+def test_cudas_operators_name_bad_shapes(op, shapes, rest):
+    with pytest.raises(RuntimeError, match=re.escape(str(list(shapes[0])))):
+        getattr(torch.ops.aten, op)(*(put(ramp(*shape)) for shape in shapes), *rest)
 
 
 def test_depthwise_convolution_operators():

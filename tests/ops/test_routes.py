@@ -77,6 +77,31 @@ def test_cpu_scalars_and_indices_are_accepted():
     assert_matches(put(x)[x > 4], x[x > 4])
 
 
+@pytest.mark.parametrize("home", ["cpu", "tenon:0"])
+@pytest.mark.parametrize(
+    "fill",
+    [
+        lambda x, index, value: x[1:].fill_(value),
+        lambda x, index, value: x.index_fill_(0, index, value),
+        lambda x, index, value: x.masked_fill_(x > 1, value),
+        lambda x, index, value: x.index_put_((index,), value),
+    ],
+)
+def test_a_value_to_fill_with_may_be_on_any_device(fill, home):
+    x = ramp(3).to(home)
+    fill(x, torch.tensor([1, 2], device=home), torch.tensor(7.0, device="tenon:1"))
+    assert x.tolist() == [1, 7, 7]
+
+
+@pytest.mark.parametrize("device", ["cpu", "tenon:0", "tenon:1"])
+def test_a_device_argument_places_the_result(device):
+    with torch.library._scoped_library("tenon_test", "DEF") as library:
+        library.define("twice(Tensor x, Device device) -> Tensor")
+        library.impl("twice", lambda x, device: (2 * x).to(device), "CPU")
+        result = torch.ops.tenon_test.twice(put(ramp(2)), device)
+    assert (result.device, result.tolist()) == (torch.device(device), [2, 4])
+
+
 def test_another_librarys_cpu_operator_runs():
     with torch.library._scoped_library("tenon_test", "DEF") as library:
         library.define("shift(Tensor x, Tensor(a!) total) -> Tensor")

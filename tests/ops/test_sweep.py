@@ -183,3 +183,25 @@ def test_pytorchs_samples_match_the_cpu(dtype, every, count):
     if HAS_KERNELS and dtype == torch.float32:
         launches = _C.ops.kernel_launches()
         assert [kernel for kernel in launches if launches[kernel] == launches_before[kernel]] == []
+
+
+@pytest.mark.sweep
+def test_the_dtypes_that_only_cuda_has_run():
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    absent = ("jiterator", "_flash_attention_forward", "_efficient_attention_forward")
+    ran = 0
+    for info in op_db:
+        if any(name in info.name for name in absent):
+            continue
+        for dtype in set(info.supported_dtypes("cuda")) - set(info.supported_dtypes("cpu")):
+            inexact = dtype.is_floating_point or dtype.is_complex
+            backward = inexact and dtype in info.supported_backward_dtypes("cuda")
+            samples = info.sample_inputs(
+                "cpu", dtype, requires_grad=backward and info.supports_autograd
+            )
+            for sample in itertools.islice(samples, 4):
+                results = observe(info.op, (sample.input, *sample.args), sample.kwargs, "tenon")[0]
+                assert all(result.is_tenon for result in tensors_in(results)), info.name
+                ran += 1
+    assert ran > 100

@@ -1,0 +1,21 @@
+// Some of the CPU's kernels give wrong numbers, and no error, for calls that CUDA's get right.
+#ifndef TENON_OPS_CPU_DEFECTS_H_
+#define TENON_OPS_CPU_DEFECTS_H_
+
+#include <c10/util/FunctionRef.h>
+
+#include "ops/signature.h"
+
+namespace tenon {
+
+// `run` replaces the CPU arguments on `stack` with the results. This does too, but gives `run` only
+// what it computes rightly.
+using Workaround = void (*)(const Signature& signature, Stack& stack,
+                            c10::function_ref<void()> run);
+
+// For most operators it only calls `run`.
+Workaround WorkaroundFor(const Signature& signature);
+
+}  // namespace tenon
+
+#endif  // TENON_OPS_CPU_DEFECTS_H_
