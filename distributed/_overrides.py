@@ -189,13 +189,19 @@ def _gather_object(
     dst: int | None = None,
     group: Any = None,
     group_dst: int | None = None,
+    *args: bool,
+    **kwargs: bool,
 ) -> Any:
-    """Stock pads every rank's pickle to the size of the largest."""
+    """Stock pads every rank's pickle to the size of the largest.
+
+    The last arguments are `weights_only`, which newer versions of torch take.
+    """
     ours = _tenon_group(group, "tenon")
     if ours is None:
-        return stock(obj, object_gather_list, dst, group, group_dst)
+        return stock(obj, object_gather_list, dst, group, group_dst, *args, **kwargs)
     root, rank, world = _root_of(ours, dst, group_dst), ours.rank(), ours.size()
-    pickled, length = c10d._object_to_tensor(obj, c10d._get_object_coll_device(ours), ours)
+    device = c10d._get_object_coll_device(ours)
+    pickled, length = c10d._object_to_tensor(obj, device, ours, *args, **kwargs)
     # Stock allows a list that is too long.
     mine = length.new_tensor([root, min(len(object_gather_list or ()), world), len(pickled)])
     table = mine.new_empty(world, len(mine))
@@ -210,7 +216,9 @@ def _gather_object(
     dist.all_to_all_single(received, pickled, incoming, outgoing, ours)
     if object_gather_list:
         for sender, part in enumerate(received.split(incoming)):
-            object_gather_list[sender] = c10d._tensor_to_object(part, len(part), ours)
+            object_gather_list[sender] = c10d._tensor_to_object(
+                part, len(part), ours, *args, **kwargs
+            )
     return None
 
 

@@ -18,7 +18,8 @@ class Target:
     names: tuple[str, ...]
     """Each "module:attribute" that it is exported under, starting with where it is defined."""
     parameters: str
-    """The names that its signature must have. A final "..." stands for any others."""
+    """The names that its signature must have. A final "..." stands for any others, and "name?" is
+    one that only some versions have."""
     replacement: _Function
     """Called with the original, and then the caller's arguments."""
     bypasses_original: bool = False
@@ -124,6 +125,7 @@ def _check(target: Target, name: str, function: _Function) -> None:
             raise MisfitError(f"another library has patched {name}, and this would hide its change")
         if _takes_anything(function):
             return
+    expected = [each.rstrip("?") for each in expected if each[-1] != "?" or each[:-1] in found]
     if expected[-1] == "...":
         expected[-1:] = found[len(expected) - 1 :]
     if found != expected:

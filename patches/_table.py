@@ -116,7 +116,7 @@ TABLE = (
         (
             Target(
                 _distributed("gather_object"),
-                "obj, object_gather_list, dst, group, group_dst",
+                "obj, object_gather_list, dst, group, group_dst, weights_only?",
                 _overrides._gather_object,
                 bypasses_original=True,
             ),

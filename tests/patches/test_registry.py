@@ -118,6 +118,17 @@ def test_a_patch_waits_for_a_module_that_is_loading_the_plugin(toy, tmp_path):
     assert type(toy.early.__spec__) is type(toy.__spec__)
 
 
+@pytest.mark.parametrize(
+    ("parameters", "outcome"),
+    [("x, times?", "applied"), ("x, times, more?", "applied"), ("x, more?", "skipped")],
+)
+@pytest.mark.filterwarnings("ignore:.*skipped its patch")
+def test_a_parameter_may_be_in_only_some_versions(toy, parameters, outcome):
+    patches = registry(Target(NAMES, parameters, _plus_one))
+    patches.apply()
+    assert state(patches) == outcome
+
+
 def test_a_patch_reverted_while_it_waits_stays_off(toy):
     patches = registry(Target(("toy.late:Box.get",), "self", _loud))
     patches.apply()
