@@ -1,6 +1,6 @@
 # shellcheck shell=bash
-# Sourced by ./dev: makes the environments and runs Bazel. Nothing here needs root or writes to the
-# checkout, and clones share all of it.
+# Sourced by ./dev and the wheel's build: makes the environments and runs Bazel. Nothing here needs
+# root or writes to the checkout, and clones share all of it.
 
 cache=${TENON_CACHE_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/tenon}
 [[ $cache == /* ]] || cache=$PWD/$cache
@@ -87,23 +87,41 @@ fetch_debian_rules() {
   [[ -d $folder/usr ]] || ! type -P apt-get >/dev/null
 }
 
-# Sets python_env and makes `bazel` usable.
-use_bazel() {
+check_machine() {
   [[ $(uname) == Linux ]] || die "Tenon builds on Linux only"
   type -P "${CC:-gcc}" >/dev/null || type -P clang >/dev/null ||
     die "install a C++20 compiler (g++ 12 or newer) and run this again"
-  bazel_env=$(environment bazel) || exit 1
-  python_env=$(environment python) || exit 1
+}
+
+# Makes `bazel` run the given program.
+use_bazel_at() {
+  local prefix=${1%/bin/*}
+  bazel_command=("$1")
+  # conda's `bazel` wrapper splits arguments at spaces, and its binary runs only from the install
+  # base that it came with.
+  if [[ -x $prefix/bin/bazel-real && -d $prefix/share/bazel/install ]]; then
+    bazel_command=(env JAVA_HOME="$prefix/lib/jvm" "$prefix/bin/bazel-real"
+      --install_base="$(echo "$prefix"/share/bazel/install/*/)")
+  fi
+  bazel_command+=(--output_user_root="$cache/bazel")
   once "$cache/debian" fetch_debian_rules "$cache/debian" || true
 }
 
+# Sets python_env and makes `bazel` usable, against that environment's torch and libraries.
+use_bazel() {
+  local bazel_env
+  check_machine
+  bazel_env=$(environment bazel) || exit 1
+  python_env=$(environment python) || exit 1
+  build_python=$python_env/bin/python
+  build_prefix=$python_env
+  use_bazel_at "$bazel_env/bin/bazel"
+}
+
 bazel() {
-  local rules=$cache/debian/usr/share/bazel startup flags
-  # conda's `bazel` wrapper splits arguments at spaces, and its binary runs only from the install
-  # base that it came with.
-  startup=(--output_user_root="$cache/bazel" --install_base="$(echo "$bazel_env"/share/bazel/install/*/)")
-  flags=(--disk_cache="$cache/actions" --repo_env=PYTHON_BIN_PATH="$python_env/bin/python"
-    --repo_env=TENON_BUILD_PREFIX="$python_env")
+  local rules=$cache/debian/usr/share/bazel flags
+  flags=(--disk_cache="$cache/actions" --repo_env=PYTHON_BIN_PATH="$build_python"
+    --repo_env=TENON_BUILD_PREFIX="$build_prefix")
   if [[ -d $rules ]]; then
     flags+=(--override_repository=rules_cc="$rules/rules/cc"
       --override_repository=bazel_skylib="$rules/tools/skylib"
@@ -116,7 +134,6 @@ bazel() {
   (
     cd "$root" || exit 1
     type -P "${CC:-gcc}" >/dev/null || export CC=clang
-    JAVA_HOME=$bazel_env/lib/jvm exec "$bazel_env/bin/bazel-real" "${startup[@]}" "${1:-help}" \
-      "${flags[@]}" "${@:2}"
+    exec "${bazel_command[@]}" "${1:-help}" "${flags[@]}" "${@:2}"
   )
 }

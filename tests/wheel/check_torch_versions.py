@@ -1,0 +1,160 @@
+"""Installs Tenon beside PyPI's torch in plain virtual environments, and uses it as a vendor would.
+
+Run it with a Python that is not conda's. It downloads several GB for each version of torch and
+compiles against it, so it is not part of the test run.
+"""
+
+import argparse
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import tomllib
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+OLDEST = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["tenon"]["oldest-torch"]
+CHECKOUT = re.search(r"pytorch=(\d+\.\d+)", (ROOT / "bazel/env/python.txt").read_text())[1]
+# Between them, these also try each way of installing.
+PLAN = [f"{CHECKOUT}:wheel", f"{OLDEST}:git", "newest:source"]
+TESTS = [
+    "tests/device",
+    "tests/distributed/test_newer_torch.py",
+    "tests/distributed/test_overrides.py",
+    "tests/distributed/test_training.py",
+    "tests/patches/test_table.py",
+    "tests/python/test_autoload.py",
+]
+SMALL = ["--steps=10", "--log-every=1", "--width=64", "--layers=2", "--context=32", "--sample=8"]
+MAPPED = """
+import torch
+x = torch.ones(256, 256, device="tenon")
+assert (x @ x).sum().item() == 256**3
+print(open("/proc/self/maps").read())
+"""
+
+
+class CheckFailedError(Exception):
+    pass
+
+
+def require(holds, otherwise):
+    if not holds:
+        raise CheckFailedError(otherwise)
+
+
+def run(*command, **options):
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    done = subprocess.run(command, **output, **options)
+    require(done.returncode == 0, f"{' '.join(map(str, command))}\n{done.stdout[-20000:]}")
+    return done.stdout
+
+
+class Environment:
+    """Each step is a method, which returns what it found."""
+
+    STEPS = ("install", "isolation", "vendor", "example", "tests")
+
+    def __init__(self, work, version, route):
+        self.work, self.version, self.route = work, version, route
+        self.prefix = work / f"torch-{version}"
+        self.python = self.prefix / "bin/python"
+
+    def pip(self, *arguments):
+        inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        return run(self.python, "-m", "pip", *arguments, env=inherited)
+
+    def use(self, *arguments, cwd, **settings):
+        """Runs Python with nothing of the build on any path."""
+        settings |= {"PATH": f"{self.prefix}/bin:/usr/bin:/bin", "GLOO_SOCKET_IFNAME": "lo"}
+        return run(self.python, *arguments, cwd=cwd, env={"HOME": str(self.work), **settings})
+
+    def install(self):
+        if not self.python.exists():
+            run(sys.executable, "-m", "venv", self.prefix)
+        torch = "torch" if self.version == "newest" else f"torch=={self.version}.*"
+        self.pip("install", "--upgrade", torch, "numpy", "pytest", "pytest-timeout")
+        self.pip("uninstall", "--yes", "torch-tenon")
+        before = self.pip("freeze").splitlines()
+        if self.route == "wheel":
+            source = run(ROOT / "dev", "wheel").splitlines()[-1]
+        else:
+            source = ROOT if self.route == "source" else f"git+{ROOT.as_uri()}"
+        self.pip("install", "--no-cache-dir", source)
+        require(set(before) < set(self.pip("freeze").splitlines()), "it changed other packages")
+        return f"{source} beside {next(line for line in before if line.startswith('torch=='))}"
+
+    def isolation(self):
+        with tempfile.TemporaryDirectory() as folder:
+            maps = self.use("-c", MAPPED, cwd=folder, TENON_DRIVER="host")
+            self.use("-m", "torch_tenon", "doctor", cwd=folder)
+        libraries = {Path(path) for path in re.findall(r" (/.*\.so[.\d]*)$", maps, re.MULTILINE)}
+        for path in libraries:
+            conda = any((parent / "conda-meta").is_dir() for parent in path.parents)
+            require(not conda and not path.is_relative_to(ROOT), f"{path} was loaded")
+        (onednn,) = (path for path in libraries if path.name.startswith("libdnnl.so"))
+        require(onednn.is_relative_to(self.prefix), f"oneDNN came from {onednn}")
+        runtimes = [path for path in libraries if re.match(r"lib[gi]?omp", path.name)]
+        require(len(runtimes) == 1, f"the OpenMP runtimes are {runtimes}")
+        return f"the doctor passes, and none of {len(libraries)} libraries is conda's"
+
+    def vendor(self):
+        """The first environment builds the driver, and the others install that same wheel."""
+        wheels = self.work / "vendor"
+        with tempfile.TemporaryDirectory() as folder:
+            if not list(wheels.glob("*.whl")):
+                self.use("-m", "torch_tenon", "sdk", "new", "chip", cwd=folder)
+                self.pip("wheel", "--wheel-dir", wheels, f"{folder}/chip")
+            self.pip("install", "--force-reinstall", *wheels.glob("*.whl"))
+            report = self.use("-m", "torch_tenon", "conformance", "chip", cwd=folder)
+        (library,) = self.prefix.glob("lib/*/site-packages/*/libtenon_chip.so")
+        return f"{report.splitlines()[-1]}; SHA-256 {run('sha256sum', library)[:12]}"
+
+    def losses(self, *arguments, **settings):
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "train.py").write_bytes((ROOT / "examples/train_fsdp.py").read_bytes())
+            printed = self.use("train.py", *SMALL, *arguments, cwd=folder, **settings)
+        losses = [float(loss) for loss in re.findall(r"loss (\d+\.\d+)", printed)]
+        require(len(losses) == 11 and losses[-1] < losses[0] - 1, f"it did not learn:\n{printed}")
+        return losses
+
+    def example(self):
+        want, found = self.losses("--device=cpu"), []
+        for driver in ("host", "chip"):
+            got = self.losses(TENON_DRIVER=driver)
+            gap = max(abs(a - b) for a, b in zip(got, want, strict=True))
+            require(gap < 1e-3, f"{driver} gave {got}, and the CPU {want}")
+            found.append(f"{driver} within {gap:.4f}")
+        return f"the CPU's losses fall from {want[0]} to {want[-1]}; {', '.join(found)}"
+
+    def tests(self):
+        return self.use("-m", "pytest", "-q", "-m", "not sweep", *TESTS, cwd=ROOT).splitlines()[-1]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("plan", nargs="*", default=PLAN, metavar="MINOR:ROUTE", help=f"default: {' '.join(PLAN)}")
+    add("--work", type=Path, required=True, metavar="DIR", help="keeps the environments for reuse")
+    add("--steps", nargs="+", choices=Environment.STEPS, default=Environment.STEPS)
+    args = parser.parse_args()
+    for each in args.plan:
+        if not re.fullmatch(r"(\d+\.\d+|newest):(wheel|git|source)", each):
+            parser.error(f"{each!r} is not like {', '.join(PLAN)}")
+    failures = 0
+    for each in args.plan:
+        environment = Environment(args.work.resolve(), *each.split(":"))
+        for step in args.steps:
+            try:
+                print(f"{each} {step}: {getattr(environment, step)()}", flush=True)
+            except CheckFailedError as failure:
+                print(f"{each} {step} FAILED: {failure}", flush=True)
+                failures += 1
+                if step == "install":
+                    break
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
