@@ -7,11 +7,8 @@
 namespace tenon {
 namespace {
 
-// ATen's lists name these without their namespace.
-using at::IntArrayRef;
-using at::Scalar;
-using at::ScalarType;
-using at::Tensor;
+// ATen's lists name its types without their namespace, and which ones depends on the version.
+using namespace at;
 
 // Its gradient does not fit in float16, and the sigmoid before it has already been rounded.
 Tensor RefuseBinaryCrossEntropy(const Tensor& /*self*/, const Tensor& /*target*/,

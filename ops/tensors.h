@@ -7,6 +7,7 @@
 
 #include <cstddef>
 
+#include "device/torch_compat.h"
 #include "device/transfer.h"
 
 namespace tenon {
@@ -36,7 +37,7 @@ inline Span SpanOf(const at::TensorBase& tensor) {
 // Gives a copy-on-write storage bytes of its own. That moves them, so do it for every tensor that a
 // call writes before taking the address of any.
 inline void Materialize(const at::TensorBase& tensor) {
-  if (!tensor.storage().unsafeGetStorageImpl()->has_materializer()) return;
+  if (!IsLazy(*tensor.storage().unsafeGetStorageImpl())) return;
   // The copy is allocated on the current device.
   const c10::DeviceGuard guard(tensor.device());
   tensor.storage().mutable_data();
