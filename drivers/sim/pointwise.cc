@@ -2,8 +2,8 @@
 #include <cmath>
 #include <numbers>
 
+#include "drivers/common/philox.h"
 #include "drivers/sim/kernels.h"
-#include "drivers/sim/philox.h"
 
 namespace tenon::sim {
 namespace {
@@ -111,7 +111,7 @@ template <typename T>
 T Draw(const TenonRandom& random, uint64_t position) {
   const auto word = [&](uint32_t k) -> uint64_t {
     const auto low = [](uint64_t value) { return static_cast<uint32_t>(value); };
-    return Philox({low(position / 4), low(position / 4 >> 32), k, 0},
+    return drivers::Philox({low(position / 4), low(position / 4 >> 32), k, 0},
                   {low(random.seed), low(random.seed >> 32)})[position % 4];
   };
   const auto unit = [&](uint32_t k) -> T {

@@ -5,7 +5,7 @@
 #include <numbers>
 
 #include "drivers/common/dtypes.h"
-#include "drivers/sim/philox.h"
+#include "drivers/common/philox.h"
 #include "tests/drivers/fake_core.h"
 
 namespace tenon::testing {
@@ -48,11 +48,11 @@ class Bench {
 
 // The known answers that Philox's authors publish with Random123.
 TEST(SimRandom, PhiloxGivesItsKnownAnswers) {
-  EXPECT_EQ(sim::Philox({0, 0, 0, 0}, {0, 0}),
+  EXPECT_EQ(drivers::Philox({0, 0, 0, 0}, {0, 0}),
             (Block{0x6627e8d5, 0xe169c58d, 0xbc57ac4c, 0x9b00dbd8}));
-  EXPECT_EQ(sim::Philox({~0U, ~0U, ~0U, ~0U}, {~0U, ~0U}),
+  EXPECT_EQ(drivers::Philox({~0U, ~0U, ~0U, ~0U}, {~0U, ~0U}),
             (Block{0x408f276d, 0x41c83b0e, 0xa20bc7c6, 0x6d5451fd}));
-  EXPECT_EQ(sim::Philox({0x243f6a88, 0x85a308d3, 0x13198a2e, 0x03707344}, {0xa4093822, 0x299f31d0}),
+  EXPECT_EQ(drivers::Philox({0x243f6a88, 0x85a308d3, 0x13198a2e, 0x03707344}, {0xa4093822, 0x299f31d0}),
             (Block{0xd16cfe09, 0x94fdcceb, 0x5001e420, 0x24126ea1}));
 }
 
@@ -69,7 +69,7 @@ TEST(SimRandom, ElementsUseTheCountersThatTheHeaderGives) {
                coins = draw(TENON_BERNOULLI, TENON_BOOL, 0.5, 0);
   for (int i = 0; i < 8; ++i) {
     const auto word = [&](uint32_t k) -> uint64_t {
-      return sim::Philox(i < 4 ? Block{~0U, 3, k, 0} : Block{0, 4, k, 0}, {2, 1})[i % 4];
+      return drivers::Philox(i < 4 ? Block{~0U, 3, k, 0} : Block{0, 4, k, 0}, {2, 1})[i % 4];
     };
     const double u0 = std::ldexp(word(0) >> 8, -24), u1 = std::ldexp(word(1) >> 8, -24);
     EXPECT_EQ(singles[i], u0);

@@ -1,14 +1,14 @@
 // Philox4x32-10, from Salmon et al., "Parallel Random Numbers: As Easy as 1, 2, 3" (2011).
-#ifndef TENON_DRIVERS_SIM_PHILOX_H_
-#define TENON_DRIVERS_SIM_PHILOX_H_
+#ifndef TENON_DRIVERS_COMMON_PHILOX_H_
+#define TENON_DRIVERS_COMMON_PHILOX_H_
 
 #include <array>
 #include <cstdint>
 
-namespace tenon::sim {
+namespace tenon::drivers {
 
-inline std::array<uint32_t, 4> Philox(std::array<uint32_t, 4> counter,
-                                      std::array<uint32_t, 2> key) {
+constexpr std::array<uint32_t, 4> Philox(std::array<uint32_t, 4> counter,
+                                         std::array<uint32_t, 2> key) {
   for (int round = 0; round < 10; ++round) {
     const uint64_t first = uint64_t{0xd2511f53} * counter[0];
     const uint64_t second = uint64_t{0xcd9e8d57} * counter[2];
@@ -20,6 +20,6 @@ inline std::array<uint32_t, 4> Philox(std::array<uint32_t, 4> counter,
   return counter;
 }
 
-}  // namespace tenon::sim
+}  // namespace tenon::drivers
 
-#endif  // TENON_DRIVERS_SIM_PHILOX_H_
+#endif  // TENON_DRIVERS_COMMON_PHILOX_H_
