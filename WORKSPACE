@@ -2,6 +2,7 @@ workspace(name = "tenon")
 
 load("@bazel_tools//tools/build_defs/repo:http.bzl", "http_archive")
 load("//bazel:repositories.bzl", "prefix_library", "torch_repository")
+load("//drivers/cuda:repositories.bzl", "cuda_repository", "cudnn_frontend_repository")
 
 # Where Debian's packages can be had, ./dev overrides this with them, so it needs no internet.
 http_archive(
@@ -12,6 +13,13 @@ http_archive(
 )
 
 torch_repository(name = "torch")
+
+cuda_repository(name = "cuda")
+
+cudnn_frontend_repository(
+    name = "cudnn_frontend",
+    version = "1.18.0",
+)
 
 prefix_library(
     name = "onednn",

@@ -441,7 +441,8 @@ def main() -> None:
         return launch(args.ranks)
 
     if args.device == "tenon":
-        torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
+        local_rank = int(os.environ["LOCAL_RANK"])
+        torch.accelerator.set_device_index(local_rank % torch.accelerator.device_count())
     # Checkpoints survive a kill, so Ctrl-C can end a rank at once, with no traceback.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     dist.init_process_group("tenon" if args.device == "tenon" else "gloo")

@@ -74,6 +74,13 @@ def find_driver(choice: str) -> Path:
             raise _refusal(choice, f", but there is no file {path}")
         return path
     found = _bundled().get(choice) or _installed(choice)
+    if found is None and choice == "cuda":
+        raise _refusal(
+            choice,
+            ", but this build has no CUDA driver: it is a wheel, or there was no CUDA toolkit at "
+            "build time. Install the toolkit, set CUDA_HOME to its folder, and build the driver "
+            "from Tenon's source as docs/cuda-driver.md describes",
+        )
     if found is None:
         raise _refusal(
             choice,

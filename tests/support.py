@@ -10,6 +10,9 @@ import torch
 
 DRIVER = os.environ.get("TENON_DRIVER") or "host"
 
+# The real one, or the emulated one of tests/cuda.
+ON_CUDA = DRIVER == "cuda" or DRIVER.endswith("libtenon_cuda.so")
+
 # Settings for a child process, by name.
 DRIVERS = {
     "host": {"TENON_DRIVER": "host"},

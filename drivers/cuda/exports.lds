@@ -1,0 +1,4 @@
+{
+  global: tenon_driver;
+  local: *;
+};

@@ -1,0 +1,15 @@
+// The emulation runs the CUDA driver's own code with no GPU. It supplies, on the CPU, the functions
+// of NVIDIA's that the driver calls, and refuses calls that break their documented rules.
+#ifndef TENON_TESTS_CUDA_EMULATED_STREAM_H_
+#define TENON_TESTS_CUDA_EMULATED_STREAM_H_
+
+#include <functional>
+
+// Virtual, so that the emulated NCCL, which is another library, can queue work too.
+struct CUstream_st {
+  virtual ~CUstream_st() = default;
+  // False, with nothing queued, unless the stream's GPU is current.
+  virtual bool Launch(std::function<void()> work) = 0;
+};
+
+#endif  // TENON_TESTS_CUDA_EMULATED_STREAM_H_

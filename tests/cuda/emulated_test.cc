@@ -1,0 +1,174 @@
+// What the CUDA driver promises beyond the conformance checks.
+#include <dlfcn.h>
+#include <nccl.h>
+
+#include <atomic>
+#include <latch>
+#include <thread>
+
+#include "drivers/cuda/kernels/layout.cuh"
+#include "tests/drivers/ranks.h"
+
+namespace tenon::testing {
+namespace {
+
+TenonStatus StartWith(const char* name, const char* value) {
+  const ScopedSetting setting(name, value);
+  TenonContext* context = nullptr;
+  int32_t count = 0;
+  return LoadDriver().runtime->start(FakeCore(), &context, &count);
+}
+
+TEST(Start, SaysWhatIsMissingAndWhatToDo) {
+  EXPECT_TRUE(Fails(StartWith("EMULATED_GPUS", "0"), TENON_FAILED, {"sees no GPU", "nvidia-smi"}));
+  EXPECT_TRUE(Fails(StartWith("EMULATED_CUDA_VERSION", "11080"), TENON_FAILED,
+                    {"supports CUDA 11.8", "Update the driver"}));
+  EXPECT_TRUE(Fails(StartWith("EMULATED_CAPABILITY", "7"), TENON_FAILED,
+                    {"compute capability 7.x", "8.0 or newer"}));
+  EXPECT_TRUE(Fails(StartWith("TENON_DEVICE_COUNT", "0"), TENON_INVALID, {"TENON_DEVICE_COUNT"}));
+}
+
+TEST(Layout, FindsElementsBeyondThirtyTwoBits) {
+  using cuda::Dims;
+  constexpr int64_t kRows = 70'001, kColumns = (int64_t{1} << 32) + 3;
+  const Dims shape = {kRows, kColumns}, dense = {kColumns, 1}, transposed = {1, kRows};
+  const auto layout = cuda::Layout<2>::Of(shape, {&dense, &transposed}, cuda::Order::kRowMajor);
+  EXPECT_EQ(layout.Count(), kRows * kColumns);
+  const auto last = layout.Find(layout.Count() - 2);
+  EXPECT_EQ(last[0], kRows * kColumns - 2);
+  EXPECT_EQ(last[1], kRows - 1 + (kColumns - 2) * kRows);
+  int64_t room = 0;
+  EXPECT_EQ(layout.Find(layout.Count(8) - 1, 8, room)[0], kRows * kColumns - 3);
+  EXPECT_EQ(room, 3);
+}
+
+TEST(Stream, ReportsABadIndexThroughAnotherStreamAndGoesOn) {
+  Driver driver;
+  TenonLaunch launch = driver.NewLaunch();
+  const TenonLaunch other = driver.NewLaunch(1);
+  TenonEvent *before = driver.NewEvent(), *after = driver.NewEvent();
+  const TenonBuffer table = driver.Upload<int64_t>(launch, {5}),
+                    index = driver.Upload<int64_t>(launch, {9});
+  const TenonBuffer values = driver.Allocate(8);
+  const int64_t one = 1;
+  const auto vector = [&](const TenonBuffer& data) {
+    return TenonTensor{sizeof(TenonTensor), &data, TENON_INT64, 1, &one, &one};
+  };
+  const TenonTensor tensors[] = {vector(table), vector(index), vector(values)};
+  const TenonIndex gather{sizeof(gather), &tensors[0], &tensors[1], &tensors[2]};
+  launch.label = "embedding";
+
+  ASSERT_TRUE(Ok(driver.runtime->event_record(driver.context, before, launch.stream)));
+  ASSERT_TRUE(Ok(driver.kernels->gather(driver.context, &launch, &gather)));
+  ASSERT_TRUE(Ok(driver.runtime->event_record(driver.context, after, launch.stream)));
+  ASSERT_TRUE(Ok(driver.runtime->stream_wait_event(driver.context, other.stream, after)));
+  EXPECT_TRUE(Ok(driver.runtime->event_wait(driver.context, before, TENON_FOREVER)));
+  EXPECT_TRUE(Fails(driver.Wait(other), TENON_BAD_INDEX, {"embedding: index 9", "size 1"}));
+  EXPECT_TRUE(Ok(driver.Wait(launch)));
+}
+
+class Group : public ::testing::Test {
+ protected:
+  // Rank r is on device r.
+  void Play(int32_t world, const std::function<void(Rank&)>& body,
+            int64_t timeout_ns = kPatienceNs) {
+    TenonStore store;
+    std::latch finished(world);
+    std::vector<std::jthread> threads(world);
+    for (int32_t index = 0; index < world; ++index) {
+      threads[index] = std::jthread([&, index] {
+        Rank rank(driver_, store, index, world, timeout_ns, index);
+        rank.may_block = false;
+        body(rank);
+        finished.arrive_and_wait();
+      });
+    }
+  }
+
+  TenonStatus Query(const Rank& rank) {
+    return driver_.collectives->query(driver_.context, rank.comm);
+  }
+
+  const ScopedSetting five_devices_on_four_gpus_{"TENON_DEVICE_COUNT", "5"};
+  Driver driver_;
+};
+
+TEST_F(Group, IsDeclinedOnEveryRankIfTwoShareAGpu) {
+  Play(5, [](Rank& rank) {
+    EXPECT_TRUE(Fails(rank.joined, TENON_DECLINED, {"ranks 0 and 4 use the same GPU"}));
+  });
+}
+
+TEST_F(Group, LetsEveryRankSendBeforeItReceives) {
+  for (const int32_t world : {2, 4}) {
+    Play(world, [&](Rank& rank) {
+      const int32_t next = (rank.rank + 1) % world, previous = (rank.rank + world - 1) % world;
+      const TenonLaunch side = driver_.NewLaunch(rank.rank);
+      const TenonBuffer own = rank.Sum(rank.rank).out, theirs = rank.Sum(-1).out;
+      ASSERT_TRUE(Ok(rank.Start({{true, next, 0, own, 16}}, &side)));
+      ASSERT_TRUE(Ok(rank.Run({{false, previous, 0, theirs, 16}})));
+      EXPECT_EQ(rank.FirstOf(theirs), previous);
+      EXPECT_TRUE(Ok(driver_.Wait(side)));
+    });
+  }
+}
+
+// A third in bfloat16 is 0.2% too large, which would give 67.0.
+TEST_F(Group, AveragesWithoutRoundingTheFactor) {
+  Play(3, [&](Rank& rank) {
+    const auto values =
+        driver_.Upload(rank.launch, Encode({rank.rank == 0 ? 200.0 : 0}, TENON_BFLOAT16));
+    ASSERT_TRUE(Ok(rank.Run(
+        Request{&TenonCollectives::all_reduce, values, values, 1, TENON_BFLOAT16, TENON_AVG})));
+    EXPECT_EQ(Decode(driver_.Download<char>(rank.launch, values, 2), TENON_BFLOAT16)[0], 66.5);
+  });
+}
+
+TEST_F(Group, FailsForGoodAfterAReceiveOfAnotherLength) {
+  for (const uint64_t sent : {0, 16}) {
+    Play(2, [&](Rank& rank) {
+      const bool sends = rank.rank == 0;
+      const TenonStatus status =
+          rank.Run({{sends, 1 - rank.rank, 0, rank.Sum(1).out, sends ? sent : 8}});
+      if (sends) return;
+      const std::string text = "a receive of 8 bytes met a send of " + std::to_string(sent);
+      EXPECT_TRUE(Fails(status, TENON_FAILED, {text}));
+      EXPECT_TRUE(Fails(Query(rank), TENON_FAILED, {text}));
+    });
+  }
+}
+
+TEST_F(Group, EndsAWaitForAnAbsentPeerAtItsTimeout) {
+  Play(
+      2,
+      [&](Rank& rank) {
+        if (rank.rank != 0) return;
+        EXPECT_TRUE(Fails(rank.Run(rank.Sum(1)), TENON_TIMED_OUT, {"a peer did not take part"}));
+      },
+      2'000'000'000);
+}
+
+TEST_F(Group, FailsPendingWorkOnEveryLaneAtAnAsynchronousError) {
+  std::latch queued(2);
+  std::atomic<ncclResult_t>* error = nullptr;
+  Play(2, [&](Rank& rank) {
+    queued.arrive_and_wait();
+    if (rank.rank != 0) return;
+    error = static_cast<std::atomic<ncclResult_t>*>(
+        dlsym(dlopen("libnccl.so.2", RTLD_NOW | RTLD_NOLOAD), "emulated_nccl_error"));
+    const TenonLaunch sending = driver_.NewLaunch(), receiving = driver_.NewLaunch();
+    const Request sum = rank.Sum(1);
+    ASSERT_TRUE(Ok(rank.Start({{true, 1, 0, rank.Sum(2).out, 4}}, &sending)));
+    ASSERT_TRUE(Ok(rank.Start({{false, 1, 0, rank.Sum(3).out, 4}}, &receiving)));
+    ASSERT_TRUE(Ok(rank.Start(sum)));
+    *error = ncclRemoteError;
+    for (const TenonLaunch& launch : {rank.launch, sending, receiving}) {
+      EXPECT_TRUE(Fails(driver_.Wait(launch), TENON_FAILED, {"a remote process exited"}));
+    }
+    EXPECT_TRUE(Fails(rank.Start(sum), TENON_FAILED, {"a remote process exited"}));
+  });
+  *error = ncclSuccess;
+}
+
+}  // namespace
+}  // namespace tenon::testing

@@ -1,0 +1,81 @@
+"""The driver that nvcc built, on NVIDIA's own libraries, with no GPU to use."""
+
+import ctypes
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.cuda.builds import SITE, needs_toolkit
+from tests.support import child_environment, once, run_python
+
+pytestmark = [once, needs_toolkit]
+
+ROOT = Path(__file__).parents[2]
+DRIVER = SITE / "torch_tenon/drivers/libtenon_cuda.so"
+HIDDEN = {"PYTHONPATH": str(SITE), "TENON_DRIVER": "cuda", "CUDA_VISIBLE_DEVICES": ""}
+
+
+def no_gpu_message():
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return "no NVIDIA driver is installed.*Install the driver.*TENON_DRIVER=host"
+    return 'sees no GPU with CUDA_VISIBLE_DEVICES="".*nvidia-smi.*TENON_DRIVER=host'
+
+
+def output_of(*command, **settings):
+    environment = child_environment(**settings)
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=280)
+
+
+@pytest.fixture(scope="module")
+def toolkit():
+    return json.loads(output_of(sys.executable, ROOT / "drivers/cuda/check/toolkit.py").stdout)
+
+
+def test_first_use_says_that_there_is_no_gpu():
+    code = """
+        import torch, torch_tenon
+        assert not torch.tenon.is_available() and torch.ones(2).sum() == 2
+        torch.ones(1, device="tenon")
+    """
+    assert re.search(no_gpu_message(), run_python(code, check=False, **HIDDEN).stderr)
+
+
+def test_doctor_says_that_there_is_no_gpu():
+    done = output_of(sys.executable, "-m", "torch_tenon", "doctor", "--json", **HIDDEN)
+    assert done.returncode == 1
+    assert re.search(no_gpu_message(), json.loads(done.stdout)["faults"][0])
+
+
+def test_the_toolkits_stub_is_not_taken_for_a_driver(toolkit, tmp_path):
+    stubs = list(Path(toolkit["nvcc"]).resolve().parents[1].glob("lib*/stubs/libcuda.so"))
+    if not stubs:
+        pytest.skip("this toolkit has no stub library")
+    (tmp_path / "libcuda.so.1").symlink_to(stubs[0])
+    [tool] = SITE.rglob("tenon-conformance")
+    done = output_of(tool, "--only=driver.starts", DRIVER, LD_LIBRARY_PATH=str(tmp_path))
+    assert re.search("is the toolkit's stub.*LD_LIBRARY_PATH", done.stdout)
+
+
+def test_it_exports_one_symbol_and_needs_neither_torch_nor_nccl():
+    exported = output_of("nm", "--dynamic", "--defined-only", DRIVER).stdout
+    assert re.findall(r" [A-Za-z] (\w+)", exported) == ["tenon_driver"]
+    needed = " ".join(re.findall(r"NEEDED.*\[(.*)\]", output_of("readelf", "-d", DRIVER).stdout))
+    assert "libcublasLt" in needed
+    assert not re.search(r"torch|c10|nccl|libcuda\.|libcudart", needed)
+
+
+def test_nccl_has_every_function_that_the_driver_looks_up():
+    folders = re.search(r"path: \[(.*)\]", output_of("readelf", "-d", DRIVER).stdout)[1].split(":")
+    found = [path for folder in folders for path in Path(folder).glob("libnccl.so.2")]
+    if not found:
+        pytest.skip("there is no NCCL")
+    names = re.findall(r"X\((nccl\w+)\)", (ROOT / "drivers/cuda/nccl/library.h").read_text())
+    exported = output_of("nm", "--dynamic", "--defined-only", found[0]).stdout.split()
+    assert "ncclCommAbort" in names
+    assert set(names) <= set(exported)
