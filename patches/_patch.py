@@ -24,6 +24,10 @@ class Target:
     """Called with the original, and then the caller's arguments."""
     bypasses_original: bool = False
     """It serves some calls without the original, and so would hide another library's patch."""
+    substitutes: bool = False
+    """For a class or property: `replacement` is called once, and makes what takes its place."""
+    optional: bool = False
+    """A name that the installed version lacks is passed over."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +39,8 @@ class Patch:
     """The first torch version that it applies to."""
     before: str | None = None
     """The first that it does not."""
+    group: str | None = None
+    """A patch in a group stays off until it, or the group, is named."""
 
     @property
     def module(self) -> str:
@@ -71,7 +77,8 @@ class _Override:
         return self._replacement(self._original, *args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> _Function:
-        return self if instance is None else types.MethodType(self, instance)
+        binds = instance is not None and hasattr(self._original, "__get__")
+        return types.MethodType(self, instance) if binds else self
 
     def __eq__(self, other: object) -> bool:
         return other is self or self._original == other
@@ -79,7 +86,9 @@ class _Override:
     def __hash__(self) -> int:
         return hash(self._original)
 
-    def __reduce__(self) -> str:
+    def __reduce__(self) -> Any:
+        if inspect.isbuiltin(self._original) or inspect.ismethoddescriptor(self._original):
+            return self._original.__reduce__()
         return self._original.__qualname__
 
     def __repr__(self) -> str:
@@ -139,6 +148,8 @@ def _lookup(name: str) -> tuple[Any, str, Any]:
     holder = sys.modules[module]
     for parent in parents:
         holder = getattr(holder, parent, None)  # type: ignore[assignment]
+    if isinstance(holder, type):
+        return holder, attribute, inspect.getattr_static(holder, attribute, None)
     return holder, attribute, getattr(holder, "__dict__", {}).get(attribute)
 
 
@@ -149,7 +160,10 @@ class Installation:
         self.patch = patch
         self.active = False
         # Kept across reverts, so that each original has one stand-in for good.
-        self._overrides: dict[int, _Override] = {}
+        self._stand_ins: dict[int, Any] = {}
+        self._originals: dict[int, Any] = {}
+        # Names that a class had only from its bases, and so has to lose again.
+        self._inherited: set[str] = set()
         # What other libraries put on top of a stand-in, which a revert has to leave in place.
         self._covers: dict[str, _Function] = {}
 
@@ -160,27 +174,43 @@ class Installation:
                 if name.partition(":")[0] in sys.modules:
                     yield target, name
 
-    def _is_ours(self, value: object) -> bool:
-        return isinstance(value, _Override) and value._owner is self
+    def _make_stand_in(self, target: Target, value: Any) -> None:
+        if target.substitutes:
+            stand_in = target.replacement(value)
+        else:
+            stand_in = _Override(value, target.replacement, self)
+        self._stand_ins[id(value)], self._originals[id(stand_in)] = stand_in, value
+
+    def _restore(self, name: str, original: Any) -> None:
+        holder, attribute, _ = _lookup(name)
+        if name in self._inherited:
+            delattr(holder, attribute)
+        else:
+            setattr(holder, attribute, original)
 
     def apply(self) -> None:
         changes = []
         for target, name in self._names():
             holder, attribute, value = _lookup(name)
-            if not callable(value):
-                raise MisfitError(f"{name} does not exist")
-            if self._is_ours(value) or self._covers.get(name) is value:
+            if value is None and target.optional:
                 continue
-            _check(target, name, value)
-            if id(value) not in self._overrides:
-                self._overrides[id(value)] = _Override(value, target.replacement, self)
-            changes.append((holder, attribute, value))
-        for done, (holder, attribute, value) in enumerate(changes):
+            if value is None or not (callable(value) or target.substitutes):
+                raise MisfitError(f"{name} does not exist")
+            if id(value) in self._originals or self._covers.get(name) is value:
+                continue
+            if target.parameters != "..." or target.bypasses_original:
+                _check(target, name, value)
+            if id(value) not in self._stand_ins:
+                self._make_stand_in(target, value)
+            (self._inherited.discard if attribute in vars(holder) else self._inherited.add)(name)
+            changes.append((name, value))
+        for done, (name, value) in enumerate(changes):
+            holder, attribute, _ = _lookup(name)
             try:
-                setattr(holder, attribute, self._overrides[id(value)])
+                setattr(holder, attribute, self._stand_ins[id(value)])
             except (AttributeError, TypeError) as error:
                 for change in changes[:done]:
-                    setattr(*change)
+                    self._restore(*change)
                 raise MisfitError(f"{attribute} cannot be replaced: {error}") from None
         # One store turns every name on, so that no thread sees half a patch.
         self.active = True
@@ -189,8 +219,8 @@ class Installation:
         self.active = False
         self._covers.clear()
         for _, name in self._names():
-            holder, attribute, value = _lookup(name)
-            if self._is_ours(value):
-                setattr(holder, attribute, value._original)
-            elif id(value) not in self._overrides:
+            value = _lookup(name)[2]
+            if id(value) in self._originals:
+                self._restore(name, self._originals[id(value)])
+            elif id(value) not in self._stand_ins:
                 self._covers[name] = value

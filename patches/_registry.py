@@ -16,7 +16,7 @@ import torch
 
 from ._patch import Installation, MisfitError, Patch
 
-State = Literal["applied", "waiting", "reverted", "disabled", "skipped", "inapplicable"]
+State = Literal["applied", "waiting", "reverted", "off", "disabled", "skipped", "inapplicable"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +71,7 @@ def _when_imported(name: str, notify: Callable[[str], None]) -> None:
     spec: Any = getattr(sys.modules[name], "__spec__", None)
     if not getattr(spec, "_initializing", False):
         return notify(name)
-    plain = type(spec)
+    plain: Any = type(spec)
 
     # importlib clears that flag once the module has run, and has no other way to be told.
     def set_attribute(self: Any, attribute: str, value: object) -> None:
@@ -91,6 +91,11 @@ class Registry:
         self._lock = threading.RLock()
         self._rows = {patch.name: Installation(patch) for patch in table}
         self._states: dict[str, tuple[State, str]] = dict.fromkeys(self._rows, ("reverted", ""))
+        self._groups: dict[str, list[str]] = {}
+        for name, row in self._rows.items():
+            if group := row.patch.group:
+                self._groups.setdefault(group, []).append(name)
+                self._states[name] = ("off", f"until the group {group} is applied")
         self._warned: set[str] = set()
         for name in filter(None, map(str.strip, disabled.split(","))):
             if name in self._rows:
@@ -104,11 +109,17 @@ class Registry:
         return f"there is no patch {name!r}. The patches are {', '.join(self._rows)}."
 
     def _chosen(self, names: Sequence[str]) -> Sequence[str]:
-        """With no names, all but those that the environment has disabled."""
+        """A group, or no name at all, leaves out what the environment has disabled."""
+        enabled = [name for name, (state, _) in self._states.items() if state != "disabled"]
+        chosen = []
         for name in names:
-            if name not in self._rows:
+            if name in self._groups:
+                chosen += [member for member in self._groups[name] if member in enabled]
+            elif name in self._rows:
+                chosen.append(name)
+            else:
                 raise ValueError(f"torch_tenon.patches: {self._unknown(name)}")
-        return names or [name for name, (state, _) in self._states.items() if state != "disabled"]
+        return chosen if names else enabled
 
     def status(self) -> list[PatchStatus]:
         """Every patch, with its targets, its reason and its state."""
@@ -124,13 +135,15 @@ class Registry:
             ]
 
     def apply(self, *names: str) -> None:
-        """Applies the named patches, or all that TENON_DISABLE_PATCHES does not list."""
+        """Applies the named patches and groups, or else every patch that is on by default."""
         with self._lock:
             if self._watcher not in sys.meta_path:
                 sys.meta_path.insert(0, self._watcher)
             modules = set()
             for name in self._chosen(names):
-                if self._states[name][0] != "applied":
+                if self._states[name][0] != "applied" and (
+                    names or not self._rows[name].patch.group
+                ):
                     module = self._rows[name].patch.module
                     self._states[name] = ("waiting", f"for the import of {module}")
                     modules.add(module)
@@ -156,9 +169,12 @@ class Registry:
             self._states[patch.name] = ("skipped", str(misfit))
             if patch.name not in self._warned:
                 self._warned.add(patch.name)
+                package = patch.module.partition(".")[0]
+                version = getattr(sys.modules[package], "__version__", "")
+                where = "" if package == "torch" else f" and {package} {version}".rstrip()
                 warnings.warn(
                     f"torch_tenon {self._version} skipped its patch {patch.name!r} on torch "
-                    f"{torch.__version__}: {misfit}. The patch's purpose: {patch.reason}",
+                    f"{torch.__version__}{where}: {misfit}. The patch's purpose: {patch.reason}",
                     RuntimeWarning,
                     stacklevel=2,
                 )
@@ -171,7 +187,7 @@ class Registry:
             for name in self._chosen(names):
                 if self._rows[name].active:
                     self._rows[name].revert()
-                if self._states[name][0] != "disabled":
+                if self._states[name][0] not in ("disabled", "off"):
                     self._states[name] = ("reverted", "")
 
     @contextlib.contextmanager

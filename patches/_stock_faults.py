@@ -27,6 +27,21 @@ def _new_process_group(
     return stock(group_size, group_rank, global_ranks_in_group, backend, *args, **kwargs)
 
 
+def _barrier(
+    stock: _Stock,
+    group: Any = None,
+    async_op: bool = False,
+    device_ids: list[int] | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Stock takes `device_ids` for the accelerator's, even if the group does not serve that."""
+    chosen = dist.group.WORLD if group is None else group
+    if isinstance(chosen, dist.ProcessGroup) and torch.device("tenon") not in chosen._device_types:
+        device_ids = None
+    return stock(group, async_op, device_ids, *args, **kwargs)
+
+
 def _dlpack_device(stock: _Stock, self: torch.Tensor) -> Any:
     if self.device.type != "tenon" or torch.overrides.has_torch_function_unary(self):
         return stock(self)

@@ -1,6 +1,7 @@
 """The command line: `python -m torch_tenon COMMAND`. A command loads the plugin if it needs it."""
 
 import argparse
+import importlib.util
 import json
 import os
 import runpy
@@ -29,7 +30,7 @@ def _list_patches(args: argparse.Namespace) -> int:
 
     for patch in _checkup.settled_patches():
         print(f"{patch['name']}: {_doctor.state_of(patch)}")
-        print(*(f"  {target}" for target in patch["targets"]), sep="\n")
+        print(textwrap.indent(textwrap.fill(" ".join(patch["targets"]), 98), "  "))
         print(textwrap.indent(textwrap.fill(patch["reason"], 96), "    "))
     return 0
 
@@ -52,14 +53,42 @@ def _operator_table() -> str:
     return "\n".join(lines) + "\n"
 
 
-def _report_operators(args: argparse.Namespace) -> int:
-    if not os.path.isfile(args.script):
-        sys.exit(f"python -m torch_tenon ops: there is no script {args.script}")
+def _require_script(command: str, script: str) -> None:
+    if not os.path.isfile(script):
+        sys.exit(f"python -m torch_tenon {command}: there is no script {script}")
+
+
+def _run_script(script: str, arguments: list[str]) -> None:
+    sys.argv = [script, *arguments]
+    sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
+    runpy.run_path(script, run_name="__main__")
+
+
+def _run_cuda_script(args: argparse.Namespace) -> int:
+    if not args.module:
+        _require_script("run", args.script)
+    elif importlib.util.find_spec(args.script.partition(".")[0]) is None:
+        sys.exit(f"python -m torch_tenon run: there is no module {args.script}")
     _load()
-    sys.argv = [args.script, *args.arguments]
-    sys.path.insert(0, os.path.dirname(os.path.realpath(args.script)))
+    from torch_tenon.patches import _cuda_calls
+
     try:
-        runpy.run_path(args.script, run_name="__main__")
+        _cuda_calls.turn_on()
+    except RuntimeError as error:
+        sys.exit(f"python -m torch_tenon run: {error}")
+    if args.module:
+        sys.argv = [args.script, *args.arguments]
+        runpy.run_module(args.script, run_name="__main__", alter_sys=True)
+    else:
+        _run_script(args.script, args.arguments)
+    return 0
+
+
+def _report_operators(args: argparse.Namespace) -> int:
+    _require_script("ops", args.script)
+    _load()
+    try:
+        _run_script(args.script, args.arguments)
     finally:
         # In one piece, since ranks share the terminal.
         print(_operator_table(), end="", flush=True)
@@ -81,6 +110,12 @@ def _parser() -> argparse.ArgumentParser:
     ops.add_argument("script", metavar="SCRIPT")
     ops.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGS").required = False
     ops.set_defaults(run=_report_operators)
+
+    run = commands.add_parser("run", help="run a script that was written for CUDA, unchanged")
+    run.add_argument("-m", dest="module", action="store_true", help="SCRIPT names a module")
+    run.add_argument("script", metavar="SCRIPT")
+    run.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGS").required = False
+    run.set_defaults(run=_run_cuda_script)
 
     _sdk.add_commands(commands)
     return parser

@@ -19,7 +19,7 @@ from torch_tenon.patches._table import TABLE
 def settled_patches() -> list[dict[str, Any]]:
     """Imports what the patches wait for, which shows whether they fit."""
     for patch in TABLE:
-        if patch.module.partition(".")[0] == "torch":
+        if patch.module.partition(".")[0] == "torch" and not patch.group:
             importlib.import_module(patch.module)
     return [dataclasses.asdict(status) for status in patches.status()]
 

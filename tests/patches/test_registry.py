@@ -13,6 +13,7 @@ import torch
 
 from torch_tenon.patches._patch import Patch, Target
 from torch_tenon.patches._registry import Registry
+from torch_tenon.patches._stand_ins import as_class, as_property
 
 NAMES = ("toy.core:double", "toy:double")
 CORE = """
@@ -234,3 +235,50 @@ def test_threads_never_stack_a_patch_or_lose_the_original(toy):
         sys.setswitchinterval(interval)
     assert {11} <= seen <= {10, 11}
     assert toy.double is toy.core.double is stock
+
+
+def test_a_group_is_off_until_it_is_named(toy):
+    rows = [
+        Patch("plus", "", (Target(NAMES, "x, times", _plus_one),), group="extras"),
+        Patch("loud", "", (Target(("toy.core:Box.get",), "self", _loud),), group="extras"),
+    ]
+    patches = Registry(rows, "9.9", "loud")
+    patches.revert()
+    patches.apply()
+    assert (toy.double(5), state(patches)) == (10, "off")
+    patches.apply("extras")
+    with patches.disabled():
+        assert toy.double(5) == 10
+    assert (toy.double(5), toy.core.Box().get()) == (11, "stock")
+    patches.revert()
+    patches.apply()
+    assert toy.double(5) == 10
+
+
+def test_an_inherited_method_is_patched_on_the_subclass_alone(toy):
+    toy.Crate = type("Crate", (toy.core.Box,), {})
+    patches = registry(Target(("toy:Crate.get",), "self", _loud))
+    patches.apply()
+    assert (toy.Crate().get(), toy.core.Box().get()) == ("STOCK", "stock")
+    patches.revert()
+    assert "get" not in vars(toy.Crate)
+
+
+def test_a_property_and_a_class_are_substituted_and_an_optional_name_may_be_absent(toy):
+    box = toy.core.Box
+    box.label = label = property(box.get)
+    patches = registry(
+        Target(("toy.core:Box.label",), "...", as_property(_loud), substitutes=True),
+        Target(("toy.core:gone", "toy:double"), "x, times", _plus_one, optional=True),
+    )
+    patches.apply()
+    assert (box().label, toy.double(5)) == ("STOCK", 11)
+    patches.revert()
+    assert vars(box)["label"] is label
+
+    made = box()
+    stand_in = as_class(box, lambda: made, box)
+    derived = type("Derived", (stand_in,), {})
+    assert stand_in() is made
+    assert all(isinstance(each, stand_in) for each in (made, derived()))
+    assert (derived().get(), isinstance(made, derived)) == ("stock", False)

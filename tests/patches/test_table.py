@@ -11,7 +11,13 @@ from torch_tenon import patches
 from torch_tenon.patches._patch import _lookup
 from torch_tenon.patches._table import TABLE
 
-TARGETS = [target for patch in TABLE for target in patch.targets]
+# Those of Hugging Face and of CUDA scripts have their own tests.
+ROWS = [patch for patch in TABLE if patch.module.split(".")[0] == "torch" and not patch.group]
+TARGETS = [target for patch in ROWS for target in patch.targets]
+
+
+def states():
+    return {each.state for each in patches.status() if each.name in [row.name for row in ROWS]}
 
 
 def values():
@@ -23,9 +29,9 @@ def values():
 
 def test_every_patch_fits_and_reverts_to_torchs_own_objects():
     patched = values()
-    assert {patch.state for patch in patches.status()} == {"applied"}
+    assert states() == {"applied"}
     with patches.disabled():
-        assert {patch.state for patch in patches.status()} == {"reverted"}
+        assert states() == {"reverted"}
         for name, stock in values().items():
             assert stock is patched[name].__wrapped__
             if not inspect.isbuiltin(stock):
@@ -58,7 +64,8 @@ def test_import_order_does_not_matter_and_the_import_stays_light():
 
         assert not {"torch._dynamo", "torch.distributed.fsdp"} & sys.modules.keys()
         states = lambda: {patch.name: patch.state for patch in torch_tenon.patches.status()}
-        assert states()["sharded_grad_scaler"] == "waiting"
+        assert states()["sharded_grad_scaler"] == states()["accelerate"] == "waiting"
+        assert {state for name, state in states().items() if "cuda" in name} == {"off"}
         from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
         assert ShardedGradScaler().is_enabled()

@@ -14,6 +14,7 @@ def test_the_public_api_is_as_recorded():
 
 def test_no_override_is_public():
     replacements = [target.replacement for patch in TABLE for target in patch.targets]
+    replacements = [getattr(each, "func", each) for each in replacements]
     names = {replacement.__qualname__.partition(".")[0] for replacement in replacements}
     assert all(name.startswith("_") for name in names)
     private = [vars(sys.modules[each.__module__]).get(n) for each in replacements for n in names]

@@ -9,6 +9,7 @@ import torch
 
 from tests.support import child_environment, once
 from torch_tenon import _doctor, patches
+from torch_tenon.patches._table import TABLE
 
 pytestmark = once
 
@@ -23,6 +24,13 @@ def command(*arguments, **settings):
     )
 
 
+def state_at_start(patch):
+    if patch.group:
+        return f"off (until the group {patch.group} is applied)"
+    in_torch = patch.module.partition(".")[0] == "torch"
+    return "applied" if in_torch else f"waiting (for the import of {patch.module})"
+
+
 def test_doctor_reports_a_healthy_installation():
     done = command("doctor", "--json")
     report = json.loads(done.stdout)
@@ -34,7 +42,9 @@ def test_doctor_reports_a_healthy_installation():
         assert (driver["name"], driver["usable"], driver["has_collectives"]) == (name, True, True)
         assert len(driver["devices"]) == 2
     assert {"matmul", "all_reduce", "reduce_scatter"} <= set(report["self_test"]["passed"])
-    assert {patch["state"] for patch in report["patches"]} == {"applied"}
+    assert {patch["name"]: patch["state"] for patch in report["patches"]} == {
+        patch.name: state_at_start(patch).split()[0] for patch in TABLE
+    }
 
 
 def test_doctor_reports_a_failed_self_test_a_crash_and_a_misfit(alter_package, build_library):
@@ -77,8 +87,9 @@ def test_patches_lists_targets_reasons_and_states():
     done = command("patches", TENON_DISABLE_PATCHES="dlpack")
     assert (done.returncode, done.stderr) == (0, "")
     text = " ".join(done.stdout.split())
-    for patch in patches.status():
-        state = "disabled (by TENON_DISABLE_PATCHES)" if patch.name == "dlpack" else "applied"
+    for patch, row in zip(patches.status(), TABLE, strict=True):
+        off = "disabled (by TENON_DISABLE_PATCHES)"
+        state = off if patch.name == "dlpack" else state_at_start(row)
         assert f"{patch.name}: {state} {' '.join(patch.targets)} {patch.reason}" in text
 
 

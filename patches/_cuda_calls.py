@@ -1,0 +1,218 @@
+"""Replacements that send a CUDA script's devices and backends to Tenon.
+
+`torch.device("cuda")` stays what it is, so a script's `device.type == "cuda"` holds. It is mapped
+where it is used. The functions are replaced, although a TorchFunctionMode could see their calls:
+a mode slows every operator, and is off in new threads and in the hooks of a backward pass.
+"""
+
+import inspect
+import re
+import sys
+import warnings
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from torch_tenon import _device
+
+from ._patch import _Override
+from ._stand_ins import as_class
+
+_Stock = Callable[..., Any]
+
+GROUP = "cuda_scripts"
+# These know the tenon device. Told that CUDA is there, they would reach for its kernels.
+_AWARE = frozenset({"torch", "torch_tenon", "accelerate", "transformers"})
+
+
+def turn_on() -> None:
+    """Raises rather than let a script fall back to the CPU, or to float32."""
+    from torch_tenon import patches
+
+    _device.init()
+    patches.apply(GROUP)
+    for patch in patches.status():
+        if patch.name.startswith("cuda_") and patch.state == "skipped":
+            raise RuntimeError(
+                f"the patch {patch.name!r} does not fit ({patch.detail}). To run without it, add "
+                "it to TENON_DISABLE_PATCHES."
+            )
+
+
+def script_is_calling() -> bool:
+    """Whether the caller of a replacement is code that knows only CUDA."""
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        if not module.startswith("torch_tenon.patches"):
+            return module.partition(".")[0] not in _AWARE
+        frame = frame.f_back
+    return True
+
+
+def mapped(value: Any) -> Any:
+    """Tenon's device for CUDA's, in the same form. Any other value is returned as it is."""
+    if isinstance(value, torch.device):
+        return torch.device("tenon", value.index) if value.type == "cuda" else value
+    if isinstance(value, str) and (value == "cuda" or value.startswith("cuda:")):
+        return "tenon" + value[4:]
+    return value
+
+
+def _on_tenon(function: _Stock, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*map(mapped, args), **{key: mapped(value) for key, value in kwargs.items()})
+
+
+def _move(
+    stock: _Stock,
+    self: torch.Tensor,
+    device: Any = None,
+    non_blocking: bool = False,
+    memory_format: torch.memory_format = torch.preserve_format,
+) -> Any:
+    if device is None or isinstance(device, int):
+        device = "tenon" if device is None else f"tenon:{device}"
+    elif torch.device(device := mapped(device)).type != "tenon":
+        raise RuntimeError(f"Tensor.cuda needs a cuda device, but got {device}")
+    return self.to(device, non_blocking=non_blocking, memory_format=memory_format)
+
+
+def _is_cuda(stock: _Stock, self: torch.Tensor) -> Any:
+    return stock(self) or (self.device.type == "tenon" and script_is_calling())
+
+
+def _cpu_type(kind: Any) -> Any:
+    """`torch.FloatTensor` for `torch.cuda.FloatTensor` or its name, and None for all else."""
+    name = f"{kind.__module__}.{kind.__name__}" if isinstance(kind, type) else kind
+    found = re.fullmatch(r"torch\.cuda\.(\w+Tensor)", name) if isinstance(name, str) else None
+    return found and getattr(torch, found[1], None)
+
+
+def _convert(
+    stock: _Stock, self: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    if kind := _cpu_type(dtype):
+        device = self.device if self.device.type == "tenon" else "tenon"
+        return self.to(device, kind.dtype, *args, **kwargs)
+    result = stock(self, dtype, *args, **kwargs)
+    if dtype is None and script_is_calling():
+        return result.replace("torch.tenon.", "torch.cuda.")
+    return result
+
+
+def _set_default_tensor_type(stock: _Stock, kind: Any) -> None:
+    cpu_type = _cpu_type(kind)
+    stock(cpu_type or kind)
+    torch.set_default_device("tenon" if cpu_type else None)
+
+
+def _tensor_type(stock: Any) -> type:
+    """Stands in for `torch.cuda.FloatTensor` and its like."""
+    kind = _cpu_type(stock)
+
+    class Meta(type):
+        def __call__(cls, *args: Any, device: Any = "tenon") -> Any:
+            if len(args) == 1 and isinstance(args[0], torch.Tensor):
+                return args[0].type(f"torch.cuda.{cls.__name__}")
+            return kind(*args).to(device)
+
+        def __instancecheck__(cls, value: object) -> bool:
+            on_device = isinstance(value, torch.Tensor) and value.device.type == "tenon"
+            return on_device and getattr(value, "dtype", None) == kind.dtype
+
+    members = {name: getattr(stock, name) for name in ("dtype", "layout", "is_cuda", "is_sparse")}
+    return Meta(stock.__name__, (), {"__module__": "torch.cuda", **members})
+
+
+def _generator(stock: Any) -> type:
+    return as_class(stock, lambda *args, **kwargs: _on_tenon(stock, *args, **kwargs), stock)
+
+
+def _fork_rng(stock: _Stock, devices: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if len(args) < 4:
+        kwargs.setdefault("device_type", "tenon")
+    return _on_tenon(stock, None if devices is None else [*map(mapped, devices)], *args, **kwargs)
+
+
+def _find_builtin(stock: _Stock, function: Any) -> Any:
+    """TorchScript knows operators by the identity of their functions."""
+    found = stock(function)
+    return stock(function._original) if not found and isinstance(function, _Override) else found
+
+
+def _make_scaler(stock: _Stock, self: Any, device: Any = "cuda", *args: Any, **kwargs: Any) -> None:
+    stock(self, mapped(device), *args, **kwargs)
+
+
+def _autocast_state(stock: _Stock, *args: Any) -> Any:
+    """With no device type, these functions mean CUDA."""
+    if not script_is_calling():
+        return stock(*args)
+    return _on_tenon(stock, *args) if args and isinstance(args[0], str) else stock("tenon", *args)
+
+
+def _autocast_gpu_dtype(stock: _Stock) -> Any:
+    return torch.get_autocast_dtype("tenon") if script_is_calling() else stock()
+
+
+def _backend(value: Any) -> Any:
+    """Tenon's backend takes CPU tensors too, so it stands for all of "cpu:gloo,cuda:nccl"."""
+    names = re.split("[:,]", value.lower()) if isinstance(value, str) else []
+    return "tenon" if "nccl" in names else value
+
+
+def _with_backend(stock: _Stock, *args: Any, **kwargs: Any) -> Any:
+    call = inspect.signature(stock).bind(*args, **kwargs)
+    # PartialState takes it among its other keywords.
+    for named in (call.arguments, call.arguments.get("kwargs", {})):
+        if "backend" in named:
+            named["backend"] = _backend(named["backend"])
+    return _on_tenon(stock, *call.args, **call.kwargs)
+
+
+def _get_backend(stock: _Stock, *args: Any, **kwargs: Any) -> Any:
+    backend = stock(*args, **kwargs)
+    return "nccl" if backend == "tenon" and script_is_calling() else backend
+
+
+def _has_nccl(stock: _Stock) -> Any:
+    return _device.is_available() if script_is_calling() else stock()
+
+
+def _one_device_only(stock: _Stock, self: Any, *args: Any, **kwargs: Any) -> None:
+    stock(self, *args, **kwargs)
+    if len(self.device_ids) > 1:
+        warnings.warn(
+            f"DataParallel will use only {self.src_device_obj}, since its copies between devices "
+            "are CUDA's. For several devices, use DistributedDataParallel.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+        del self.device_ids[1:]
+
+
+def _scatter(stock: _Stock, self: Any, inputs: Any, kwargs: Any, device_ids: Any) -> Any:
+    moved = tree_map_only(torch.Tensor, lambda x: x.to(self.src_device_obj), (inputs, kwargs or {}))
+    return moved[:1], moved[1:]
+
+
+def _profile(stock: _Stock, self: Any, *, activities: Any = None, **kwargs: Any) -> None:
+    kinds = torch.profiler.ProfilerActivity
+    if activities is not None:
+        activities = [kinds.PrivateUse1 if each == kinds.CUDA else each for each in activities]
+    stock(self, activities=activities, **kwargs)
+
+
+class _TurnsOnWhenUnpickled:
+    def __reduce__(self) -> Any:
+        return turn_on, ()
+
+
+def _prepare_child(stock: _Stock, name: str) -> Any:
+    """A spawned process unpickles this before it imports the script."""
+    return {**stock(name), "torch_tenon": _TurnsOnWhenUnpickled()}

@@ -1,0 +1,118 @@
+"""Replacements for the members of `torch.cuda`."""
+
+import contextlib
+import functools
+import itertools
+import threading
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from torch_tenon import _device
+
+from ._cuda_calls import _on_tenon, script_is_calling
+from ._stand_ins import as_class
+
+_Stock = Callable[..., Any]
+
+
+def _forward(counterpart: _Stock, stock: _Stock, /, *args: Any, **kwargs: Any) -> Any:
+    return _on_tenon(counterpart, *args, **kwargs)
+
+
+def _device_count(stock: _Stock) -> int:
+    """Code that knows Tenon hears that there is no CUDA, also on a machine that has it."""
+    # A generator for each device: Dynamo can trace this, but not a call of the extension.
+    return len(_device.default_generators) if script_is_calling() else 0
+
+
+def _is_available(stock: _Stock) -> bool:
+    return _device_count(stock) > 0
+
+
+def _is_initialized(stock: _Stock) -> bool:
+    return script_is_calling() and _device.is_initialized()
+
+
+def _seed(counterpart: _Stock, stock: _Stock, /, *args: Any, **kwargs: Any) -> None:
+    """`torch.manual_seed` seeds Tenon by itself, and knows not to in a forked process."""
+    if script_is_calling():
+        counterpart(*args, **kwargs)
+
+
+def _class(counterpart: type, stock: Any) -> type:
+    return as_class(stock, functools.partial(_on_tenon, counterpart), counterpart)
+
+
+def _default_generators(stock: Any) -> Any:
+    return _device.default_generators
+
+
+def _no(stock: _Stock) -> bool:
+    return False
+
+
+def _nothing(stock: _Stock) -> None:
+    pass
+
+
+def _refuse(name: str, stock: _Stock, /, *args: Any, **kwargs: Any) -> Any:
+    if not script_is_calling():
+        return stock(*args, **kwargs)
+    raise NotImplementedError(
+        f"torch.cuda.{name} has no counterpart on the tenon device. Remove the call, or make it "
+        "depend on `torch.version.cuda`."
+    )
+
+
+def _refuse_class(name: str, stock: Any) -> type:
+    return as_class(stock, functools.partial(_refuse, name, stock), stock)
+
+
+def _refuse_to_start(stock: _Stock) -> NoReturn:
+    """Every other way to CUDA passes here. The script's line names the call."""
+    ours = Path(torch.__file__).parent, Path(__file__).parents[1]
+    frames = reversed(traceback.extract_stack())
+    call = next((f for f in frames if not any(map(Path(f.filename).is_relative_to, ours))), None)
+    where = f"`{call.line}` ({call.filename}, line {call.lineno})" if call else "A call"
+    raise NotImplementedError(
+        f"{where} uses CUDA in a way that torch_tenon does not map onto the tenon device. If it "
+        'takes a device, pass "tenon" or a tensor\'s own.'
+    )
+
+
+# NVTX's ranges become those of torch.profiler.
+_threads = threading.local()
+_ranges: dict[int, contextlib.ExitStack] = {}
+_range_ids = itertools.count(1)
+
+
+def _range_start(stock: _Stock, msg: str) -> int:
+    range_id = next(_range_ids)
+    _ranges[range_id] = contextlib.ExitStack()
+    _ranges[range_id].enter_context(torch.profiler.record_function(msg))
+    return range_id
+
+
+def _range_end(stock: _Stock, range_id: int) -> None:
+    _ranges.pop(range_id).close()
+
+
+def _mark(stock: _Stock, msg: str) -> None:
+    _range_end(stock, _range_start(stock, msg))
+
+
+def _range_push(stock: _Stock, msg: str) -> int:
+    nested = vars(_threads).setdefault("nested", [])
+    nested.append(_range_start(stock, msg))
+    return len(nested) - 1
+
+
+def _range_pop(stock: _Stock) -> int:
+    if not (nested := vars(_threads).get("nested")):
+        return -1
+    _range_end(stock, nested.pop())
+    return len(nested)

@@ -1,0 +1,184 @@
+"""The table's rows for CUDA scripts. They are one group, which is off until it is named."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from torch_tenon import _device
+
+from . import _cuda_calls as calls
+from . import _cuda_module as module
+from ._patch import Patch, Target
+from ._stand_ins import as_property
+
+_C10D = "torch.distributed.distributed_c10d"
+
+_SEEDS = "manual_seed_all seed_all"
+_FUNCTIONS = """
+    init current_device set_device synchronize get_device_name get_device_properties
+    is_bf16_supported is_current_stream_capturing stream current_stream default_stream set_stream
+    empty_cache mem_get_info memory_allocated max_memory_allocated memory_reserved
+    max_memory_reserved memory_stats memory_stats_as_nested_dict memory_summary memory_snapshot
+    reset_peak_memory_stats reset_accumulated_memory_stats get_per_process_memory_fraction
+    set_per_process_memory_fraction manual_seed seed initial_seed get_rng_state get_rng_state_all
+    set_rng_state set_rng_state_all
+"""
+_MEMORY_HISTORY = "_record_memory_history _snapshot _dump_snapshot"
+_CLASSES = "Stream Event StreamContext device device_of"
+_TENSOR_TYPES = "BFloat16 Bool Byte Char Double Float Half Int Long Short"
+_REFUSED_FUNCTIONS = """
+    get_device_capability get_arch_list get_gencode_flags can_device_access_peer cudart check_error
+    current_blas_handle current_solver_handle get_stream_from_external get_sync_debug_mode
+    set_sync_debug_mode device_memory_used memory_usage utilization temperature power_draw
+    clock_rate list_gpu_processes caching_allocator_alloc caching_allocator_delete
+    caching_allocator_enable caching_allocator_disabled get_allocator_backend
+    change_current_allocator use_mem_pool host_memory_stats host_memory_stats_as_nested_dict
+    reset_accumulated_host_memory_stats reset_peak_host_memory_stats graph_pool_handle
+    make_graphed_callables nccl.version profiler.start profiler.stop
+"""
+_REFUSED_CLASSES = "CUDAGraph graph ExternalStream GreenContext MemPool CUDAPluggableAllocator"
+_FACTORIES = """
+    tensor as_tensor asarray scalar_tensor empty empty_like empty_strided empty_permuted zeros
+    zeros_like ones ones_like full full_like eye arange range linspace logspace rand rand_like randn
+    randn_like randint randint_like randperm normal tril_indices triu_indices bartlett_window
+    blackman_window hamming_window hann_window kaiser_window sparse_coo_tensor from_file fft.fftfreq
+    fft.rfftfreq nested.nested_tensor nested.as_nested_tensor Tensor.to Tensor.new_tensor
+    Tensor.new_empty Tensor.new_empty_strided Tensor.new_zeros Tensor.new_ones Tensor.new_full
+    serialization.default_restore_location
+"""
+
+
+def _target(replacement: Callable[..., Any], *names: str, **options: Any) -> Target:
+    """These pass their arguments on, whatever they are in the installed version."""
+    return Target(names, "...", replacement, **options)
+
+
+def _member(name: str, replacement: Callable[..., Any], **options: Any) -> Target:
+    homes = ("torch.cuda", "torch.cuda.memory", "torch.cuda.random")
+    return _target(replacement, *(f"{home}:{name}" for home in homes), optional=True, **options)
+
+
+def _members() -> Iterator[Target]:
+    for names, replacement in ((_SEEDS, module._seed), (_FUNCTIONS, module._forward)):
+        for name in names.split():
+            yield _member(name, partial(replacement, getattr(_device, name)))
+    for name in _MEMORY_HISTORY.split():
+        counterpart = partial(module._forward, getattr(_device.memory, name))
+        yield _target(counterpart, f"torch.cuda.memory:{name}")
+    for name in _CLASSES.split():
+        counterpart = partial(module._class, getattr(_device, name))
+        yield _target(counterpart, f"torch.cuda:{name}", substitutes=True)
+    for name in _TENSOR_TYPES.split():
+        yield _member(f"{name}Tensor", calls._tensor_type, substitutes=True)
+    for name in _REFUSED_FUNCTIONS.split():
+        yield _member(name, partial(module._refuse, name))
+    for name in _REFUSED_CLASSES.split():
+        yield _member(name, partial(module._refuse_class, name), substitutes=True)
+
+
+def _distributed(replacement: Callable[..., Any], name: str) -> Target:
+    return _target(replacement, f"{_C10D}:{name}", f"torch.distributed:{name}")
+
+
+def _amp(replacement: Callable[..., Any], name: str) -> Target:
+    return _target(replacement, f"torch.amp.autocast_mode:{name}", f"torch.amp:{name}")
+
+
+def _row(name: str, reason: str, *targets: Target) -> Patch:
+    return Patch(name, reason, targets, group=calls.GROUP)
+
+
+ROWS = (
+    _row(
+        "cuda_module",
+        "torch.cuda acts on the tenon device. What has no counterpart raises an error.",
+        _target(module._is_available, "torch.cuda:is_available"),
+        _target(module._is_initialized, "torch.cuda:is_initialized"),
+        _target(module._device_count, "torch.cuda:device_count"),
+        *_members(),
+        _target(module._default_generators, "torch.cuda:default_generators", substitutes=True),
+        _member("is_tf32_supported", module._no),
+        _target(module._nothing, "torch.cuda:ipc_collect"),
+        _target(module._refuse_to_start, "torch.cuda:_lazy_init"),
+        _target(module._range_push, "torch.cuda.nvtx:range_push"),
+        _target(module._range_pop, "torch.cuda.nvtx:range_pop"),
+        _target(module._range_start, "torch.cuda.nvtx:range_start"),
+        _target(module._range_end, "torch.cuda.nvtx:range_end"),
+        _target(module._mark, "torch.cuda.nvtx:mark"),
+    ),
+    _row(
+        "cuda_tensors",
+        'Tensors, generators and loaded files that ask for "cuda" get the tenon device.',
+        *(_target(calls._on_tenon, f"torch:{name}") for name in _FACTORIES.split()),
+        _target(calls._move, "torch:Tensor.cuda"),
+        _target(as_property(calls._is_cuda), "torch:Tensor.is_cuda", substitutes=True),
+        _target(calls._convert, "torch:Tensor.type"),
+        _target(calls._set_default_tensor_type, "torch:set_default_tensor_type"),
+        _target(calls._generator, "torch:Generator", substitutes=True),
+        Target(("torch.random:fork_rng",), "devices, ...", calls._fork_rng),
+        Target(("torch.jit._builtins:_find_builtin",), "fn", calls._find_builtin),
+    ),
+    _row(
+        "cuda_default_device",
+        'set_default_device and `with torch.device(...)` take "cuda".',
+        Target(("torch.utils._device:DeviceContext.__init__",), "self, device", calls._on_tenon),
+    ),
+    _row(
+        "cuda_amp",
+        'Autocast and GradScaler for "cuda" would turn themselves off.',
+        Target(("torch:autocast.__init__",), "self, device_type, ...", calls._on_tenon),
+        Target(("torch:GradScaler.__init__",), "self, device, ...", calls._make_scaler),
+        _amp(calls._on_tenon, "custom_fwd"),
+        _amp(calls._on_tenon, "custom_bwd"),
+        _target(calls._autocast_state, "torch:is_autocast_enabled"),
+        _target(calls._autocast_state, "torch:set_autocast_enabled"),
+        _target(calls._autocast_state, "torch:get_autocast_dtype"),
+        _target(calls._autocast_state, "torch:set_autocast_dtype"),
+        _target(calls._autocast_gpu_dtype, "torch:get_autocast_gpu_dtype", optional=True),
+    ),
+    _row(
+        "cuda_nccl",
+        'The backend "nccl" is Tenon\'s.',
+        _distributed(calls._with_backend, "init_process_group"),
+        _distributed(calls._with_backend, "new_group"),
+        _distributed(calls._get_backend, "get_backend"),
+        _distributed(calls._has_nccl, "is_nccl_available"),
+    ),
+    _row(
+        "cuda_device_mesh",
+        'A "cuda" mesh, and so FSDP2 and DTensor, use the tenon device.',
+        Target(
+            ("torch.distributed.device_mesh:DeviceMesh.__init__",),
+            "self, device_type, ...",
+            calls._on_tenon,
+        ),
+    ),
+    _row(
+        "cuda_fsdp",
+        "FSDP1 takes a CUDA device as its device_id.",
+        _target(calls._on_tenon, "torch.distributed.fsdp:FullyShardedDataParallel.__init__"),
+    ),
+    _row(
+        "cuda_data_parallel",
+        "DataParallel runs on its first device, since its copies between devices are CUDA's.",
+        _target(calls._one_device_only, "torch.nn:DataParallel.__init__"),
+        Target(
+            ("torch.nn:DataParallel.scatter",), "self, inputs, kwargs, device_ids", calls._scatter
+        ),
+    ),
+    _row(
+        "cuda_profiler",
+        "ProfilerActivity.CUDA records the tenon device.",
+        Target(("torch.profiler:profile.__init__",), "self, activities, ...", calls._profile),
+    ),
+    _row(
+        "cuda_accelerate",
+        'Accelerate and the Trainer take the backend "nccl".',
+        _target(calls._with_backend, "accelerate:PartialState.__init__"),
+    ),
+    _row(
+        "cuda_spawn",
+        "Processes that the script spawns get the same patches.",
+        Target(("multiprocessing.spawn:get_preparation_data",), "name", calls._prepare_child),
+    ),
+)

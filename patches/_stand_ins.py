@@ -1,0 +1,39 @@
+"""Makers of what takes the place of a property or a class, for targets that substitute."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+_Function = Callable[..., Any]
+_CAN_BE_SUBCLASSED = 1 << 10
+
+
+def _property(replacement: _Function, stock: Any) -> property:
+    return property(lambda self: replacement(stock.__get__, self), doc=stock.__doc__)
+
+
+def as_property(replacement: _Function) -> _Function:
+    """`replacement` is called with the original's getter, and then the object."""
+    return functools.partial(_property, replacement)
+
+
+def as_class(stock: Any, make: _Function, *kinds: type) -> type:
+    """A class with the name of `stock`. Calling it calls `make`, which returns one of `kinds`.
+
+    A function would not do: scripts use these names in `isinstance`, annotations and base lists.
+    """
+
+    class Meta(type(kinds[0])):  # type: ignore[misc]
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            return (make if cls is stand_in else super().__call__)(*args, **kwargs)
+
+        def __instancecheck__(cls, value: object) -> bool:
+            return isinstance(value, kinds) if cls is stand_in else cls in type(value).__mro__
+
+        def __subclasscheck__(cls, kind: type) -> bool:
+            return issubclass(kind, kinds) if cls is stand_in else cls in kind.__mro__
+
+    bases = kinds[:1] if kinds[0].__flags__ & _CAN_BE_SUBCLASSED else ()
+    members = {"__module__": stock.__module__, "__doc__": stock.__doc__}
+    stand_in: type = Meta(stock.__name__, bases, members)
+    return stand_in

@@ -1,0 +1,62 @@
+"""Replacements that add the device to Transformers, where it does not ask Accelerate."""
+
+import inspect
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch_tenon import _device
+
+from . import _rng_files
+
+_Stock = Callable[..., Any]
+
+
+def _setup_devices(stock: _Stock, self: Any) -> Any:
+    device = stock(self)
+    chosen = device if self.distributed_state is None else self.distributed_state.device
+    if chosen.type != "tenon" or self.use_cpu:
+        return device
+    # The Trainer multiplies the batch size by this, and uses DataParallel if it is more than 1.
+    self._n_gpu = 1
+    return chosen
+
+
+def _has_bfloat16(stock: _Stock) -> bool:
+    return _device.is_bf16_supported() or bool(stock())
+
+
+def _save_rng_state(stock: _Stock, self: Any, output_dir: str) -> None:
+    stock(self, output_dir)
+    if self.args.device.type == "tenon":
+        _rng_files.save(output_dir, self.args.process_index)
+
+
+def _load_rng_state(stock: _Stock, self: Any, checkpoint: str | None) -> None:
+    stock(self, checkpoint)
+    if checkpoint is not None and self.args.device.type == "tenon":
+        _rng_files.load(checkpoint, self.args.process_index)
+
+
+def _choose_device_map(stock: _Stock, device_map: Any) -> Any:
+    if device_map == "tenon" and os.environ.get("LOCAL_RANK", "").isdecimal():
+        _device.init()
+        device_map = f"tenon:{int(os.environ['LOCAL_RANK']) % _device.device_count()}"
+    return stock(device_map)
+
+
+def _initialize_pipeline(stock: _Stock, self: Any, *args: Any, **kwargs: Any) -> None:
+    call = inspect.signature(stock).bind(self, *args, **kwargs)
+    model, device = call.arguments["model"], call.arguments.get("device")
+    spread = getattr(model, "hf_device_map", None)
+    if _device.is_available() and not spread:
+        if device is None:
+            placed = model.device.type == "tenon"
+            device = model.device.index if placed else _device.current_device()
+        if isinstance(device, int) and device >= 0:
+            call.arguments["device"] = torch.device("tenon", device)
+    stock(*call.args, **call.kwargs)
+    if spread and _device.is_available() and isinstance(first := next(iter(spread.values())), int):
+        self.device = torch.device("tenon", first)

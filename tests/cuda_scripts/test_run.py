@@ -1,0 +1,99 @@
+"""`python -m torch_tenon run`, and the examples of docs/cuda-scripts.md."""
+
+import json
+
+import pytest
+import torch
+
+from tests.cuda_scripts import ddp_amp
+from tests.docs import blocks, run_command
+from tests.support import DRIVERS, once
+
+pytestmark = once
+
+PAGE = "cuda-scripts.md"
+TORCHRUN = "torchrun --standalone --nproc-per-node 2 -m torch_tenon run"
+
+
+def train_on_cpu():
+    model, optimizer, inputs, targets = ddp_amp.make_problem()
+    losses = []
+    for x, y in zip(inputs.split(16), targets.split(16), strict=True):
+        optimizer.zero_grad()
+        loss = torch.nn.functional.mse_loss(model(x), y)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 5.0)
+        optimizer.step()
+        losses.append(loss.item())
+    return losses, model[0].weight.tolist()
+
+
+@pytest.mark.parametrize(
+    ("launch", "driver"),
+    [
+        (TORCHRUN, "host"),
+        (TORCHRUN, "sim3"),
+        pytest.param(TORCHRUN, "sim1", marks=pytest.mark.sweep),
+        ("python -m torch_tenon run", "host"),
+    ],
+    ids=["torchrun-host", "torchrun-sim3", "torchrun-sim1", "spawn-host"],
+)
+def test_a_ddp_and_amp_script_for_cuda_trains_as_the_cpu_does(tmp_path, launch, driver):
+    done = run_command(f"{launch} {ddp_amp.__file__} {tmp_path}/store", tmp_path, **DRIVERS[driver])
+    report, (losses, weight) = json.loads(done.stdout), train_on_cpu()
+    assert report["backend"] == "nccl"
+    assert report["losses"] == pytest.approx(losses, rel=1e-2)
+    assert losses[-1] < losses[0] / 5
+    first, second = report["ranks"]
+    assert first[:3] == ["tenon:0", "torch.float16", 256.0]
+    assert second == ["tenon:1", *first[1:]]
+    torch.testing.assert_close(first[3], weight, atol=2e-3, rtol=0)
+
+
+def test_the_pages_examples(tmp_path):
+    script, notebook = blocks(PAGE, "python")
+    (tmp_path / "train.py").write_text(script)
+    alone, together = (run_command(line, tmp_path) for line in blocks(PAGE, "sh")[0].splitlines())
+    assert alone.stdout == "tenon:0 torch.bfloat16\n"
+    assert all(word in together.stdout for word in ("tenon:0", "tenon:1", "torch.bfloat16"))
+    exec(notebook, {})
+
+
+@pytest.mark.parametrize(
+    "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.sweep)]
+)
+def test_a_script_may_compile(tmp_path, backend):
+    (tmp_path / "script.py").write_text(
+        "import torch\n"
+        f"@torch.compile(backend='{backend}', fullgraph=True)\n"
+        "def f(x):\n"
+        "    with torch.autocast('cuda', torch.bfloat16):\n"
+        "        return (x.cuda() @ torch.full((2, 2), 3.0, device='cuda')).relu()\n"
+        "print(f(torch.ones(2)))"
+    )
+    done = run_command("python -m torch_tenon run script.py", tmp_path)
+    assert done.stdout == "tensor([6., 6.], device='tenon:0', dtype=torch.bfloat16)\n"
+
+
+def test_a_module_gets_its_arguments_and_gives_its_exit_status(tmp_path):
+    (tmp_path / "tool.py").write_text(
+        "import sys, torch\nprint(__name__, sys.argv[1:], torch.cuda.device_count())\nsys.exit(3)"
+    )
+    done = run_command("python -m torch_tenon run -m tool -m --help", tmp_path, check=False)
+    assert (done.returncode, done.stdout) == (3, "__main__ ['-m', '--help'] 2\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "settings", "message"),
+    [
+        ("absent.py", {}, "there is no script absent.py"),
+        ("-m absent.part", {}, "there is no module absent.part"),
+        (ddp_amp.__file__, {"TENON_DRIVER": "hots"}, "TENON_DRIVER='hots' names no driver"),
+    ],
+    ids=["script", "module", "driver"],
+)
+def test_what_keeps_it_from_starting_is_named(tmp_path, arguments, settings, message):
+    done = run_command(f"python -m torch_tenon run {arguments}", tmp_path, check=False, **settings)
+    assert done.returncode == 1
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr

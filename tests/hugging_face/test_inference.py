@@ -1,0 +1,164 @@
+"""Loading, generating and safetensors, against the CPU."""
+
+import pytest
+import torch
+
+from tests.support import assert_matches, once, put, ramp
+
+pytestmark = once
+
+PROMPT = torch.tensor([[1, 2, 3, 4]])
+GREEDY = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False}
+
+
+def load(folder, **options):
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(folder, **options)
+
+
+def generate(folder, options, search):
+    model = load(folder, **options)
+    tokens = model.generate(PROMPT.to(model.device), **GREEDY, **search)
+    return {str(each.device) for each in model.parameters()}, tokens.tolist()
+
+
+def spread(first, second):
+    parts = ("transformer.wte", "transformer.wpe", "transformer.h.0", "lm_head")
+    return dict.fromkeys(parts, first) | {"transformer.h.1": second, "transformer.ln_f": second}
+
+
+@pytest.mark.parametrize(
+    ("device_map", "devices"),
+    [
+        ("tenon", {"tenon:0"}),
+        ("tenon:1", {"tenon:1"}),
+        (1, {"tenon:1"}),
+        ("auto", {"tenon:0"}),
+        (spread(0, 1), {"tenon:0", "tenon:1"}),
+        (spread("tenon:0", "cpu"), {"tenon:0", "meta"}),
+        (spread("tenon:0", "disk"), {"tenon:0", "meta"}),
+    ],
+    ids=["name", "indexed name", "index", "auto", "two devices", "cpu offload", "disk offload"],
+)
+def test_a_device_map_places_the_model_and_generates_as_the_cpu(
+    pretrained, tmp_path, device_map, devices
+):
+    options = {"device_map": device_map, "offload_folder": tmp_path}
+    assert generate(pretrained, options, {}) == (devices, generate(pretrained, {}, {})[1])
+
+
+@pytest.mark.parametrize("search", [{}, {"num_beams": 3}, {"cache_implementation": "static"}])
+@pytest.mark.parametrize("driver", ["host", "sim3"])
+def test_each_rank_loads_onto_its_device_and_generates(on_two_ranks, pretrained, driver, search):
+    results = on_two_ranks(driver, generate, pretrained, {"device_map": "tenon"}, search)
+    want = generate(pretrained, {}, search)[1]
+    assert results == [({"tenon:0"}, want), ({"tenon:1"}, want)]
+
+
+def test_auto_balances_devices_that_have_their_own_memory(on_two_ranks, pretrained):
+    (devices, tokens), _ = on_two_ranks("sim3", generate, pretrained, {"device_map": "auto"}, {})
+    assert (devices, tokens) == ({"tenon:0", "tenon:1"}, generate(pretrained, {}, {})[1])
+
+
+def test_max_memory_is_obeyed_and_checked(pretrained, caplog):
+    model = load(pretrained, device_map="auto", max_memory={1: "1GB", "cpu": "1GB"})
+    assert str(model.device) == "tenon:1"
+    assert "not available" not in caplog.text
+    with pytest.raises(RuntimeError, match="There is no device tenon:7"):
+        load(pretrained, device_map="auto", max_memory={7: "1GB"})
+
+
+def test_sampling_follows_the_seed(pretrained):
+    from transformers import set_seed
+
+    model, samples = load(pretrained, device_map="tenon"), []
+    for seed in (1, 1, 2):
+        set_seed(seed)
+        samples.append(model.generate(put(PROMPT), **GREEDY | {"do_sample": True}).tolist())
+    assert samples[0] == samples[1] != samples[2]
+
+
+@pytest.mark.parametrize(
+    ("options", "device"),
+    [
+        ({}, "tenon:0"),
+        ({"device": 1}, "tenon:1"),
+        ({"device": "tenon:1"}, "tenon:1"),
+        ({"device": -1}, "cpu"),
+        ({"device_map": "tenon:1"}, "tenon:1"),
+        ({"device_map": spread(1, 0)}, "tenon:1"),
+    ],
+)
+def test_a_pipeline_chooses_the_device(pretrained, options, device):
+    from transformers import pipeline
+
+    ours, on_cpu = (
+        pipeline("text-generation", str(pretrained), **each)
+        for each in (options, {"device": "cpu"})
+    )
+    assert str(ours.device) == str(ours.model.device) == device
+    assert ours("A tenon is", **GREEDY) == on_cpu("A tenon is", **GREEDY)
+
+
+def round_trip(folder, device):
+    import safetensors
+    from safetensors.torch import load_file, load_model, save_file, save_model
+
+    path, want = f"{folder}/{torch.tenon.current_device()}.safetensors", ramp(4, 3).bfloat16()
+    save_file({"x": put(want), "empty": put(want[:0])}, path, {"note": "kept"})
+    loaded = load_file(path, device=device)
+    assert_matches(loaded["x"], want)
+    assert_matches(loaded["empty"], want[:0])
+    with safetensors.safe_open(path, "pt", device) as file:
+        assert isinstance(file, safetensors.safe_open)
+        assert (file.metadata(), file.get_slice("x").get_shape()) == ({"note": "kept"}, [4, 3])
+        assert_matches(file.get_slice("x")[1:3, 1:], want[1:3, 1:])
+    assert load_file(path)["x"].device.type == "cpu"
+
+    saved, restored = (torch.nn.ModuleList([torch.nn.Linear(2, 2)] * 2).tenon() for _ in range(2))
+    save_model(saved, path)
+    load_model(restored, path, device=device)
+    assert_matches(restored[1].weight, saved[0].weight.cpu())
+    return str(loaded["x"].device)
+
+
+@pytest.mark.parametrize("driver", ["host", "sim3"])
+def test_safetensors_saves_from_the_device_and_loads_onto_it(on_two_ranks, tmp_path, driver):
+    assert on_two_ranks(driver, round_trip, tmp_path, "tenon") == ["tenon:0", "tenon:1"]
+    for device in (1, "tenon:1", torch.device("tenon:1")):
+        assert on_two_ranks(driver, round_trip, tmp_path, device) == ["tenon:1"] * 2
+
+
+def test_safetensors_names_a_device_that_is_not_there(pretrained):
+    from safetensors.torch import load_file
+
+    with pytest.raises(RuntimeError, match="There is no device tenon:7"):
+        load_file(pretrained / "model.safetensors", device="tenon:7")
+
+
+def test_accelerate_loads_a_checkpoint_onto_the_device(pretrained):
+    from accelerate import load_checkpoint_and_dispatch
+
+    model, want = load(pretrained), load(pretrained)(PROMPT).logits
+    torch.nn.init.zeros_(model.transformer.wpe.weight)
+    model = load_checkpoint_and_dispatch(model, str(pretrained), device_map="auto")
+    assert_matches(model(put(PROMPT)).logits, want)
+
+
+def test_cuda_scripts_may_name_cuda_and_nccl_to_hugging_face(pretrained):
+    from safetensors.torch import load_file
+    from transformers import pipeline
+
+    from torch_tenon import patches
+
+    patches.apply("cuda_scripts")
+    try:
+        devices, tokens = generate(pretrained, {"device_map": "cuda"}, {})
+        text = pipeline("text-generation", str(pretrained), device="cuda:1")("A", **GREEDY)
+        weights = load_file(pretrained / "model.safetensors", device="cuda:1")
+    finally:
+        patches.revert("cuda_scripts")
+    assert (devices, tokens) == ({"tenon:0"}, generate(pretrained, {}, {})[1])
+    assert text == pipeline("text-generation", str(pretrained), device="cpu")("A", **GREEDY)
+    assert {str(each.device) for each in weights.values()} == {"tenon:1"}
