@@ -12,6 +12,7 @@ from torch.distributed import distributed_c10d as c10d
 from torch_tenon import _C, _device
 
 from ._meeting import meet
+from ._wrappers import abandon_steps
 
 ProcessGroupTenon = _C.distributed.ProcessGroupTenon
 
@@ -28,7 +29,7 @@ def backend_of(group: dist.ProcessGroup | None) -> Any:
     if not isinstance(group, dist.ProcessGroup) or device not in group._device_types:
         return None
     backend = group._get_backend(device)
-    # TORCH_DISTRIBUTED_DEBUG=DETAIL puts a wrapper around it.
+    # TORCH_DISTRIBUTED_DEBUG=DETAIL puts a wrapper around it, if that patch is off.
     backend = getattr(backend, "wrapped_pg", backend)
     return backend if isinstance(backend, ProcessGroupTenon) else None
 
@@ -57,17 +58,21 @@ def reinit_process_group(group: dist.ProcessGroup | None = None, rebuild_link: b
 
     With `rebuild_link=False` the ranks only meet, and keep their connections if the group is in
     working order on all of them. A failure breaks those, so they are then rebuilt all the same.
+    After a failure, the DDP and FSDP wrappers that use the group drop the step that they were in.
     """
     backend = _require_backend(group, "reinit_process_group")
     group = c10d._get_default_group() if group is None else group
     name, timeout = group.group_name, backend.options._timeout
-    healthy = not rebuild_link and backend._flush()
+    healthy = backend._flush_briefly() if rebuild_link else backend._flush()
     if not healthy:
         # This also frees the ranks that are still waiting for this one.
-        backend._disconnect("was reinitialized")
+        backend._abandon("was reinitialized")
     store = dist.PrefixStore("tenon", c10d._get_process_group_store(group))
     store, healthy = meet(store, name, backend.rank(), backend.size(), timeout, healthy)
     if not healthy:
+        backend._abandon("was reinitialized")
+        abandon_steps(group)
+    if rebuild_link or not healthy:
         backend._disconnect("was reinitialized")
         _connect(backend, store, name, timeout)
 

@@ -13,6 +13,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from ._backend import ProcessGroupTenon
+
 _Stock = Callable[..., Any]
 _FIELDS, _LINE_BYTES = 5, 160
 _P2P_TRACING = "enable_p2p_compilation"
@@ -43,6 +45,11 @@ def _flaws(tensor: torch.Tensor, written: bool) -> Iterator[str]:
         yield f"a tensor of layout {tensor.layout}"
     elif written and torch._debug_has_internal_overlap(tensor) == 1:
         yield "an expanded tensor, which cannot be written"
+
+
+def _create_process_group_wrapper(stock: _Stock, wrapped_pg: Any, *args: Any, **kwargs: Any) -> Any:
+    ours = isinstance(wrapped_pg, ProcessGroupTenon)
+    return wrapped_pg if ours else stock(wrapped_pg, *args, **kwargs)
 
 
 # ---- gather

@@ -16,8 +16,13 @@ void BindDistributed(pybind11::module_ module) {
       .def(py::init([](const std::string& name, int rank, int world, Milliseconds timeout) {
         return c10::make_intrusive<Group>(Membership{name, rank, world, timeout});
       }))
+      .def_property_readonly("options", &Group::getBackendOptions)
       .def("_connect", &Group::Connect, no_gil)
-      .def("_flush", &Group::Flush, no_gil)
+      .def(
+          "_flush", [](Group& group) { return group.Flush(Patience::kFull); }, no_gil)
+      .def(
+          "_flush_briefly", [](Group& group) { return group.Flush(Patience::kBrief); }, no_gil)
+      .def("_abandon", &Group::Abandon, no_gil)
       .def("_disconnect", &Group::Disconnect, no_gil)
       .def("_served_by_driver", &Group::ServedByDriver, no_gil)
       .def("_recent_calls", [](const Group& group) {

@@ -8,6 +8,9 @@ namespace tenon {
 
 using std::chrono::steady_clock;
 
+// For one answer of the store.
+constexpr Milliseconds kStorePatience{500};
+
 std::string NameRanks(const std::vector<int>& ranks) {
   std::string names;
   for (const int rank : ranks)
@@ -48,22 +51,61 @@ std::optional<std::string> Board::Vote(const std::optional<std::string>& objecti
   return outcome.empty() ? std::nullopt : std::optional(outcome);
 }
 
-void Board::Report(const Call& call) {
+void Board::Post(const std::string& key, const std::string& value) {
   try {
-    Set(c10::str("at/", group_.rank), c10::str(call.sequence, " ", call.Describe()));
+    Set(key, value);
   } catch (const std::exception&) {
-    return;  // RollCall says so.
+    return;  // A rank that looks for it finds the store gone, too.
   }
 }
 
-std::string Board::RollCall(const Call& call, Milliseconds patience) {
+void Board::Report(const Call& call) {
+  Post(c10::str("at/", group_.rank), c10::str(call.sequence, " ", call.Describe()));
+}
+
+std::optional<std::string> Board::News() {
+  try {
+    return Find("failure");
+  } catch (const std::exception&) {
+    return std::nullopt;
+  }
+}
+
+void Board::Announce(const std::string& failure) const {
+  AskWithin(kStorePatience, [board = *this, failure] {
+    return board.store_->compareSet(board.prefix_ + "failure", std::string(),
+                                    c10::str("rank ", board.group_.rank, " has left: ", failure));
+  });
+}
+
+std::optional<std::string> Board::PromptNews() const {
+  return AskWithin(kStorePatience, [board = *this]() mutable { return board.News(); });
+}
+
+std::vector<int> Board::Peers() const {
+  std::vector<int> peers;
+  for (int rank = 0; rank < group_.world; ++rank) {
+    if (rank != group_.rank) peers.push_back(rank);
+  }
+  return peers;
+}
+
+std::string Board::RollCall(const Call& call, Milliseconds patience) const {
+  // Every rank may be asking about every other.
+  const Milliseconds limit = patience + 3 * kStorePatience + Milliseconds(20) * group_.world;
+  const auto ask = [board = *this, call, patience]() mutable {
+    return board.ReadReports(call, patience);
+  };
+  return AskWithin(limit, ask)
+      .value_or("no word from " + NameRanks(Peers()) +
+                ", nor from the store, which lives in the job's rank 0 or in its launcher");
+}
+
+std::string Board::ReadReports(const Call& call, Milliseconds patience) {
   Report(call);
   const auto deadline = steady_clock::now() + patience;
-  std::vector<int> missing;
+  std::vector<int> missing = Peers();
   std::string differing;
-  for (int rank = 0; rank < group_.world; ++rank) {
-    if (rank != group_.rank) missing.push_back(rank);
-  }
   const auto present = [&](int rank) {
     const std::string report = Find(c10::str("at/", rank)).value_or("0 ");
     const uint64_t sequence = std::stoull(report);
@@ -73,15 +115,10 @@ std::string Board::RollCall(const Call& call, Milliseconds patience) {
     }
     return sequence >= call.sequence;
   };
-  try {
-    PollUntil([&] {
-      std::erase_if(missing, present);
-      return missing.empty() || steady_clock::now() >= deadline;
-    });
-  } catch (const std::exception&) {
-    return "no word from " + NameRanks(missing) +
-           ", nor from the store, which lives in the job's rank 0 or in its launcher";
-  }
+  PollUntil([&] {
+    std::erase_if(missing, present);
+    return missing.empty() || steady_clock::now() >= deadline;
+  });
   std::string found =
       missing.empty() ? "every rank has arrived" : "no word from " + NameRanks(missing);
   if (differing.empty()) return found;

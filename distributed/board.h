@@ -36,12 +36,22 @@ class Board final : public TenonStore {
   // Called once by every rank. Gives all of them the same one of their objections, if any has one.
   std::optional<std::string> Vote(const std::optional<std::string>& objection);
 
-  // These two never throw: the store may have gone with a dead rank.
+  // The rest never throw: the store may have gone with a dead rank.
+  void Post(const std::string& key, const std::string& value);
   void Report(const Call& call);
+  // The first failure that any rank has announced.
+  std::optional<std::string> News();
+
+  // These give up on a store that has stalled along with its rank.
+  void Announce(const std::string& failure) const;
+  std::optional<std::string> PromptNews() const;
   // Says which ranks have not reported `call` within `patience`, and which reported another.
-  std::string RollCall(const Call& call, Milliseconds patience);
+  std::string RollCall(const Call& call, Milliseconds patience) const;
 
  private:
+  std::vector<int> Peers() const;
+  std::string ReadReports(const Call& call, Milliseconds patience);
+
   std::shared_ptr<c10d::Store> store_;
   Membership group_;
   std::string prefix_;

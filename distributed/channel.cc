@@ -16,6 +16,9 @@
 namespace tenon {
 namespace {
 
+// The channel in whose turn this thread is running callbacks.
+thread_local const Channel* calling_back = nullptr;
+
 std::optional<Stream> CurrentStream(c10::Device device) {
   return device.is_cpu() ? std::nullopt : std::optional(Stream::Current(device.index()));
 }
@@ -160,16 +163,22 @@ std::shared_ptr<Job> Channel::Submit(Request request, c10::Device device, bool a
   job->timeout = timeout;
   job->is_barrier = request.is_barrier;
   job->call.may_block = true;
+  const auto run_on_this_stream = [&] {
+    if (last_asynchronous_) watchdog_->Order(*std::exchange(last_asynchronous_, nullptr));
+    return RunCollective(*job, request);
+  };
+  if (calling_back == this) {
+    watchdog_->Start(job, last_run_);
+    RunHere(*job, [&] { watchdog_->Launched(*job, run_on_this_stream()); });
+    // A background thread's later waits would not raise its failure.
+    watchdog_->Outlast(*job);
+    return job;
+  }
   if (!async) {
     std::unique_lock lock(mutex_);
-    watchdog_->Start(job);
+    Enlist(job);
     lock.unlock();
-    RunHere(*job, [&] {
-      InTurn(*job, [&] {
-        if (last_asynchronous_) watchdog_->Order(*std::exchange(last_asynchronous_, nullptr));
-        return RunCollective(*job, request);
-      });
-    });
+    RunHere(*job, [&] { InTurn(*job, run_on_this_stream); });
     return job;
   }
 
@@ -187,11 +196,11 @@ std::shared_ptr<Job> Channel::Submit(Request request, c10::Device device, bool a
   };
   std::unique_lock lock(mutex_);
   const Transport* transport = for_collectives_.get();
-  if (turn_ > watchdog_->collectives() && settled_ && transport && !transport->device().is_cpu() &&
+  if (turn_ > turns_given_ && settled_ && transport && !transport->device().is_cpu() &&
       (!compare_calls_ || transport->checks_calls()) &&
       IsNative(Composer(*for_collectives_, group_, job->call), request)) {
     job->call.may_block = false;
-    watchdog_->Start(job);
+    Enlist(job);
     lock.unlock();
     RunHere(*job, [&] { run(request); });
     return job;
@@ -199,12 +208,43 @@ std::shared_ptr<Job> Channel::Submit(Request request, c10::Device device, bool a
   for (Tensors* tensors : {&request.outputs, &request.inputs}) {
     for (at::Tensor& tensor : *tensors) tensor = tensor.defined() ? Retain(tensor) : tensor;
   }
+  Enlist(job);
+  Defer(Later(job, [run, request = std::move(request)] { run(request); }));
+  return job;
+}
+
+void Channel::CallBack(const Job& job, std::function<void()> callbacks) {
+  const std::scoped_lock lock(mutex_);
+  if (job.turn == 0 || job.turn != turns_given_) return watchdog_->Spawn(std::move(callbacks));
+  ++turns_given_;
+  // The job is ahead of this task, if it has not ended, so the turn has come when the task runs.
+  Defer([this, callbacks = std::move(callbacks)] {
+    // Synchronizing the device must not wait for the calls that are waiting for this turn.
+    const BackgroundScope background;
+    calling_back = this;
+    callbacks();
+    calling_back = nullptr;
+    PassTurn();
+  });
+}
+
+void Channel::Enlist(const std::shared_ptr<Job>& job) {
+  job->turn = ++turns_given_;
   watchdog_->Start(job);
-  deferred_.push_back(Later(job, [run, request = std::move(request)] { run(request); }));
+}
+
+void Channel::Defer(std::function<void()> task) {
+  deferred_.push_back(std::move(task));
   if (!std::exchange(draining_, true)) {
     watchdog_->Spawn([self = shared_from_this()] { self->Drain(); });
   }
-  return job;
+}
+
+void Channel::PassTurn() {
+  std::unique_lock lock(mutex_);
+  ++turn_;
+  lock.unlock();
+  turn_ended_.notify_all();
 }
 
 void Channel::Drain() {
@@ -223,7 +263,7 @@ void Channel::Drain() {
 void Channel::InTurn(Job& job, c10::function_ref<std::shared_ptr<Event>()> run) {
   std::unique_lock lock(mutex_);
   while (!turn_ended_.wait_for(lock, kWaitSlice,
-                               [&] { return turn_ == job.call.sequence || watchdog_->failed(); })) {
+                               [&] { return turn_ == job.turn || watchdog_->failed(); })) {
     lock.unlock();
     ThrowIfInterrupted();
     lock.lock();
@@ -232,18 +272,19 @@ void Channel::InTurn(Job& job, c10::function_ref<std::shared_ptr<Event>()> run) 
   TORCH_CHECK(!watchdog_->failed());
   std::shared_ptr<Event> end = run();
   // The turn goes first, so that a call made after a wait for this one need not be deferred.
-  lock.lock();
-  ++turn_;
-  lock.unlock();
-  turn_ended_.notify_all();
+  PassTurn();
   watchdog_->Launched(job, std::move(end));
 }
 
 std::shared_ptr<Event> Channel::RunCollective(const Job& job, const Request& request) {
+  last_run_ = job.call.sequence;
   std::shared_ptr<Transport> transport = Locked(for_collectives_);
   if (compare_calls_ && !transport->checks_calls()) CompareCalls(*transport, job.call);
   if (!settled_ && !job.is_barrier) transport = Settle(*transport, job);
   Composer composer(*transport, group_, job.call);
+  if (request.has_parts && (compare_calls_ || transport->checks_calls())) {
+    composer.CompareParts(request.outputs, request.inputs);
+  }
   if (request.compose) request.compose(composer, request.outputs, request.inputs);
   for (size_t i = 0; request.step && i < request.outputs.size(); ++i) {
     composer.Run(StepOf(request, i));
@@ -368,7 +409,7 @@ std::function<void()> Channel::Exchange(Transport& transport, const Call& call,
   const std::scoped_lock lock(counting_);
   for (const Message& message : messages) {
     const uint64_t count = ++(message.is_send ? sent_ : received_)[message.peer];
-    if (message.is_send) board_.Set(SentKey(group_.rank, message.peer), std::to_string(count));
+    if (message.is_send) board_.Post(SentKey(group_.rank, message.peer), std::to_string(count));
   }
   return transport.Exchange(call, messages);
 }

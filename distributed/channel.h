@@ -5,8 +5,11 @@
 // - a synchronous one: on the caller's thread and current stream;
 // - an asynchronous one that the driver takes as it is: the caller puts it on the channel's stream;
 // - any other: on a background thread, since composing it may wait for a peer.
-// Sends and receives take no turn. Each call starts on the caller's thread, which keeps their
-// order, and has a stream of its own, and a thread too if more is left to do.
+// The callbacks of a background collective's future take the turn after it, and the collectives
+// that they call run within that turn. So these keep their place in the program's order, as on
+// NCCL, however late each rank gets to them. PowerSGD relies on it. Sends and receives take no
+// turn. Each call starts on the caller's thread, which keeps their order, and has a stream of its
+// own, and a thread too if more is left to do.
 #ifndef TENON_DISTRIBUTED_CHANNEL_H_
 #define TENON_DISTRIBUTED_CHANNEL_H_
 
@@ -38,6 +41,8 @@ struct Request {
   // ...or this, which must hold no tensors of its own.
   std::function<void(Composer&, at::TensorList outputs, at::TensorList inputs)> compose = nullptr;
   bool is_barrier = false;
+  // The outputs and inputs are lists by rank, of sizes that `call` does not describe.
+  bool has_parts = false;
 };
 
 class Channel : public std::enable_shared_from_this<Channel> {
@@ -55,6 +60,9 @@ class Channel : public std::enable_shared_from_this<Channel> {
   // Messages that take one route reach the transport together.
   std::vector<std::shared_ptr<Job>> Submit(std::vector<Message> messages);
 
+  // Runs `callbacks` on a background thread: in the turn after `job`, if no call has taken that.
+  void CallBack(const Job& job, std::function<void()> callbacks);
+
   // Ends all work, and lets go of the transports.
   void Close(const std::string& reason);
 
@@ -67,7 +75,11 @@ class Channel : public std::enable_shared_from_this<Channel> {
   std::shared_ptr<Event> RunCollective(const Job& job, const Request& request);
   void CompareCalls(Transport& transport, const Call& call) const;
   std::shared_ptr<Transport> Settle(Transport& transport, const Job& job);
+  void PassTurn();
   void Drain();
+  // These need the lock.
+  void Enlist(const std::shared_ptr<Job>& job);
+  void Defer(std::function<void()> task);
 
   std::shared_ptr<Job> StartExchange(const std::shared_ptr<Transport>& transport,
                                      std::vector<Message> messages);
@@ -91,12 +103,13 @@ class Channel : public std::enable_shared_from_this<Channel> {
   mutable std::mutex mutex_;
   std::shared_ptr<Transport> driver_, gloo_, for_collectives_;
   std::condition_variable turn_ended_;
-  uint64_t turn_ = 1;
+  uint64_t turn_ = 1, turns_given_ = 0;
   std::deque<std::function<void()>> deferred_;
   bool draining_ = false;
 
   // These belong to whoever has the turn.
   bool settled_;
+  uint64_t last_run_ = 0;  // The number of that collective.
   Streams streams_;
   std::shared_ptr<Job> last_asynchronous_;
 

@@ -230,6 +230,25 @@ void Composer::AllToAll(at::TensorList outs, at::TensorList ins) {
   }
 }
 
+void Composer::CompareParts(at::TensorList outs, at::TensorList ins) {
+  const at::Tensor mine = at::empty({2, world_}, c10::kLong);
+  const at::Tensor all = at::empty({world_, 2, world_}, c10::kLong);
+  auto own = mine.accessor<int64_t, 2>();
+  for (int peer = 0; peer < world_; ++peer) {
+    own[0][peer] = ins[peer].numel();
+    own[1][peer] = outs[peer].numel();
+  }
+  Run({.primitive = kAllGather, .out = all, .in = mine});
+  const auto table = all.accessor<int64_t, 3>();
+  for (int from = 0; from < world_; ++from) {
+    for (int to = 0; to < world_; ++to) {
+      const int64_t sent = table[from][0][to], expected = table[to][1][from];
+      TORCH_CHECK(sent == expected, "rank ", from, " sends ", sent, " values to rank ", to,
+                  ", which expects ", expected, ". The splits of the ranks must agree.");
+    }
+  }
+}
+
 void Composer::SumSparse(const at::Tensor& tensor) {
   const at::Tensor mine = tensor.coalesce();
   const std::vector<std::string> counts = Share(std::to_string(mine._nnz()), 24);

@@ -27,6 +27,8 @@ class Composer {
   void ReduceScatter(const at::Tensor& out, at::TensorList ins, Reduction reduction);
   // An undefined tensor, or an empty list, stands for no message.
   void AllToAll(at::TensorList outs, at::TensorList ins);
+  // Throws on every rank unless each expects what the others send it. The host waits.
+  void CompareParts(at::TensorList outs, at::TensorList ins);
   // `out` is undefined on the ranks that get no result.
   void Reduce(const at::Tensor& out, const at::Tensor& in, Reduction reduction);
   void SumSparse(const at::Tensor& tensor);

@@ -40,9 +40,12 @@ class GlooTransport final : public Transport {
     return shared_->failure;
   }
 
-  // Its own reduce-scatter is a whole all-reduce, and its 16-bit sums round at every rank.
+  // Its own reduce-scatter is a whole all-reduce, its 16-bit sums round at every rank, and its MIN
+  // and MAX can lose a NaN.
   bool Offers(Primitive primitive, c10::ScalarType dtype, int32_t reduction) const override {
     if (reduction == 0) return primitive != Primitive::kAllToAll;
+    const bool orders = reduction == TENON_MIN || reduction == TENON_MAX;
+    if (orders && c10::isFloatingType(dtype)) return false;
     static constexpr c10::ScalarType kDtypes[] = {c10::kFloat, c10::kDouble, c10::kByte,
                                                   c10::kChar,  c10::kInt,    c10::kLong};
     return primitive == Primitive::kAllReduce && ToGloo(reduction) != c10d::ReduceOp::UNUSED &&

@@ -38,6 +38,14 @@ void AllToAll(Composer& composer, at::TensorList outputs, at::TensorList inputs)
   composer.AllToAll(outputs, inputs);
 }
 
+Request InParts(const Tensors& outputs, const Tensors& inputs) {
+  return {.call = {"all_to_all", "of " + DtypeName(inputs[0]) + " values in parts"},
+          .outputs = outputs,
+          .inputs = inputs,
+          .compose = AllToAll,
+          .has_parts = true};
+}
+
 Tensors SplitRows(const at::Tensor& tensor, const std::vector<int64_t>& splits, int world) {
   const int64_t rows = tensor.dim() > 0 ? tensor.size(0) : -1;
   const std::vector<int64_t> sizes =
@@ -100,6 +108,7 @@ std::string ProcessGroupTenon::Connect(const StorePtr& store, c10::DeviceIndex d
                                 compare)};
   const std::scoped_lock lock(mutex_);
   channels_ = fresh;
+  for (const auto& channel : fresh) channel->watchdog()->set_timeout(timeout_);
   batch_.reset();
   return refusal;
 }
@@ -116,10 +125,10 @@ std::shared_ptr<Channel> ProcessGroupTenon::ChannelFor(c10::Device device) const
   return channels_[device.is_cpu() ? 0 : 1];
 }
 
-bool ProcessGroupTenon::Flush() {
+bool ProcessGroupTenon::Flush(Patience patience) {
   if (InBadFork()) return false;
   bool healthy = true;
-  for (const auto& channel : channels()) healthy &= channel && channel->watchdog()->Flush();
+  for (const auto& channel : channels()) healthy &= channel && channel->watchdog()->Flush(patience);
   return healthy;
 }
 
@@ -131,9 +140,17 @@ void ProcessGroupTenon::Disconnect(const std::string& reason) {
   }
 }
 
+void ProcessGroupTenon::Abandon(const std::string& reason) {
+  if (InBadFork()) return;
+  for (const auto& channel : channels()) {
+    if (channel) channel->watchdog()->Acknowledge();
+  }
+  Disconnect(reason);
+}
+
 void ProcessGroupTenon::shutdown() {
   try {
-    Flush();
+    Flush(Patience::kFull);
   } catch (const std::exception&) {
     Disconnect("was destroyed");
     throw;
@@ -154,10 +171,19 @@ c10::intrusive_ptr<c10d::Backend::Options> ProcessGroupTenon::getBackendOptions(
   return c10::make_intrusive<Options>("tenon", group_.timeout);
 }
 
+void ProcessGroupTenon::WarnIfTooLong(Milliseconds timeout) const {
+  if (timeout <= group_.timeout) return;
+  TORCH_WARN_ONCE("Group ", group_.name, " was made with a timeout of ", group_.timeout.count(),
+                  " ms, and no call can wait longer. Make a group with a longer timeout.");
+}
+
 void ProcessGroupTenon::setTimeout(Milliseconds timeout) {
+  WarnIfTooLong(timeout);
   for (const c10::Device device : {c10::kCPU, kTenon}) {
     ChannelFor(device)->watchdog()->set_timeout(timeout);
   }
+  const std::scoped_lock lock(mutex_);
+  timeout_ = timeout;
 }
 
 uint64_t ProcessGroupTenon::getSequenceNumberForGroup() {
@@ -180,11 +206,12 @@ WorkPtr ProcessGroupTenon::Submit(OpType type, Request request, const CallOption
   const auto work = c10::make_intrusive<TenonWork>(rank_, type);
   for (const at::Tensor& result : results.empty() ? request.outputs : results)
     work->AddResult(result);
+  WarnIfTooLong(options.timeout);
   const auto timeout = options.timeout > kNoTimeout ? std::optional(options.timeout) : std::nullopt;
   const auto job = channel->Submit(std::move(request), device, options.asyncOp, timeout);
-  work->Add(channel->watchdog(), job);
+  work->Add(channel, job);
   const std::scoped_lock lock(mutex_);
-  if (batch_ && batcher_ == std::this_thread::get_id()) batch_->Add(channel->watchdog(), job);
+  if (batch_ && batcher_ == std::this_thread::get_id()) batch_->Add(channel, job);
   return work;
 }
 
@@ -222,7 +249,7 @@ void ProcessGroupTenon::StartMessages(std::vector<Message> messages, TenonWork& 
         messages, [&](const Message& message) { return message.data.device() == device; });
     const std::shared_ptr<Channel> channel = ChannelFor(device);
     for (const auto& job : channel->Submit({messages.begin(), others.begin()})) {
-      work.Add(channel->watchdog(), job);
+      work.Add(channel, job);
     }
     messages.erase(messages.begin(), others.begin());
   }
@@ -424,8 +451,7 @@ WorkPtr ProcessGroupTenon::alltoall(Tensors& outputs, Tensors& inputs,
                     " needs lists with a tensor for each of ", size_, " ranks.");
   CheckList(name, outputs, group_, inputs[rank_]);
   CheckList(name, inputs, group_, outputs[rank_]);
-  const Call call{name, "of " + DtypeName(inputs[0]) + " values in parts"};
-  return Submit(OpType::ALLTOALL, {call, outputs, inputs, {}, AllToAll}, options);
+  return Submit(OpType::ALLTOALL, InParts(outputs, inputs), options);
 }
 
 WorkPtr ProcessGroupTenon::alltoall_base(at::Tensor& output, at::Tensor& input,
@@ -434,11 +460,8 @@ WorkPtr ProcessGroupTenon::alltoall_base(at::Tensor& output, at::Tensor& input,
                                          const c10d::AllToAllOptions& options) {
   const char* name = "all_to_all";
   CheckTensors(name, output, input);
-  Request request{{name, "of " + DtypeName(input) + " values in parts"},
-                  SplitRows(output, output_splits, size_),
-                  SplitRows(input, input_splits, size_),
-                  {},
-                  AllToAll};
+  Request request =
+      InParts(SplitRows(output, output_splits, size_), SplitRows(input, input_splits, size_));
   CheckHolds(name, request.outputs[rank_], 1, request.inputs[rank_]);
   if (output_splits.empty() && input_splits.empty()) {
     request = {{name, Of(input)}, {output}, {input}, Step{kAllToAll}};

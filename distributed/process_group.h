@@ -33,8 +33,10 @@ class ProcessGroupTenon final : public c10d::Backend {
   // Returns why the driver declined the group, or nothing.
   std::string Connect(const StorePtr& store, c10::DeviceIndex device, const GlooMaker& make_gloo);
   // Gives pending work a chance to end, and says whether the group is in working order.
-  bool Flush();
+  bool Flush(Patience patience);
   void Disconnect(const std::string& reason);
+  // As Disconnect, for a user who knows that work has failed.
+  void Abandon(const std::string& reason);
   const Membership& group() const { return group_; }
   bool ServedByDriver() const;
   std::vector<CallRecord> RecentCalls() const;
@@ -45,9 +47,9 @@ class ProcessGroupTenon final : public c10d::Backend {
   void setSequenceNumberForGroup() override {}
   uint64_t getSequenceNumberForGroup() override;
   c10d::ErrorType getError() override;
-  void waitForPendingWorks() override { Flush(); }
+  void waitForPendingWorks() override { Flush(Patience::kFull); }
   void shutdown() override;
-  void abort() override { Disconnect("was aborted"); }
+  void abort() override { Abandon("was aborted"); }
 
   bool supportsCoalescing() const override { return true; }
   void startCoalescing() override;
@@ -97,6 +99,7 @@ class ProcessGroupTenon final : public c10d::Backend {
   // For CPU tensors, and for device tensors.
   using Channels = std::array<std::shared_ptr<Channel>, 2>;
 
+  void WarnIfTooLong(Milliseconds timeout) const;
   Channels channels() const;
   std::shared_ptr<Channel> ChannelFor(c10::Device device) const;
   // `results` are the user's tensors, where the request's outputs are not.
@@ -109,6 +112,7 @@ class ProcessGroupTenon final : public c10d::Backend {
   Membership group_;
   mutable std::mutex mutex_;
   Channels channels_;
+  Milliseconds timeout_ = group_.timeout;
   // Between startCoalescing and endCoalescing.
   c10::intrusive_ptr<TenonWork> batch_;
   std::thread::id batcher_;

@@ -19,6 +19,8 @@ using State = Job::State;
 constexpr size_t kRemembered = 64;
 // A collective that takes this long is reported on the board.
 constexpr Milliseconds kSlow = 250ms;
+// While a job is slow, how often the board is asked whether another rank has failed.
+constexpr Milliseconds kVisitInterval = 400ms;
 // After a failure, the time for the living ranks to report.
 constexpr Milliseconds kRollCallPatience = 800ms;
 // At a group's end, the time for jobs that nobody has waited for.
@@ -28,7 +30,8 @@ double Seconds(std::chrono::duration<double> time) { return time.count(); }
 
 std::string MessageOf(const std::exception& error) {
   const auto* ours = dynamic_cast<const c10::Error*>(&error);
-  return ours != nullptr ? ours->msg() : error.what();
+  std::string text = ours != nullptr ? ours->msg() : error.what();
+  return text.starts_with("KeyboardInterrupt") ? "interrupted" : text;
 }
 
 }  // namespace
@@ -49,12 +52,21 @@ void Watchdog::Spawn(std::function<void()> task) {
   ++tasks_;
 }
 
-void Watchdog::Start(const std::shared_ptr<Job>& job) {
+void Watchdog::Start(const std::shared_ptr<Job>& job, std::optional<uint64_t> after) {
   std::unique_lock lock(mutex_);
   const bool first = recent_.empty();
   job->call.sequence = job->peers.empty() ? ++collectives_ : ++exchanges_;
   job->started_at = Clock::now();
-  pending_.push_back(job);
+  auto place = pending_.end();
+  if (after) {
+    const auto later = [&](auto& each) {
+      return each->peers.empty() && each->call.sequence > *after;
+    };
+    place = std::ranges::find_if(pending_, later);
+    for (const auto& each : pending_) each->call.sequence += later(each) ? 1 : 0;
+    job->call.sequence = *after + 1;
+  }
+  pending_.insert(place, job);
   recent_.push_back(job);
   if (recent_.size() > kRemembered) recent_.pop_front();
   lock.unlock();
@@ -76,11 +88,12 @@ void Watchdog::Launched(Job& job, std::shared_ptr<Event> end) {
 
 void Watchdog::Abandon(Job& job, const std::exception& cause) {
   CheckLinks(job);
-  Fail(c10::str(job.call.Title(), " on group ", board_.group().name, ": ", MessageOf(cause)));
+  Fail(Blame(CallOf(job), MessageOf(cause)));
   End(job);
 }
 
 void Watchdog::RaiseAtNextWait() {
+  if (raised_ || ending_) return;
   HoldFailure(this, failure());
   if (raised_) DropHeldFailure(this);
 }
@@ -90,10 +103,21 @@ bool Watchdog::Poll(Job& job) {
   std::unique_lock lock(mutex_);
   const std::shared_ptr<Event> end = job.end;
   lock.unlock();
-  if (end && !QueryAndHoldFailure(this, [&] { return end->Query(); })) return false;
-  if (raised_) DropHeldFailure(this);
+  const auto reached = [&] {
+    try {
+      return end->Query();
+    } catch (const c10::Error&) {
+      if (raised_ || ending_) return true;
+      throw;
+    }
+  };
+  if (end && !QueryAndHoldFailure(this, reached)) return false;
   End(job);
   return true;
+}
+
+void Watchdog::Outlast(Job& job) {
+  PollUntil([&] { return Poll(job) || failed_; });
 }
 
 void Watchdog::End(Job& job) {
@@ -110,8 +134,12 @@ void Watchdog::End(Job& job) {
   changed_.notify_all();
 }
 
-void Watchdog::Order(Job& job, std::shared_ptr<void> keep) {
-  if (job.state == State::kDone) return;
+void Watchdog::Order(Job& job) {
+  if (!Follow(job)) ThrowIfFailed();
+}
+
+bool Watchdog::Follow(Job& job, std::shared_ptr<void> keep) {
+  if (job.state == State::kDone) return true;
   std::unique_lock lock(mutex_);
   while (!changed_.wait_for(lock, kWaitSlice,
                             [&] { return job.state != State::kStarted || failed_; })) {
@@ -119,16 +147,14 @@ void Watchdog::Order(Job& job, std::shared_ptr<void> keep) {
     ThrowIfInterrupted();
     lock.lock();
   }
-  if (job.state == State::kDone) return;
-  if (failed_) {
-    lock.unlock();
-    return ThrowIfFailed();
-  }
+  if (job.state == State::kDone) return true;
+  if (failed_) return false;
   // On host-addressable memory the host waits for results as soon as it uses them. A job that is
   // still pending at the end then has no use, as after Ctrl-C.
   job.relied_on = !UseDriver().host_addressable;
   if (keep) job.kept.push_back(std::move(keep));
   job.end->Block(Stream::Current(job.device.index()));
+  return true;
 }
 
 void Watchdog::Await(Job& job, std::optional<Milliseconds> limit) {
@@ -168,6 +194,11 @@ void Watchdog::ThrowIfFailed() {
   std::rethrow_exception(failure());
 }
 
+void Watchdog::Acknowledge() {
+  raised_ = true;
+  DropHeldFailure(this);
+}
+
 void Watchdog::CheckLinks(const Job& job) {
   if (failed_) return;
   for (const auto& link : Links()) {
@@ -175,15 +206,28 @@ void Watchdog::CheckLinks(const Job& job) {
     if (!cause) continue;
     const std::scoped_lock lock(explaining_);
     if (failed_) return;
-    const Milliseconds patience = board_.group().world > 2 ? kRollCallPatience : 0ms;
-    return Fail(link->checks_calls() ? *cause : Explain(job, *cause, patience));
+    if (link->checks_calls()) return Fail(*cause);
+    // A rank announces its own failure before it breaks the link.
+    if (const auto news = board_.PromptNews()) return Fail(Blame(CallOf(job), *news));
+    return Fail(Explain(job, *cause, board_.group().world > 2 ? kRollCallPatience : 0ms));
   }
 }
 
 std::string Watchdog::Explain(const Job& job, const std::string& cause, Milliseconds patience) {
-  const std::string ranks = job.peers.empty() ? board_.RollCall(job.call, patience)
-                                              : "waiting for " + NameRanks(job.peers);
-  return c10::str(job.call.Title(), " on group ", board_.group().name, ": ", ranks, ": ", cause);
+  const Call call = CallOf(job);
+  const std::string ranks =
+      job.peers.empty() ? board_.RollCall(call, patience) : "waiting for " + NameRanks(job.peers);
+  return Blame(call, ranks + ": " + cause);
+}
+
+std::string Watchdog::Blame(const Call& call, const std::string& cause) const {
+  return c10::str(call.Title(), " on group ", board_.group().name, ": ", cause);
+}
+
+// A job that waits for its turn may be renumbered.
+Call Watchdog::CallOf(const Job& job) const {
+  const std::scoped_lock lock(mutex_);
+  return job.call;
 }
 
 bool Watchdog::Stop(const std::string& message) {
@@ -198,15 +242,18 @@ bool Watchdog::Stop(const std::string& message) {
 }
 
 void Watchdog::Fail(const std::string& message) {
+  const std::scoped_lock lock(explaining_);
   if (failed_) return;
   // Before anyone can learn of the failure, and exit.
   std::string dump = c10::str("[tenon] Rank ", board_.group().rank, ": ", message,
                               "\n[tenon] Its recent calls on that group, oldest first:\n");
   for (const CallRecord& call : Recent()) {
-    dump += c10::str("[tenon]   ", call.collective, " #", call.sequence, " ", call.detail, " on ",
-                     call.device, ", ", call.started_seconds_ago, " s ago: ", call.state, "\n");
+    dump += c10::str("[tenon]   ", call.collective, " #", call.sequence,
+                     call.detail.empty() ? "" : " ", call.detail, " on ", call.device, ", ",
+                     call.started_seconds_ago, " s ago: ", call.state, "\n");
   }
   std::fputs(dump.c_str(), stderr);
+  board_.Announce(message);
   if (!Stop(message)) return;
   for (const auto& link : Links()) link->Abort(message);
 }
@@ -234,21 +281,36 @@ void Watchdog::Inspect(Job& job) {
   const bool collective = job.peers.empty();
   const auto waited = Clock::now() - (collective ? std::max(job.started_at, last_collective_ended_)
                                                  : job.started_at);
-  const bool report = collective && waited > kSlow && !std::exchange(job.reported, true);
+  const bool report = collective && !job.reported;
+  // A report need not wait for the interval, but only one visit is under way at a time.
+  const bool visit = waited > kSlow && !visiting_ && (report || Clock::now() >= next_visit_);
+  visiting_ |= visit;
+  job.reported |= visit;
   lock.unlock();
-  if (report) board_.Report(job.call);
+  if (visit) Spawn([this, call = CallOf(job), report] { VisitBoard(call, report); });
   const Milliseconds timeout = job.timeout.value_or(timeout_);
   if (waited < timeout) return;
-  Fail(Explain(job, c10::str("timed out after ", Seconds(timeout), " s"), 0s));
+  const std::scoped_lock explaining(explaining_);
+  if (!failed_) Fail(Explain(job, c10::str("timed out after ", Seconds(timeout), " s"), 0s));
 }
 
-bool Watchdog::Flush() {
+// On a thread of its own, since the store may have stalled. Some transports tell only a dead rank's
+// neighbours, and the others learn of it here.
+void Watchdog::VisitBoard(const Call& call, bool report) {
+  if (report) board_.Report(call);
+  if (const auto news = board_.News()) Fail(Blame(call, *news));
+  const std::scoped_lock lock(mutex_);
+  visiting_ = false;
+  next_visit_ = Clock::now() + kVisitInterval;
+}
+
+bool Watchdog::Flush(Patience patience) {
   const Clock::time_point deadline = Clock::now() + kFlushPatience;
   PollUntil([&] {
     const auto worth_waiting = [&](const auto& job) {
       if (Poll(*job)) return false;
       const std::scoped_lock lock(mutex_);
-      return job->relied_on || Clock::now() < deadline;
+      return (job->relied_on && patience == Patience::kFull) || Clock::now() < deadline;
     };
     return std::ranges::none_of(Pending(), worth_waiting) || failed_;
   });
@@ -268,13 +330,14 @@ void Watchdog::AwaitPending(Milliseconds limit) {
 }
 
 void Watchdog::Close(const std::string& reason) {
-  raised_ = true;
+  // What has failed by now is still to be raised. What fails from here on was asked to.
+  for (const auto& job : Pending()) Poll(*job);
+  ending_ = true;
   Stop(reason);
   if (!Pending().empty()) {
     for (const auto& link : Links()) link->Abort(reason);
   }
   AwaitPending(kFlushPatience);
-  DropHeldFailure(this);
   std::unique_lock lock(mutex_);
   closed_ = true;
   closing_.notify_all();

@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include "distributed/watchdog.h"
+#include "distributed/channel.h"
 
 namespace tenon {
 
@@ -22,8 +22,9 @@ class TenonWork final : public c10d::Work {
 
   // A batch's work exists before its jobs do, and is open until it has them all.
   void set_open(bool open) { open_ = open; }
-  void Add(std::shared_ptr<Watchdog> watchdog, std::shared_ptr<Job> job) {
-    parts_.push_back({std::move(watchdog), std::move(job)});
+  void Add(const std::shared_ptr<Channel>& channel, std::shared_ptr<Job> job) {
+    channel_ = channel;
+    parts_.push_back({channel->watchdog(), std::move(job)});
   }
   void AddResult(const at::Tensor& tensor) {
     if (tensor.defined()) results_.push_back(tensor);
@@ -60,7 +61,11 @@ class TenonWork final : public c10d::Work {
   }
 
   void synchronize() override { wait(kNoTimeout); }
-  void blockCurrentStream() override { Order(nullptr); }
+
+  void blockCurrentStream() override {
+    CheckStarted();
+    for (const auto& [watchdog, job] : parts_) watchdog->Order(*job);
+  }
 
   int sourceRank() const override {
     TORCH_CHECK(opType_ == c10d::OpType::RECV && parts_.size() == 1,
@@ -76,7 +81,7 @@ class TenonWork final : public c10d::Work {
   }
 
   // As NCCL's, it completes once the work is on a stream, and orders its users after that work.
-  // Callbacks run on the caller's thread if it is there already, and else on one of their own.
+  // Callbacks run on the caller's thread if it is there already, and else in the background.
   c10::intrusive_ptr<Future> getFuture() override {
     CheckStarted();
     std::unique_lock lock(mutex_);
@@ -87,13 +92,16 @@ class TenonWork final : public c10d::Work {
     }
     future_ = c10::make_intrusive<Future>(c10::ListType::ofTensors(), devices);
     lock.unlock();
-    const auto unlaunched = std::ranges::find(parts_, Job::State::kStarted,
-                                              [](auto& part) { return part.job->state.load(); });
-    if (unlaunched == parts_.end()) {
-      Complete();
+    const auto unlaunched = [](auto& part) { return part.job->state == Job::State::kStarted; };
+    auto later = [self = c10::intrusive_ptr<TenonWork>::reclaim_copy(this)] {
+      self->Complete(Once::kEnded);
+    };
+    if (std::ranges::none_of(parts_, unlaunched)) {
+      Complete(Once::kLaunched);
+    } else if (const auto channel = channel_.lock(); channel && parts_.size() == 1) {
+      channel->CallBack(*parts_[0].job, std::move(later));
     } else {
-      unlaunched->watchdog->Spawn(
-          [self = c10::intrusive_ptr<TenonWork>::reclaim_copy(this)] { self->Complete(); });
+      parts_[0].watchdog->Spawn(std::move(later));
     }
     return future_;
   }
@@ -104,18 +112,17 @@ class TenonWork final : public c10d::Work {
     std::shared_ptr<Job> job;
   };
 
+  enum class Once { kLaunched, kEnded };
+
   void CheckStarted() const {
     TORCH_CHECK(!open_,
                 "This work is part of a batch that has not been started. Wait for it after ",
                 "the end of the coalescing block.");
   }
 
-  void Order(const std::shared_ptr<void>& keep) {
-    CheckStarted();
-    for (const auto& [watchdog, job] : parts_) watchdog->Order(*job, keep);
-  }
-
-  void Complete() {
+  // Nobody need look at the future, so a failure that it gets does not count as raised.
+  void Complete(Once once) {
+    std::exception_ptr failure;
     std::shared_ptr<StreamLease> lease;
     c10::OptionalStreamGuard guard;
     try {
@@ -124,13 +131,18 @@ class TenonWork final : public c10d::Work {
         lease = std::make_shared<StreamLease>(future_->devices()[0].index());
         guard.reset_stream(lease->stream());
       }
-      Order(lease);
+      for (const auto& [watchdog, job] : parts_) {
+        if (once == Once::kEnded) watchdog->Outlast(*job);
+        if (!watchdog->Follow(*job, lease)) failure = watchdog->failure();
+      }
     } catch (const std::exception&) {
-      return future_->setError(std::current_exception());
+      failure = std::current_exception();
     }
+    if (failure) return future_->setError(failure);
     future_->markCompleted(results_);
   }
 
+  std::weak_ptr<Channel> channel_;  // Of the last part.
   std::vector<Part> parts_;
   std::vector<at::Tensor> results_;
   bool open_ = false;

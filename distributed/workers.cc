@@ -7,6 +7,8 @@
 #include <condition_variable>
 #include <csignal>
 #include <deque>
+#include <future>
+#include <memory>
 #include <mutex>
 #include <thread>
 #include <utility>
@@ -56,6 +58,18 @@ void Spawn(std::function<void()> task) {
   if (pool->idle <= pool->tasks.size()) return std::thread(Serve, std::move(task)).detach();
   pool->tasks.push_back(std::move(task));
   pool->wanted.notify_one();
+}
+
+std::optional<std::string> AskWithin(std::chrono::milliseconds limit,
+                                     std::function<std::optional<std::string>()> ask) {
+  auto task = std::make_shared<std::packaged_task<std::optional<std::string>()>>(std::move(ask));
+  auto answer = task->get_future();
+  Spawn([task = std::move(task)] { (*task)(); });
+  try {
+    return answer.wait_for(limit) == std::future_status::ready ? answer.get() : std::nullopt;
+  } catch (const std::exception&) {
+    return std::nullopt;
+  }
 }
 
 void PollUntil(c10::function_ref<bool()> ready) {

@@ -42,6 +42,14 @@ def _barrier(
     return stock(group, async_op, device_ids, *args, **kwargs)
 
 
+def _power_sgd_hook(stock: _Stock, state: Any, bucket: dist.GradBucket) -> Any:
+    """The freed memory is the current stream's, so that waits before it can reuse any."""
+    future = stock(state, bucket)
+    if bucket.buffer().device.type == "tenon" and state.iter >= state.start_powerSGD_iter:
+        future.wait()
+    return future
+
+
 def _dlpack_device(stock: _Stock, self: torch.Tensor) -> Any:
     if self.device.type != "tenon" or torch.overrides.has_torch_function_unary(self):
         return stock(self)

@@ -147,6 +147,30 @@ TABLE = (
         ),
     ),
     Patch(
+        "debug_wrapper",
+        "With TORCH_DISTRIBUTED_DEBUG=DETAIL, stock's checks block asynchronous calls, ignore "
+        "Ctrl-C and can misreport the other rank's call. Tenon's own take their place.",
+        (
+            Target(
+                (f"{_C10D}:_create_process_group_wrapper",),
+                "wrapped_pg, ...",
+                _overrides._create_process_group_wrapper,
+            ),
+        ),
+    ),
+    Patch(
+        "power_sgd",
+        "Stock frees tensors that its callbacks' streams have yet to read, and waits for those "
+        "only on CUDA.",
+        (
+            Target(
+                ("torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook:powerSGD_hook",),
+                "state, bucket",
+                _stock_faults._power_sgd_hook,
+            ),
+        ),
+    ),
+    Patch(
         "verify_params_across_processes",
         "Differing DDP models raise on every rank, naming the ranks, the parameter and the shapes.",
         (

@@ -1,0 +1,75 @@
+"""Takes DDP and FSDP out of a step that a failed collective has cut short.
+
+Left as they are, DDP refuses the next step, and FSDP adds the stale gradients to it or never
+finishes its backward pass. A group does not know its wrappers, so they are searched for.
+"""
+
+import gc
+import sys
+from typing import Any
+
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+
+def abandon_steps(group: dist.ProcessGroup) -> None:
+    resets: dict[type, Any] = {DistributedDataParallel: _reset_ddp}
+    if fsdp := sys.modules.get("torch.distributed.fsdp"):
+        resets |= {fsdp.FullyShardedDataParallel: _reset_fsdp1, fsdp.FSDPModule: _reset_fsdp2}
+    # isinstance would run the code of proxies.
+    for wrapper in [each for each in gc.get_objects() if issubclass(type(each), tuple(resets))]:
+        for kind, reset in resets.items():
+            if isinstance(wrapper, kind):
+                reset(wrapper, group)
+
+
+def _reset_ddp(model: Any, group: dist.ProcessGroup) -> None:
+    if hasattr(model, "reducer") and model.process_group is group:
+        model._update_process_group(group)
+
+
+def _reset_fsdp2(model: Any, group: dist.ProcessGroup) -> None:
+    root = model._get_fsdp_state()
+    if not root._is_root:
+        return
+    shards = [each for state in root._state_ctx.all_states for each in state._fsdp_param_groups]
+    names = ("shard_process_group", "replicate_process_group")
+    if not any(getattr(each.mesh_info, name, None) is group for each in shards for name in names):
+        return
+    for each in shards:
+        # The reset would wait for it, and so raise its failure again.
+        each._all_gather_result = None
+        for parameter in each.fsdp_params:
+            parameter.unsharded_accumulated_grad = None
+            if hasattr(parameter, "_unsharded_param"):
+                parameter._unsharded_param.grad = None
+    model.reset_iter_state()
+
+
+def _reset_fsdp1(root: Any, group: dist.ProcessGroup) -> None:
+    """What FSDP does at the end of a backward pass, with the gradients thrown away."""
+    from torch.distributed.fsdp import _common_utils
+
+    if not getattr(root, "_is_root", False):
+        return
+    states = root._all_fsdp_states
+    names = ("process_group", "_inter_node_pg")
+    if not any(getattr(state, name, None) is group for state in states for name in names):
+        return
+    root._exec_order_data.next_iter()
+    root._post_backward_callback_queued = False
+    for state in states:
+        state.training_state = _common_utils.TrainingState.IDLE
+        if not (handle := state._handle):
+            continue
+        flat = handle.flat_param
+        flat.grad, flat._post_backward_called = None, False
+        vars(flat).pop("_saved_grad_shard", None)
+        if hook := vars(flat).pop("_post_backward_hook_state", None):
+            hook[-1].remove()
+        handle._training_state = _common_utils.HandleTrainingState.IDLE
+        # Even if it looks sharded: FSDP takes a buffer that is allocated to be gathered.
+        handle.reshard(free_unsharded_flat_param=handle.uses_sharded_strategy)
+        handle.post_reshard()
+        handle._ran_pre_backward_hook = handle._needs_pre_backward_unshard = False
+        handle._prefetched, handle._post_forward_index = False, None

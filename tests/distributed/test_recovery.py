@@ -1,0 +1,167 @@
+"""Ctrl-C ends a wait, and a failed group is made usable again in place."""
+
+import os
+import signal
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from tests import ranks
+from tests.distributed.training import (
+    STEPS,
+    assert_like_one_process,
+    batch,
+    build,
+    loss_of,
+    sgd,
+    train,
+    weights,
+)
+from tests.distributed.trouble import (
+    TRANSPORTS,
+    WAITS,
+    failure_of,
+    recovers,
+    works,
+)
+from tests.support import once
+from torch_tenon.distributed import recent_collectives, reinit_process_group
+
+pytestmark = once
+
+
+# Ctrl-C
+
+
+def await_file(path):
+    while not path.exists():
+        time.sleep(0.01)
+
+
+def interrupted(rank, world, wait, ready):
+    if wait == "backward":
+        model = DistributedDataParallel(build().to("tenon"))
+        loss = loss_of(model(torch.ones(2, 6, device="tenon")))
+    if rank == 1:
+        return None
+    try:
+        try:
+            ready.touch()
+            loss.backward() if wait == "backward" else WAITS[wait]()
+            torch.tenon.synchronize()
+        except RuntimeError:
+            # Another thread's wait ends with an error, and then Python runs its handler.
+            time.sleep(30)
+    except KeyboardInterrupt:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        ready.unlink(missing_ok=True)
+        return "interrupted"
+    return "returned"
+
+
+@pytest.mark.parametrize(
+    ("driver", "wait"),
+    [
+        *(("host", wait) for wait in ("all_reduce", "work", "cpu", "recv", "backward")),
+        *(("sim1", wait) for wait in ("barrier", "future", "backward")),
+        *(("sim3", wait) for wait in ("composed", "backward")),
+    ],
+)
+def test_ctrl_c_ends_any_wait(driver, wait, tmp_path):
+    with ranks.Ranks(2, driver, group_timeout=3600) as pair:
+        pair.run(works)
+        pair.start(interrupted, wait, tmp_path / "ready")
+        await_file(tmp_path / "ready")
+        # On a busy machine, the first may come before the wait has begun.
+        for attempt in range(300):
+            if not (tmp_path / "ready").exists():
+                break
+            if attempt % 100 == 3:
+                os.kill(pair.processes[0].pid, signal.SIGINT)
+            time.sleep(0.1)
+        assert pair.results()[0] == "interrupted"
+        pair.run(recovers)
+
+
+# Recovery
+
+
+def wrapped(model, kind):
+    if kind == "ddp":
+        return DistributedDataParallel(model.to("tenon"), bucket_cap_mb=1e-4)
+    if kind == "fsdp1":
+        options = {"device_id": torch.tenon.current_device(), "use_orig_params": True}
+        model[2] = FullyShardedDataParallel(model[2], **options)
+        return FullyShardedDataParallel(model, **options)
+    mesh = init_device_mesh("tenon", (2,))
+    fully_shard(model[2], mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def trains_across_failures(rank, world, kind):
+    """Rank 1 aborts the group halfway through the first try at each step."""
+    model, phase = build(), None
+
+    def strike(now):
+        if rank == 1 and now == phase:
+            dist.group.WORLD.abort()
+
+    def halfway(module, inputs, output):
+        strike("forward")
+        output.register_hook(lambda _: strike("backward"))
+
+    model[1].register_forward_hook(halfway)
+    model = wrapped(model, kind)
+    optimizer = sgd(model)
+    for step in range(STEPS):
+        phase, rows = "forward" if step == 1 else "backward", batch(99).to("tenon")
+        optimizer.zero_grad()
+        message = failure_of(lambda rows=rows: loss_of(model(rows)).backward())
+        assert "rank 1" in message, message
+        phase = None
+        reinit_process_group()
+        train(model, rank, world, optimizer=optimizer, steps=[step])
+    with FullyShardedDataParallel.summon_full_params(model):
+        return weights(model)
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp1", "fsdp2"])
+@pytest.mark.parametrize("driver", TRANSPORTS)
+def test_wrappers_go_on_after_a_failure_in_the_middle_of_a_step(driver, kind):
+    assert_like_one_process(ranks.run(trains_across_failures, kind, driver=driver))
+
+
+def reinitialises_before_backward(rank, world):
+    def reinit(module, inputs, output):
+        reinit_process_group()
+
+    model = wrapped(build(), "ddp")
+    model.register_forward_hook(reinit)
+    return weights(train(model, rank, world))
+
+
+def test_reinit_of_a_healthy_group_leaves_the_step_alone():
+    assert_like_one_process(ranks.run(reinitialises_before_backward, driver="sim3"))
+
+
+def resynchronises(rank, world):
+    works(rank, world)
+    before = recent_collectives()[-1]
+    reinit_process_group(rebuild_link=False)
+    assert recent_collectives()[-1]["sequence"] == before["sequence"]
+    reinit_process_group()
+    assert recent_collectives() == []
+    works(rank, world)
+    foreign = dist.new_group(backend="gloo")
+    with pytest.raises(ValueError, match="Tenon created, but this one has the backend 'gloo'"):
+        reinit_process_group(foreign)
+    dist.destroy_process_group(foreign)
+
+
+def test_reinit_keeps_a_healthy_link_on_request_and_refuses_other_backends():
+    ranks.run(resynchronises, driver="host")
