@@ -58,7 +58,7 @@ class Environment:
 
     def __init__(self, work, version, route):
         self.work, self.version, self.route = work, version, route
-        self.prefix = work / f"torch-{version}"
+        self.prefix = (work / f"torch-{version}").resolve()
         self.python = self.prefix / "bin/python"
 
     def pip(self, *arguments):
