@@ -169,6 +169,10 @@ def _gather(
     # A coalescing block would hold the plan's all-reduce back.
     if ours is None or ours in c10d._world.pg_coalesce_state:
         return stock(tensor, gather_list, dst, group, async_op, group_dst)
+    if torch.compiler.is_compiling():
+        # The plan is made of bytes and text, on which some versions of Dynamo fail.
+        untraced = torch.compiler.disable(_gather)
+        return untraced(stock, tensor, gather_list, dst, group, async_op, group_dst)
     slots, root = gather_list or [], _root_of(ours, dst, group_dst)
     c10d._check_tensor_list(slots, "gather_list")
     plan = _GatherPlan(tensor, slots, root, ours)

@@ -143,6 +143,7 @@ TABLE = (
                 ),
                 "p2p_op_list",
                 _overrides._batch_isend_irecv,
+                optional=True,
             ),
         ),
     ),

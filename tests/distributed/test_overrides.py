@@ -288,13 +288,15 @@ def compiled_calls(rank, world):
         dist.gather(x + 1, slots)
 
     x = put(torch.full((2,), float(rank)))
-    with torch._dynamo.config.patch(enable_p2p_compilation=True):
-        # A script may hold the function from before the patch, or from after.
-        for start in (dist.batch_isend_irecv, stock):
-            torch._dynamo.reset()
-            y, _ = torch.compile(exchange, backend=record, fullgraph=True)(x, start)
-            assert y.tolist() == [2 - rank] * 2
-            assert "batch_p2p_ops" in graphs.pop()
+    # Older versions of torch cannot trace sends at all.
+    if hasattr(torch._dynamo.config, "enable_p2p_compilation"):
+        with torch._dynamo.config.patch(enable_p2p_compilation=True):
+            # A script may hold the function from before the patch, or from after.
+            for start in (dist.batch_isend_irecv, stock):
+                torch._dynamo.reset()
+                y, _ = torch.compile(exchange, backend=record, fullgraph=True)(x, start)
+                assert y.tolist() == [2 - rank] * 2
+                assert "batch_p2p_ops" in graphs.pop()
     torch._dynamo.reset()
     y, works = torch.compile(exchange, backend="eager")(x, dist.batch_isend_irecv)
     assert (y.tolist(), works) == ([2 - rank] * 2, 2)
@@ -356,7 +358,10 @@ def test_a_group_with_no_backend_named_serves_ddp_only_with_its_patch(tmp_path):
     with ranks.Ranks(2, "host", backend=None) as pool:
         assert pool.run(bare_group, tmp_path / "ours") == [("tenon", 1.5, 2)] * 2
         errors = pool.run(without, "init_process_group", bare_group, tmp_path / "stock")
-    assert all("Could not find backend type" in error for error in errors)
+    if hasattr(dist.distributed_c10d, "_get_default_backend_type_for_backend_config"):
+        assert not any(isinstance(error, str) for error in errors), "this torch has it mended"
+    else:
+        assert all("Could not find backend type" in error for error in errors)
 
 
 # ---- Other backends

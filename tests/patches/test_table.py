@@ -24,7 +24,8 @@ def values():
     names = [name for target in TARGETS for name in target.names]
     for name in names:
         importlib.import_module(name.partition(":")[0])
-    return {name: _lookup(name)[2] for name in names}
+    optional = {name for target in TARGETS if target.optional for name in target.names[1:]}
+    return {name: _lookup(name)[2] for name in names if _lookup(name)[2] or name not in optional}
 
 
 def test_every_patch_fits_and_reverts_to_torchs_own_objects():

@@ -26,6 +26,7 @@ TESTS = [
     "tests/patches/test_table.py",
     "tests/python/test_autoload.py",
 ]
+SIM = {"TENON_DRIVER": "sim", "TENON_SIM_SLOW_PRIORITY_MS": "100", "TENON_STAGING": "quiet"}
 SMALL = ["--steps=10", "--log-every=1", "--width=64", "--layers=2", "--context=32", "--sample=8"]
 MAPPED = """
 import torch
@@ -67,8 +68,9 @@ class Environment:
 
     def use(self, *arguments, cwd, **settings):
         """Runs Python with nothing of the build on any path."""
-        settings |= {"PATH": f"{self.prefix}/bin:/usr/bin:/bin", "GLOO_SOCKET_IFNAME": "lo"}
-        return run(self.python, *arguments, cwd=cwd, env={"HOME": str(self.work), **settings})
+        settings |= {"PATH": f"{self.prefix}/bin:/usr/bin:/bin", "OMP_NUM_THREADS": "1"}
+        settings |= {"HOME": str(self.work), "GLOO_SOCKET_IFNAME": "lo"}
+        return run(self.python, *arguments, cwd=cwd, env=settings)
 
     def install(self):
         if not self.python.exists():
@@ -129,7 +131,10 @@ class Environment:
         return f"the CPU's losses fall from {want[0]} to {want[-1]}; {', '.join(found)}"
 
     def tests(self):
-        return self.use("-m", "pytest", "-q", "-m", "not sweep", *TESTS, cwd=ROOT).splitlines()[-1]
+        pytest = ["-m", "pytest", "-q", "--tb=short", "-m", "not sweep"]
+        host = self.use(*pytest, *TESTS, cwd=ROOT)
+        sim = self.use(*pytest, "tests/device", cwd=ROOT, **SIM)
+        return f"host: {host.splitlines()[-1]}; sim: {sim.splitlines()[-1]}"
 
 
 def main():
