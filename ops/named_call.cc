@@ -1,6 +1,7 @@
 #include "ops/named_call.h"
 
 #include <ATen/MemoryOverlap.h>
+#include <c10/core/GradMode.h>
 
 #include <algorithm>
 
@@ -106,8 +107,7 @@ class Descriptors {
 
 }  // namespace
 
-std::vector<Tensor> WrittenTensors(const c10::FunctionSchema& schema,
-                                   std::span<const c10::IValue> arguments) {
+std::vector<Tensor> WrittenTensors(const c10::FunctionSchema& schema, Arguments arguments) {
   std::vector<Tensor> written;
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (!Writes(schema.arguments()[i])) continue;
@@ -116,7 +116,40 @@ std::vector<Tensor> WrittenTensors(const c10::FunctionSchema& schema,
   return written;
 }
 
-const char* NamedKernelEntry::Run(std::span<const c10::IValue> arguments, c10::Device device,
+bool AnyTensor(Arguments arguments, bool (*test)(const Tensor&)) {
+  bool found = false;
+  for (const c10::IValue& argument : arguments) {
+    ForEachTensor(argument, [&](const Tensor& tensor) { found = found || test(tensor); });
+  }
+  return found;
+}
+
+bool NeedsGradient(const Tensor& tensor) {
+  return (tensor.requires_grad() && c10::GradMode::is_enabled()) || tensor._fw_grad(0).defined();
+}
+
+void BumpVersions(const c10::FunctionSchema& schema, Arguments arguments) {
+  for (const Tensor& tensor : WrittenTensors(schema, arguments)) {
+    tensor.unsafeGetTensorImpl()->bump_version();
+  }
+}
+
+void ReturnWritten(const Signature& signature, Stack& stack) {
+  const std::span<c10::IValue> arguments = signature.ArgumentsOn(stack);
+  Stack results;
+  for (const int argument : signature.results) results.push_back(arguments[argument]);
+  stack.resize(stack.size() - arguments.size());
+  std::ranges::move(results, std::back_inserter(stack));
+}
+
+void RequireWrittenResults(const c10::FunctionSchema& schema) {
+  TORCH_CHECK(std::ranges::any_of(schema.arguments(), Writes) &&
+                  std::ranges::count(Signature(schema).results, -1) == 0,
+              "a named kernel must write its results to arguments, marked as in `Tensor(a!) out`, "
+              "and return only those");
+}
+
+const char* NamedKernelEntry::Run(Arguments arguments, c10::Device device,
                                   const char* label) const {
   const std::vector<Tensor> written = WrittenTensors(schema, arguments);
   for (auto tensor = written.begin(); tensor != written.end(); ++tensor) {

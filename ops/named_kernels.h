@@ -1,8 +1,5 @@
-// Kernels that the driver names by schema: its own operators, and ATen's.
-//
-// One for ATen goes in front of whatever served the operator before, which runs the calls that it
-// does not. A kernel that this torch cannot use is left out with a warning, since a driver is built
-// once for many torch releases.
+// Kernels that the driver names by schema: its own operators, and ATen's. One that this torch
+// cannot use is left out with a warning, since a driver is built once for many torch releases.
 #ifndef TENON_OPS_NAMED_KERNELS_H_
 #define TENON_OPS_NAMED_KERNELS_H_
 

@@ -135,7 +135,7 @@ std::string Describe(TenonStatus status) {
                                     "INVALID", "BAD_INDEX", "TIMED_OUT", "INTERRUPTED",
                                     "FAILED"};
   if (status < 0 || status >= std::ssize(kNames)) return "status " + std::to_string(status);
-  const std::string name = std::string("TENON_") + kNames[status];
+  std::string name = std::string("TENON_") + kNames[status];
   if (status <= TENON_PENDING) return name;
   return name + " (" + (LastError().empty() ? "with no message" : LastError()) + ")";
 }

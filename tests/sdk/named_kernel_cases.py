@@ -177,6 +177,20 @@ def test_results_get_their_shapes_and_dtypes_from_torch():
     assert latest_call() == [matrix, 0, (FLOAT32, [3]), (FLOAT32, [3])]
 
 
+def test_an_operator_with_no_out_overload_gets_its_results_as_arguments():
+    x = put(torch.ones(2, 3))
+    assert is_marked(functional.prelu(x, x[0, :1]))
+    assert latest_call() == [(FLOAT32, [2, 3]), (FLOAT32, [1, 1]), (FLOAT32, [2, 3])]
+    eye = torch.eye(2, dtype=torch.int32, device="tenon:1", layout=torch.strided)
+    assert (is_marked(eye), str(eye.device)) == (True, "tenon:1")
+    assert latest_call() == [2, INT32, (INT32, [2, 2])]
+    assert is_marked(torch.full_like(x, 1))
+    latest_call()
+    for source, target in [(x, "tenon:1"), (x, "cpu"), (x.cpu(), "tenon:0")]:
+        ones = torch.full_like(source, 1, device=target)
+        assert (ones.sum().item(), str(ones.device), latest_call()) == (6, target, [])
+
+
 def test_a_kernel_for_the_in_place_operator_comes_first():
     assert is_marked(put(torch.ones(2)).ceil_())
     assert latest_call() == [(FLOAT32, [2])]
@@ -205,6 +219,9 @@ def test_a_composite_operator_still_decomposes_for_autograd_and_modes():
     x = put(torch.tensor([1.0, 2.0])).requires_grad_()
     torch.outer(x, x).sum().backward()
     assert x.grad.tolist() == [6, 6]
+    weight = put(torch.zeros(1, 2)).requires_grad_()
+    functional.linear(x, weight).backward(put(torch.ones(1)))
+    assert weight.grad.tolist() == [[1, 2]]
 
     class Passing(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):

@@ -71,6 +71,12 @@ static const char* const kSchemas[] = {
     "aten::aminmax.out(Tensor self, *, int? dim, Tensor(a!) min, Tensor(b!) max) -> ()",
     "aten::outer.out(Tensor self, Tensor vec2, *, Tensor(a!) out) -> Tensor(a!)",
     "aten::exponential_(Tensor(a!) self, float lambd, *, Generator? generator) -> Tensor(a!)",
+    "aten::linear.out(Tensor input, Tensor weight, Tensor? bias, *, Tensor(a!) out) -> ()",
+    /* Operators that allocate their results. */
+    "aten::_prelu_kernel(Tensor self, Tensor weight, Tensor(a!) result) -> ()",
+    "aten::full_like(Tensor self, Scalar fill_value, *, ScalarType? dtype, Tensor(a!) result) -> "
+    "()",
+    "aten::eye(SymInt n, *, ScalarType? dtype, Tensor(a!) result) -> ()",
     /* Named before its out= overload, and still tried first. */
     "aten::ceil_(Tensor(a!) self) -> Tensor(a!)",
     "aten::ceil.out(Tensor self, *, Tensor(a!) out) -> Tensor(a!)",
@@ -81,6 +87,7 @@ static const char* const kSchemas[] = {
     "aten::sinh.out(Tensor input, *, Tensor(a!) out) -> Tensor(a!)",
     "aten::hypot.out(Tensor self, *, Tensor(a!) out) -> Tensor(a!)",
     "aten::copy_(Tensor(a!) self, Tensor src) -> Tensor(a!)",
+    "aten::sort(Tensor self, Tensor(a!) values) -> ()",
     "allocates(Tensor x) -> Tensor",
     "malformed(Tensor(a!) x",
 };

@@ -11,6 +11,7 @@ UNUSABLE = {
     "aten::sinh.out": "`input` does not fit",
     "aten::hypot.out": "lacks the argument `other`",
     "aten::copy_": "only Tenon can serve",
+    "aten::sort": "lacks an argument for a result",
     "allocates": "must write its results to arguments",
     "malformed": "expected )",
 }
