@@ -35,7 +35,7 @@ make_gpu_bundle() (
   quietly "assembling the package" bazel build //python:sources @cudnn_frontend
   cp -rL bazel-bin/python/sources/torch_tenon "$python_env"/lib/python3.??/site-packages/expecttest \
     "$extra/site"
-  cp -rL "$(bazel info output_base 2>/dev/null)/external/cudnn_frontend/include" "$extra/cudnn_frontend"
+  cp -rL "$(bazel info output_base 2>/dev/null)/external/cudnn_frontend/include" "$extra"
   for target in //python:_C.so //drivers/sim:libtenon_sim.so //sdk/conformance:tenon-conformance; do
     bazel aquery --noimplicit_deps --noinclude_artifacts --output=jsonproto --noshow_progress \
       --ui_event_filters=-info "mnemonic(CppCompile, deps($target))" >"$extra/${target#*:}.json"

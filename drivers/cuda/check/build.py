@@ -88,7 +88,7 @@ def build_driver(toolkit: Toolkit) -> None:
     ]
     files += folder.glob("nccl/*.cc") if toolkit.has_nccl else []
     unwanted = {"no_dnn" if toolkit.has_cudnn else "dnn", "no_nccl" if toolkit.has_nccl else ""}
-    includes = [f"-isystem{each}" for each in [*toolkit.includes, BUNDLED / "cudnn_frontend"]]
+    includes = [f"-isystem{each}" for each in [*toolkit.includes, BUNDLED / "include"]]
     sources = {
         str(file.relative_to(ROOT)): includes if file.suffix == ".cc" else []
         for file in files
@@ -114,7 +114,7 @@ def build_plugin() -> None:
     link = ["-shared"]
     for folder in (library, (library / "libtorch_cpu.so").resolve().parent):
         link += [f"-L{folder}", f"-Wl,-rpath,{folder}"]
-    link += ["-ltorch_python", "-ltorch", "-ltorch_cpu", "-lc10", "-l:libgomp.so.1"]
+    link += ["-ltorch_python", "-ltorch", "-ltorch_cpu", "-lc10", "-lgomp"]
     _build(PACKAGE / "_C.so", _as_in_bazel("_C.so", *flags), link)
     _build(PACKAGE / "drivers/libtenon_sim.so", _as_in_bazel("libtenon_sim.so"), ["-shared"])
     with (PACKAGE / "_build.py").open("a") as file:
