@@ -5,6 +5,14 @@ load("@rules_cc//cc:defs.bzl", "cc_library")
 
 package(default_visibility = ["//visibility:public"])
 
+# No platform has it. The package of @platforms//:incompatible would need a download.
+constraint_setting(name = "part")
+
+constraint_value(
+    name = "absent",
+    constraint_setting = ":part",
+)
+
 cc_library(
     name = "headers",
     hdrs = glob([folder + "/**" for folder in {includes}], allow_empty = True),
@@ -37,7 +45,7 @@ def _cuda_repository(ctx):
         ctx.symlink(folder, link)
     ctx.file("BUILD.bazel", _BUILD.format(includes = includes, linkopts = found.get("linkopts", [])))
     ctx.file("defs.bzl", _DEFS.format(
-        needs = [] if found else ["@platforms//:incompatible"],
+        needs = [] if found else ["@cuda//:absent"],
         has_cudnn = found.get("has_cudnn", False),
         has_nccl = found.get("has_nccl", False),
         nvcc = [found.get("nvcc", "nvcc")] + found.get("nvcc_flags", []),
