@@ -34,7 +34,8 @@ _REFUSED_FUNCTIONS = """
     caching_allocator_enable caching_allocator_disabled get_allocator_backend
     change_current_allocator use_mem_pool host_memory_stats host_memory_stats_as_nested_dict
     reset_accumulated_host_memory_stats reset_peak_host_memory_stats graph_pool_handle
-    make_graphed_callables nccl.version profiler.start profiler.stop
+    make_graphed_callables execute_on_streams export_dot export_graph_data
+    nccl.version profiler.start profiler.stop
 """
 _REFUSED_CLASSES = "CUDAGraph graph ExternalStream GreenContext MemPool CUDAPluggableAllocator"
 _FACTORIES = """
@@ -116,7 +117,7 @@ ROWS = (
         _target(calls._set_default_tensor_type, "torch:set_default_tensor_type"),
         _target(calls._generator, "torch:Generator", substitutes=True),
         Target(("torch.random:fork_rng",), "devices, ...", calls._fork_rng),
-        Target(("torch.jit._builtins:_find_builtin",), "fn", calls._find_builtin),
+        Target(("torch.jit._builtins:_find_builtin",), "fn", calls._find_builtin, optional=True),
     ),
     _row(
         "cuda_default_device",

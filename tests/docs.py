@@ -20,18 +20,19 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 
-def run_command(line, folder, *, check=True, **settings):
+def run_command(line, folder, *, check=True, timeout=280, **settings):
     """Runs a line that starts with `python` or `torchrun`."""
     program, *arguments = shlex.split(line)
     if "--standalone" in arguments:
         arguments.insert(0, "--local-addr=127.0.0.1")
-    done = subprocess.run(
-        [*_PROGRAMS[program], *arguments],
-        cwd=folder,
-        env=child_environment(**settings),
-        capture_output=True,
-        text=True,
-        timeout=280,
-    )
+    command = [*_PROGRAMS[program], *arguments]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=folder, env=child_environment(**settings), **pipes) as child:
+        try:
+            printed = child.communicate(timeout=timeout)
+        finally:
+            # Not a kill, after which torchrun's ranks would run on.
+            child.terminate()
+    done = subprocess.CompletedProcess(command, child.returncode, *printed)
     assert not check or done.returncode == 0, f"exit {done.returncode}\n{done.stdout}{done.stderr}"
     return done

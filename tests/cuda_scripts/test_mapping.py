@@ -173,13 +173,17 @@ def scripted(x):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_torchscript_and_dynamo_see_through_the_patches():
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+def test_torchscript_sees_through_the_patches():
+    assert_matches(torch.jit.script(scripted)(ramp(2).cuda()), torch.tensor([2.0, 4.0]))
+
+
+def test_dynamo_sees_through_the_patches():
     def traced(x):
         device = "cuda" if torch.cuda.is_available() else "cpu"
         with torch.autocast("cuda", torch.bfloat16):
             return x.cuda() @ torch.ones(2, 2, device=device) + torch.ones(2).to(device).bfloat16()
 
-    assert_matches(torch.jit.script(scripted)(ramp(2).cuda()), torch.tensor([2.0, 4.0]))
     compiled = torch.compile(traced, backend="aot_eager", fullgraph=True)
     assert_matches(compiled(ramp(1, 2)), torch.tensor([[4.0, 4.0]]).bfloat16())
 

@@ -51,9 +51,9 @@ def test_the_pages_commands(folder, command):
 @pytest.mark.timeout(900)
 def test_distilgpt2_learns_the_style_of_the_licence(tmp_path):
     launch = f"torchrun --standalone --nproc-per-node 2 {ROOT}/examples/finetune.py {ROOT}/LICENSE"
-    done = run_command(f"{launch} --fsdp --steps 6 --batch 2 --context 32", tmp_path)
+    done = run_command(f"{launch} --fsdp --steps 6 --batch 2 --context 32", tmp_path, timeout=850)
     before, after = perplexities(done)
-    print(before, after)
+    print(f"perplexity: {before} before, {after} after")
     assert after < 0.95 * before
 
 

@@ -92,7 +92,10 @@ def test_two_ranks_match_one_cpu_process_and_resume_with_their_dropout(
     "config",
     [
         {},
-        {"state_dict_type": "SHARDED_STATE_DICT", "activation_checkpointing": True},
+        pytest.param(
+            {"state_dict_type": "SHARDED_STATE_DICT", "activation_checkpointing": True},
+            marks=pytest.mark.sweep,
+        ),
         pytest.param({"cpu_offload": True}, marks=pytest.mark.sweep),
     ],
     ids=["default", "sharded checkpoint", "offload"],
