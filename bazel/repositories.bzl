@@ -6,6 +6,7 @@ from torch.utils import cpp_extension
 print(json.dumps({
     "python_include": sysconfig.get_path("include"),
     "includes": cpp_extension.include_paths(),
+    "kineto": os.path.join(torch.__path__[0], "include", "kineto"),
     "lib": os.path.dirname(os.path.realpath(cpp_extension.library_paths()[0] + "/libtorch_cpu.so")),
     "python_lib": cpp_extension.library_paths()[0],
     "abi": int(torch._C._GLIBCXX_USE_CXX11_ABI),
@@ -24,6 +25,14 @@ cc_library(
     defines = ["_GLIBCXX_USE_CXX11_ABI={abi}"],
     includes = ["include", "include/torch/csrc/api/include"],
     linkopts = ["-L{lib}", "-Wl,-rpath,{lib}", "-ltorch", "-ltorch_cpu", "-lc10"],
+)
+
+cc_library(
+    name = "kineto",
+    hdrs = glob(["kineto/**"]),
+    defines = ["FMT_HEADER_ONLY", "KINETO_NAMESPACE=libkineto"],
+    includes = ["kineto"],
+    deps = [":torch"],
 )
 
 cc_library(
@@ -52,6 +61,7 @@ def _torch_repository(ctx):
     for folder in ["ATen", "c10", "caffe2", "fmt", "pybind11", "torch"]:
         homes = [ctx.path(root).get_child(folder) for root in found["includes"]]
         ctx.symlink([home for home in homes if home.exists][0], "include/" + folder)
+    ctx.symlink(found["kineto"], "kineto")
     ctx.symlink(found["python_include"], "python_include")
     ctx.file("BUILD.bazel", _TORCH_BUILD.format(**found))
     ctx.file("defs.bzl", "TORCH_VERSION = %r\n" % found["version"])

@@ -74,8 +74,12 @@ def default_stream(device: Device = None) -> Stream:
 
 def set_stream(stream: torch.Stream | None) -> None:
     """Makes a stream, and its device, current on this thread."""
+    setter = torch.accelerator.set_stream
+    if torch.compiler.is_dynamo_compiling():
+        # Dynamo would change only its own idea of the current stream.
+        setter = torch.compiler.disable(setter)
     if stream is not None:
-        torch.accelerator.set_stream(stream)
+        setter(stream)
 
 
 class StreamContext:
@@ -97,5 +101,8 @@ class StreamContext:
             set_device(device)
 
 
-def stream(stream: torch.Stream | None) -> StreamContext:
+def stream(stream: torch.Stream | None) -> StreamContext | torch.Stream:
+    if stream is not None and torch.compiler.is_dynamo_compiling():
+        # A stream is a context too, and the one that Dynamo can trace.
+        return stream
     return StreamContext(stream)

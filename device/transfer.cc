@@ -7,6 +7,7 @@
 #include <span>
 
 #include "device/segments.h"
+#include "device/trace.h"
 
 namespace tenon {
 namespace {
@@ -16,12 +17,21 @@ struct Dimension {
   size_t count;
 };
 
+const char* NameOfCopy(Place to, Place from) {
+  if (from.device.is_cpu()) return "Memcpy HtoD";
+  if (to.device.is_cpu()) return "Memcpy DtoH";
+  return to.device == from.device ? "Memcpy DtoD" : "Memcpy PtoP";
+}
+
 TenonStatus TryCopy(Place to, Place from, size_t bytes, Stream stream, const char* label) {
   const Driver& driver = UseDriver();
   const TenonLaunch launch = stream.Launch(label);
   const TenonBuffer target = Locate(to.device, to.address, bytes);
   const TenonBuffer source = Locate(from.device, from.address, bytes);
-  return driver.runtime.copy(driver.context, &launch, &target, &source, bytes);
+  TracedWork traced(stream, NameOfCopy(to, from), WorkKind::kCopy);
+  const TenonStatus status = driver.runtime.copy(driver.context, &launch, &target, &source, bytes);
+  if (status != TENON_OK) traced.Drop();
+  return status;
 }
 
 bool TryPitched(Place to, Place from, size_t run, Dimension rows, Stream stream,
@@ -80,6 +90,7 @@ void CopyElements(Place to, Place from, c10::IntArrayRef sizes, c10::IntArrayRef
       outer.push_back(dimension);
     }
   }
+  const TracedWork traced(stream, NameOfCopy(to, from), WorkKind::kCopy);
   CopyRuns(to, from, run, {outer.data(), outer.size()}, stream, label);
 }
 

@@ -10,6 +10,7 @@
 #include "device/allocator.h"
 #include "device/background.h"
 #include "device/interrupt.h"
+#include "device/trace.h"
 #include "distributed/dense.h"
 #include "distributed/workers.h"
 
@@ -50,6 +51,13 @@ std::shared_ptr<Event> MarkEnd(c10::Device device, const Transport& transport) {
   if (device.is_cpu()) return nullptr;
   if (const auto relay = CurrentStream(transport.device())) CurrentStream(device)->WaitFor(*relay);
   return MarkCurrentStream(device);
+}
+
+// For the profiler. Work on CPU tensors is none of the device's.
+std::optional<TracedWork> Trace(const Job& job, const TraceOrigin& origin) {
+  if (job.device.is_cpu()) return std::nullopt;
+  return std::optional<TracedWork>(std::in_place, *CurrentStream(job.device), job.call.name,
+                                   WorkKind::kCollective, &origin);
 }
 
 Step StepOf(const Request& request, size_t index) {
@@ -163,8 +171,10 @@ std::shared_ptr<Job> Channel::Submit(Request request, c10::Device device, bool a
   job->timeout = timeout;
   job->is_barrier = request.is_barrier;
   job->call.may_block = true;
+  const TraceOrigin origin = TraceOrigin::Here();
   const auto run_on_this_stream = [&] {
     if (last_asynchronous_) watchdog_->Order(*std::exchange(last_asynchronous_, nullptr));
+    const auto traced = Trace(*job, origin);
     return RunCollective(*job, request);
   };
   if (calling_back == this) {
@@ -182,7 +192,7 @@ std::shared_ptr<Job> Channel::Submit(Request request, c10::Device device, bool a
     return job;
   }
 
-  auto run = [this, job, ready = MarkCurrentStream(device)](const Request& request) {
+  auto run = [this, job, origin, ready = MarkCurrentStream(device)](const Request& request) {
     InTurn(*job, [&] {
       const auto relay = Use(streams_, Locked(for_collectives_)->device());
       const auto own = Use(streams_, job->device);
@@ -191,6 +201,7 @@ std::shared_ptr<Job> Channel::Submit(Request request, c10::Device device, bool a
       std::ranges::for_each(request.outputs, KeepForCurrentStream);
       std::ranges::for_each(request.inputs, KeepForCurrentStream);
       last_asynchronous_ = job;
+      const auto traced = Trace(*job, origin);
       return RunCollective(*job, request);
     });
   };
@@ -378,6 +389,8 @@ std::shared_ptr<Job> Channel::StartExchange(const std::shared_ptr<Transport>& tr
     for (const Message& message : messages) KeepForCurrentStream(message.data);
     for (const auto& delivery : deliveries) KeepForCurrentStream(delivery.first);
 
+    const TraceOrigin origin = TraceOrigin::Here();
+    auto traced = Trace(*job, origin);
     std::function<void()> wait;
     if (from_any && !transport->Has(TENON_HAS_ANY_SOURCE)) {
       messages[0].data = Retain(messages[0].data);
@@ -389,9 +402,11 @@ std::shared_ptr<Job> Channel::StartExchange(const std::shared_ptr<Transport>& tr
       wait = Exchange(*transport, job->call, messages);
     }
     if (!wait && deliveries.empty()) return watchdog_->Launched(*job, MarkEnd(device, *transport));
+    if (traced) traced->Drop();
     watchdog_->Spawn(Later(job, [=, this] {
       const auto relay_guard = Use(*streams, relay);
       const auto own_guard = Use(*streams, device);
+      const auto traced_here = Trace(*job, origin);
       if (wait) wait();
       if (!device.is_cpu()) AwaitStream(*CurrentStream(device));
       for (const auto& [to, from] : deliveries) to.copy_(from);

@@ -11,6 +11,7 @@
 #include <torch/library.h>
 
 #include "device/allocator.h"
+#include "device/trace.h"
 #include "ops/stats.h"
 #include "ops/tensors.h"
 
@@ -93,8 +94,10 @@ struct Arithmetic {
     const Tensor converted = number ? other.to(dtype) : Tensor();
     const Tensor& operand = number ? converted : other;
     kernel.meta(self, operand, alpha...);
+    const Stream stream = Stream::Current();
+    const TracedWork traced(stream, counter->name(), WorkKind::kBorrowed);
     // After the allocation, whose block may have queued work of its own.
-    Stream::Current().Synchronize();
+    stream.Synchronize();
     kernel.RelabelAsCpu();
     kernel.impl(self, operand, alpha..., kernel.out);
     counter->Count(Route::kBorrowed, start);

@@ -8,6 +8,7 @@
 #include <torch/library.h>
 
 #include "device/pinned_memory.h"
+#include "device/trace.h"
 #include "ops/kernel_call.h"
 #include "ops/mirror.h"
 #include "ops/stats.h"
@@ -41,6 +42,8 @@ bool TryCastKernel(const at::Tensor& to, const at::Tensor& from) {
 // Converts with the CPU's kernel. At least one of the tensors is on the stream's device.
 int64_t CopyOnCpu(const at::Tensor& to, const at::Tensor& from, Stream stream) {
   Mirror mirror(stream);
+  const TracedWork traced(stream, kLabel,
+                          mirror.borrows() ? WorkKind::kBorrowed : WorkKind::kStaged);
   const at::Tensor source = OnTenon(from) ? at::Tensor(mirror.Add(from, Access::kRead)) : from;
   const at::Tensor target = OnTenon(to) ? at::Tensor(mirror.Add(to, Access::kOverwrite)) : to;
   mirror.Load();

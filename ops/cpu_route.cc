@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "device/generator.h"
+#include "device/trace.h"
 #include "ops/borrowed_memory.h"
 #include "ops/mirror.h"
 #include "ops/tensors.h"
@@ -135,6 +136,8 @@ void RunOnCpu(const Signature& signature, OpCounter& counter, Stream stream, Sta
   Arguments arguments(stream);
   const bool borrows = arguments.mirror.borrows();
   if (!borrows) counter.AllowStaging();
+  const TracedWork traced(stream, counter.name(),
+                          borrows ? WorkKind::kBorrowed : WorkKind::kStaged);
   const auto start = OpCounter::Clock::now();
   const std::span<c10::IValue> given = signature.ArgumentsOn(stack);
   for (size_t i = 0; i < given.size(); ++i) {

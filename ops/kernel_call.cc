@@ -7,6 +7,7 @@
 
 #include "device/segments.h"
 #include "device/services.h"
+#include "device/trace.h"
 #include "ops/tensors.h"
 
 namespace tenon {
@@ -94,7 +95,9 @@ bool KernelCall::Launch(const void* entry,
                         c10::function_ref<TenonStatus(const TenonLaunch&)> call) {
   if (!describable_) return false;
   const ScratchScope scratch(stream_);
+  TracedWork traced(stream_, launch_label, WorkKind::kDriver);
   const TenonStatus status = call(stream_.Launch(launch_label));
+  if (status != TENON_OK) traced.Drop();
   if (status == TENON_DECLINED) return false;
   Check(status, launch_label);
   launches[PositionOf(entry)].fetch_add(1, std::memory_order_relaxed);

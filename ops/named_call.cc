@@ -7,6 +7,7 @@
 
 #include "device/generator.h"
 #include "device/services.h"
+#include "device/trace.h"
 #include "ops/kernels/common.h"
 
 namespace tenon {
@@ -169,8 +170,10 @@ const char* NamedKernelEntry::Run(Arguments arguments, c10::Device device,
   const Stream stream = Stream::Current(device.index());
   const ScratchScope scratch(stream);
   const TenonLaunch launch = stream.Launch(label);
+  TracedWork traced(stream, label, WorkKind::kDriver);
   const TenonStatus status = function(UseDriver().context, &launch, descriptors.list().data(),
                                       static_cast<int32_t>(descriptors.list().size()));
+  if (status != TENON_OK) traced.Drop();
   if (status == TENON_DECLINED) return "the driver declined these arguments";
   Check(status, label);
   return nullptr;

@@ -4,7 +4,15 @@ from torch_tenon.amp import _optimizers, _scalers
 from torch_tenon.amp._scalers import _ShardedGradScaler
 from torch_tenon.distributed import _overrides
 
-from . import _accelerate, _cuda_table, _safetensors, _stock_faults, _transformers
+from . import (
+    _accelerate,
+    _compiler,
+    _cuda_table,
+    _rpc_backends,
+    _safetensors,
+    _stock_faults,
+    _transformers,
+)
 from ._patch import Patch, Target
 from ._stand_ins import as_property
 
@@ -182,6 +190,73 @@ TABLE = (
                 ),
                 "process_group, params, logger",
                 _overrides._verify_params_across_processes,
+            ),
+        ),
+    ),
+    Patch(
+        "compile",
+        "Inductor has no backend for a plugin's device, and no way to do without one.",
+        (
+            Target(
+                ("torch._inductor.compile_fx:compile_fx",),
+                "model_, example_inputs_, inner_compile, config_patches, ...",
+                _compiler._compile_fx,
+            ),
+            Target(("torch._inductor.ir:is_cpu",), "x", _compiler._is_cpu),
+        ),
+    ),
+    Patch(
+        "compile_device",
+        "Dynamo can be told of a device only once it is imported, which Tenon leaves to you.",
+        (
+            Target(
+                ("torch._dynamo.device_interface:init_device_reg",),
+                "...",
+                _compiler._register_devices,
+            ),
+        ),
+    ),
+    Patch(
+        "compile_layouts",
+        "Tracing expects CUDA's result layouts of an unknown device, and Tenon's are the CPU's.",
+        (
+            Target(
+                ("torch._meta_registrations:device_hint",), "tensor, ...", _compiler._device_hint
+            ),
+            Target(("torch._C:_select_conv_backend",), "...", _compiler._as_on_cpu),
+            Target(
+                ("torch._C:_conv_determine_backend_memory_format",), "...", _compiler._as_on_cpu
+            ),
+        ),
+    ),
+    Patch(
+        "compile_checkpoint",
+        "A compiled graph cannot replay a plugin's random numbers for activation checkpointing.",
+        (
+            Target(
+                ("torch._prims.rng_prims:run_and_save_rng_state.__class__.__call__",),
+                "self, op, args, kwargs",
+                _compiler._run_and_save_rng_state,
+            ),
+            Target(
+                ("torch._prims.rng_prims:run_with_rng_state.__class__.__call__",),
+                "self, rng_state, op, args, kwargs",
+                _compiler._run_with_rng_state,
+            ),
+        ),
+    ),
+    Patch(
+        "init_rpc",
+        "Once a backend is registered stock refuses its own, and it cannot infer Tenon's from the "
+        "options.",
+        (
+            Target(
+                ("torch.distributed.rpc:init_rpc",), "name, backend, ...", _rpc_backends._init_rpc
+            ),
+            Target(
+                ("torch.distributed.rpc:_init_rpc_backend",),
+                "backend, store, name, rank, world_size, rpc_backend_options",
+                _rpc_backends._init_rpc_backend,
             ),
         ),
     ),

@@ -81,4 +81,5 @@ def load() -> None:
     torch.utils.rename_privateuse1_backend("tenon")
     extension.device.register(path, refusal)
     extension.ops.register()
+    extension.register_profiler()
     importlib.import_module("torch_tenon._register")

@@ -68,6 +68,9 @@ def test_sparse_tensors_move_and_compute():
     assert_matches(sparse.to_dense(), dense)
     assert_matches(torch.sparse.mm(sparse, put(ramp(3, 2))), dense @ ramp(3, 2))
     assert_matches(put(dense).to_sparse().mul_(2).add_(sparse).coalesce(), (3 * dense).to_sparse())
+    elsewhere = sparse.to("tenon:1").clone()
+    assert elsewhere.device == elsewhere._values().device == torch.device("tenon:1")
+    assert_matches(elsewhere.to_dense(), dense)
 
 
 def test_sparse_tensors_live_on_a_device_that_is_not_current():

@@ -1,0 +1,106 @@
+"""Inductor's C++ backend, for a device whose memory the host can address."""
+
+import functools
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._inductor.codegen import common
+from torch._inductor.codegen.cpp import CppScheduling
+from torch._inductor.codegen.cpu_device_op_overrides import CpuDeviceOpOverrides
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen, SubgraphPythonWrapperCodegen
+from torch._inductor.custom_graph_pass import CustomGraphModulePass
+from torch._inductor.virtualized import V
+
+from torch_tenon import __version__
+from torch_tenon._C import device as _native
+
+from . import _launch
+
+_aten = torch.ops.aten
+
+
+class _Wrapper(PythonWrapperCodegen):
+    """Writes the Python that allocates a graph's buffers and calls its kernels."""
+
+    @staticmethod
+    def create(is_subgraph: bool, *subgraph: Any, **options: Any) -> Any:  # type: ignore[override]
+        return _SubgraphWrapper(*subgraph, **options) if is_subgraph else _Wrapper()
+
+    def write_header(self) -> None:
+        super().write_header()
+        self.imports.writeline(f"from {_launch.__name__} import launch as tenon_launch")
+
+    def make_allocation(self, name: str, device: torch.device, *args: Any, **kwargs: Any) -> str:
+        line: str = super().make_allocation(name, device, *args, **kwargs)
+        # Stock relies on the current device, which it sets only for GPUs.
+        return line.replace("device='tenon'", f"device='{device}'")
+
+    def _generate_kernel_call_helper(
+        self, kernel_name: str, call_args: Any, *, device: Any = None, **options: Any
+    ) -> None:
+        device = device or V.graph.get_current_device_or_throw()
+        if device.type != "tenon":
+            super()._generate_kernel_call_helper(kernel_name, call_args, device=device, **options)
+            return
+        arguments = [str(device.index), repr(kernel_name), kernel_name, *call_args]
+        self.writeline(self.wrap_kernel_call("tenon_launch", arguments))
+
+
+class _SubgraphWrapper(SubgraphPythonWrapperCodegen, _Wrapper):
+    """For the branches of `cond` and the like."""
+
+
+class _Overrides(CpuDeviceOpOverrides):
+    def synchronize(self) -> str:
+        return "torch.tenon.synchronize()"
+
+
+def _flatten_before_searching(graph: torch.fx.Graph) -> None:
+    """For an unknown device, Inductor's argmax over all elements counts them in memory order."""
+    for search in (_aten.argmax.default, _aten.argmin.default):
+        for node in graph.find_nodes(op="call_function", target=search):
+            tensor, dim = (*node.args, node.kwargs.get("dim"))[:2]
+            value = tensor.meta["val"]
+            if dim is not None or value.dim() < 2 or value.device.type != "tenon":
+                continue
+            with graph.inserting_before(node), value.fake_mode:
+                steps = (
+                    (_aten.reshape.default, [-1]),
+                    (search, 0),
+                    (_aten.reshape.default, list(node.meta["val"].shape)),
+                )
+                for step, argument in steps:
+                    tensor = graph.call_function(step, (tensor, argument))
+                    value = tensor.meta["val"] = step(value, argument)
+            node.replace_all_uses_with(tensor)
+            graph.erase_node(node)
+
+
+class _Pass(CustomGraphModulePass):
+    def __call__(self, gm: torch.fx.GraphModule) -> None:
+        for module in gm.modules():
+            if isinstance(module, torch.fx.GraphModule):
+                _flatten_before_searching(module.graph)
+
+    def uuid(self) -> str:
+        """Part of the key of each of Inductor's caches of graphs.
+
+        The code is built for a number of threads, which stock adds only for CPU tensors.
+        """
+        return f"{_fingerprint()} {torch.get_num_threads()}"
+
+
+@functools.cache
+def _fingerprint() -> str:
+    """What a driver has kernels for decides how operators decompose when they are traced."""
+    driver = {**_native.driver_info(), "path": None}
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    return hashlib.sha256(repr((__version__, driver, sources)).encode()).hexdigest()
+
+
+@functools.cache
+def register() -> None:
+    common.register_device_op_overrides("tenon", _Overrides())
+    common.register_backend_for_device("tenon", CppScheduling, _Wrapper, device_custom_pass=_Pass())

@@ -1,0 +1,143 @@
+"""Chooses how a graph with device tensors runs: as generated code, or operator by operator."""
+
+import functools
+import operator
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._inductor import config, cpp_builder, exc
+from torch._inductor.virtualized import V
+from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves
+
+from torch_tenon import _device
+
+from . import _codegen, _interface
+
+# Inductor takes any device but the CPU for a GPU. These hold it to what its C++ code supports, and
+# to the driver's matmuls. They outrank the user's options, which only ever ask for speed.
+_SETTINGS = {
+    "cpu_backend": "cpp",
+    # Also the kind of code that it assumes for a device that it does not know.
+    "cuda_backend": "cpp",
+    **dict.fromkeys(
+        (
+            "benchmark_fusion",
+            "combo_kernels",
+            "coordinate_descent_tuning",
+            "cpp_wrapper",
+            "fx_wrapper",
+            "loop_index_inversion_in_fusion",
+            "loop_ordering_after_fusion",
+            "loop_reindexing_after_fusion",
+            "max_autotune",
+            "max_autotune_gemm",
+            "triton.cudagraphs",
+        ),
+        False,
+    ),
+}
+
+
+def _nodes(graph: GraphModule) -> Iterator[Node]:
+    for module in graph.modules():
+        if isinstance(module, GraphModule):
+            yield from module.graph.nodes
+
+
+def _uses_device(graph: GraphModule, inputs: Sequence[Any]) -> bool:
+    seen = [
+        (node.meta.get("example_value"), node.meta.get("val"), node.kwargs.get("device"))
+        for node in _nodes(graph)
+    ]
+    return any(
+        (each.device if isinstance(each, torch.Tensor) else each).type == "tenon"
+        for each in tree_leaves((list(inputs), seen))
+        if isinstance(each, torch.Tensor | torch.device)
+    )
+
+
+def _stream_of(node: Node) -> Any:
+    return node.meta.get("custom", {}).get("stream")
+
+
+class _OnStreams(torch.fx.Interpreter):
+    """Runs a graph on the streams that its nodes name, which only Inductor's GPU code would do."""
+
+    def run_node(self, node: Node) -> Any:
+        from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
+
+        index = _stream_of(node)
+        with _device.stream(None if index is None else get_external_object_by_index(index)):
+            return super().run_node(node)
+
+    def fetch_attr(self, target: str) -> Any:
+        value = super().fetch_attr(target)
+        return _OnStreams.of(value) if isinstance(value, GraphModule) else value
+
+    @staticmethod
+    def of(graph: GraphModule) -> Callable[..., Any]:
+        return lambda *inputs: _OnStreams(graph).run(*inputs)
+
+
+def _why_no_code() -> str | None:
+    if not all(
+        _device.get_device_properties(index).host_addressable
+        for index in range(_device.device_count())
+    ):
+        return "generated C++ cannot address this driver's memory"
+    if config.disable_cpp_codegen:
+        return "Inductor's disable_cpp_codegen is set"
+    try:
+        cpp_builder.get_cpp_compiler()
+    except exc.InvalidCxxCompiler:
+        return "no C++ compiler was found (install g++, or set CXX)"
+    return None
+
+
+@functools.cache
+def _say_once(reason: str) -> None:
+    warnings.warn(
+        f"torch.compile runs its graph on the tenon device operator by operator, with no fusion: "
+        f"{reason}.",
+        stacklevel=1,
+    )
+
+
+def _overrides() -> dict[str, Any]:
+    """The settings that this version of Inductor has, and that are not yet in effect."""
+    overrides = {}
+    for name, value in _SETTINGS.items():
+        try:
+            if operator.attrgetter(name)(config) != value:
+                overrides[name] = value
+        except AttributeError:
+            continue
+    return overrides
+
+
+def compile_graph(stock: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    """`arguments` are those of Inductor's `compile_fx`, which calls itself to apply options."""
+    graph, inputs = arguments["model_"], arguments["example_inputs_"]
+    if not isinstance(graph, GraphModule) or not _uses_device(graph, inputs):
+        return stock(**arguments)
+    if V.aot_compilation is True:
+        raise NotImplementedError(
+            "AOTInductor cannot compile for the tenon device. Use torch.compile, or export for "
+            "the CPU."
+        )
+    _interface.register()
+    if any(_stream_of(node) is not None for node in _nodes(graph)):
+        _say_once("the compiled function switches streams")
+        return _OnStreams.of(graph)
+    options = arguments.get("config_patches") or {}
+    with config.patch(options):
+        reason, overrides = _why_no_code(), _overrides()
+    if reason is not None:
+        _say_once(reason)
+        # This backend never reads or writes Inductor's caches.
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+    _codegen.register()
+    return stock(**{**arguments, "config_patches": {**options, **overrides}})
