@@ -161,6 +161,11 @@ TenonStatus RunLayer(TenonContext* context, const TenonLaunch* launch, const Cal
   return layer(context->core, launch, *call);
 }
 
+TenonStatus MaxPoolKernel(TenonContext* context, const TenonLaunch* launch,
+                          const TenonArgument* const* arguments, int32_t /*count*/) {
+  return MaxPool(context->core, launch, arguments);
+}
+
 void Create(TenonContext* context, const TenonGroup* group, TenonCommunicator** comm,
             uint64_t* features) {
   *comm = new TenonCommunicator{
@@ -217,8 +222,13 @@ constexpr TenonRuntime kRuntime = {
     .event_elapsed = kEntry<EventElapsed>,
 };
 
+constexpr TenonNamedKernel kMaxPool = {sizeof(TenonNamedKernel), kMaxPoolSchema,
+                                       kEntry<MaxPoolKernel>};
+constexpr const TenonNamedKernel* kNamed[] = {&kMaxPool, nullptr};
+
 constexpr TenonKernels kKernels = {
     .size = sizeof(TenonKernels),
+    .named = kNamed,
     .matmul = kEntry<MatmulKernel>,
     .norm = kEntry<RunLayer<Norm, TenonNorm>>,
     .norm_backward = kEntry<RunLayer<NormBackward, TenonNorm>>,

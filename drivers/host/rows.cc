@@ -151,8 +151,26 @@ void NormBackward(float* grad_x, float* grad_weight, const float* grad, const fl
   });
 }
 
+void KeepLarger(float* best, int32_t* where, size_t n, const float* x, int32_t first,
+                int32_t step) {
+  const hn::RebindToSigned<Tag> ints;
+  const auto last = hn::Set(ints, first + static_cast<int32_t>(n - 1) * step);
+  const auto ramp = hn::Mul(hn::Iota(ints, 0), hn::Set(ints, step));
+  ForEach(n, [&](auto lanes) HWY_ATTR {
+    const int32_t start = first + static_cast<int32_t>(lanes.at) * step;
+    const auto places = hn::Min(hn::Add(ramp, hn::Set(ints, start)), last);
+    const Vector value = hn::GatherIndex(kTag, x, places), old = lanes.Load(best);
+    const auto old_places = hn::LoadN(ints, where + lanes.at, lanes.count);
+    const auto wins = hn::Or(hn::Or(hn::Gt(value, old), hn::IsNaN(value)),
+                             hn::RebindMask(kTag, hn::IsNegative(old_places)));
+    lanes.Store(best, hn::IfThenElse(wins, value, old));
+    hn::StoreN(hn::IfThenElse(hn::RebindMask(ints, wins), places, old_places), ints,
+               where + lanes.at, lanes.count);
+  });
+}
+
 RowMath Table() {
-  return {Max, Dot, Scale, Add, Exponentiate, SoftmaxBackward, Norm, NormBackward};
+  return {Max, Dot, Scale, Add, Exponentiate, SoftmaxBackward, Norm, NormBackward, KeepLarger};
 }
 
 }  // namespace

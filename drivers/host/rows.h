@@ -3,6 +3,7 @@
 #define TENON_DRIVERS_HOST_ROWS_H_
 
 #include <cstddef>
+#include <cstdint>
 
 namespace tenon::host {
 
@@ -28,6 +29,10 @@ struct RowMath {
   // Writes grad_x, and adds to grad_weight. Those two and `weight` may be null.
   void (*norm_backward)(float* grad_x, float* grad_weight, const float* grad, const float* x,
                         const float* weight, size_t n, bool centred, Moments moments);
+  // With p = first + i * step: best[i] = x[p] and where[i] = p, if that is larger or NaN, or
+  // where[i] is still negative.
+  void (*keep_larger)(float* best, int32_t* where, size_t n, const float* x, int32_t first,
+                      int32_t step);
 };
 
 const RowMath& Rows();

@@ -134,3 +134,26 @@ def test_backward_stays_on_the_calling_thread():
     x.register_hook(lambda grad: seen.append(threading.get_ident()))
     x.sum().backward()
     assert seen == [threading.get_ident()]
+
+
+@pytest.mark.usefixtures("_threads")
+@pytest.mark.parametrize("seed", range(30))
+def test_max_pooling_picks_the_same_elements(seed):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    window = [rng.randint(1, 4) for _ in range(2)]
+    settings = {
+        "kernel_size": window,
+        "stride": rng.choice([None, 1, 2, (3, 2)]),
+        "padding": [rng.randint(0, side // 2) for side in window],
+        "ceil_mode": rng.random() < 0.5,
+        "return_indices": True,
+    }
+    # Few distinct values make ties, which the first element must win.
+    values = torch.tensor([-torch.inf] * 6 + [0.0, -0.0, 1, 2, torch.inf, torch.nan])
+    shape = [2, 3, rng.randint(4, 9), rng.randint(16, 70)][rng.randint(0, 1) :]
+    x = values[torch.randint(len(values), shape)]
+    torch.tenon.reset_op_stats()
+    for got, want in zip(*(F.max_pool2d(each, **settings) for each in (put(x), x)), strict=True):
+        assert_matches(got, want, rtol=0, atol=0, equal_nan=True)
+    assert [row.route for row in torch.tenon.op_stats() if "pool" in row.op] == ["driver"]
