@@ -72,8 +72,9 @@ class Multiplication {
     };
     const int64_t side = drivers::IsHalf(given_.a.dtype) ? TileSide() : kUntiled;
     const Product first = Tile(0, 0, side);
+    Scratch panels(core_, launch_);
     Run(Arrange(first, TENON_FLOAT32, usable, given_.out.RowMajor(), Spacing::kPadded), side,
-        [&](const Product& product) { Sgemm(core_, launch_, product); });
+        [&](const Product& product) { Sgemm(core_, panels, product); });
   }
 
   const Product& given() const { return given_; }

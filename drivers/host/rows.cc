@@ -169,8 +169,35 @@ void KeepLarger(float* best, int32_t* where, size_t n, const float* x, int32_t f
   });
 }
 
+void Transpose(float* to, size_t to_pitch, const float* from, size_t from_pitch, size_t rows,
+               size_t columns) {
+  size_t i = 0;
+#if HWY_TARGET != HWY_SCALAR
+  const hn::FixedTag<float, 4> four;
+  for (; i + 4 <= rows && columns >= 4; i += 4) {
+    for (size_t next = 0; next < columns; next += 4) {
+      const size_t j = HWY_MIN(next, columns - 4);
+      const auto row = [&](size_t k)
+                           HWY_ATTR { return hn::LoadU(four, from + (i + k) * from_pitch + j); };
+      const auto store_two = [&](size_t k, auto upper_rows, auto lower_rows) HWY_ATTR {
+        float* first = to + (j + k) * to_pitch + i;
+        hn::StoreU(hn::ConcatLowerLower(four, lower_rows, upper_rows), four, first);
+        hn::StoreU(hn::ConcatUpperUpper(four, lower_rows, upper_rows), four, first + to_pitch);
+      };
+      const auto a = row(0), b = row(1), c = row(2), d = row(3);
+      store_two(0, hn::InterleaveLower(four, a, b), hn::InterleaveLower(four, c, d));
+      store_two(2, hn::InterleaveUpper(four, a, b), hn::InterleaveUpper(four, c, d));
+    }
+  }
+#endif
+  for (; i < rows; ++i) {
+    for (size_t j = 0; j < columns; ++j) to[j * to_pitch + i] = from[i * from_pitch + j];
+  }
+}
+
 RowMath Table() {
-  return {Max, Dot, Scale, Add, Exponentiate, SoftmaxBackward, Norm, NormBackward, KeepLarger};
+  return {Max,  Dot,          Scale,      Add,      Exponentiate, SoftmaxBackward,
+          Norm, NormBackward, KeepLarger, Transpose};
 }
 
 }  // namespace

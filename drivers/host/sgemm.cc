@@ -5,7 +5,7 @@
 
 #include "drivers/common/error.h"
 #include "drivers/host/parallel.h"
-#include "drivers/host/workers.h"
+#include "drivers/host/rows.h"
 #include "oneapi/dnnl/dnnl.h"
 
 namespace tenon::host {
@@ -20,12 +20,16 @@ int64_t CeilingOf(int64_t count, int64_t unit) { return (count + unit - 1) / uni
 // Whether the sum walks down the columns of `operand`, [terms, width], at a pitch that collides.
 bool WalksBadly(const Matrices& operand) { return operand.RowMajor() && Collides(operand.Pitch()); }
 
+// sgemm is slower with a transposed `b`, as every Linear's forward pass has, than with a copy that
+// enough rows share.
+bool WorthTransposing(const Product& p) { return !p.b.RowMajor() && p.out.rows >= 64; }
+
 // sgemm repacks its inputs itself only for a large result. With a very thin one, a copy costs more
 // than the collisions.
 bool NeedsPanels(const Product& p) {
   const int64_t shorter = std::min(p.out.rows, p.out.columns);
   return shorter >= 16 && shorter <= 512 && p.a.columns >= 64 && p.MultiplyAdds() >= 1 << 20 &&
-         (WalksBadly(p.a.Transposed()) || WalksBadly(p.b));
+         (WalksBadly(p.a.Transposed()) || WalksBadly(p.b) || WorthTransposing(p));
 }
 
 // The result, cut into at least one tile a thread.
@@ -69,8 +73,9 @@ class PanelWorker {
     for (int64_t term = 0; term < p.a.columns; term += kPanelDepth) {
       const Matrices a = One(p.a, matrix).Transposed().Block(term, row, kPanelDepth, out.rows);
       const Matrices b = One(p.b, matrix).Block(term, column, kPanelDepth, out.columns);
-      if (!TrySgemm({out, Panel(a, a_room_).Transposed(), Panel(b, b_room_), p.alpha,
-                     term == 0 ? p.beta : 1})) {
+      const Matrices b_panel = WorthTransposing(p) ? ByRows(b) : Panel(b, b_room_);
+      if (!TrySgemm(
+              {out, Panel(a, a_room_).Transposed(), b_panel, p.alpha, term == 0 ? p.beta : 1})) {
         t_.failed = true;
       }
     }
@@ -90,13 +95,18 @@ class PanelWorker {
     return copy;
   }
 
+  Matrices ByRows(const Matrices& b) const {
+    Rows().transpose(Row(b_room_), b_room_.row_stride, Row(b), b.column_stride, b.columns, b.rows);
+    return b_room_.Block(0, 0, b.rows, b.columns);
+  }
+
   const Tiling& t_;
   Matrices a_room_, b_room_;
 };
 
-bool ByPanels(const TenonCore* core, const TenonLaunch* launch, const Product& product) {
+bool ByPanels(const TenonCore* core, Scratch& scratch, const Product& product) {
   const Tiling tiling(core, product);
-  RunWorkers<PanelWorker>(core, launch, tiling.tasks(), tiling);
+  RunWorkers<PanelWorker>(core, scratch, tiling.tasks(), tiling);
   return !tiling.failed;
 }
 
@@ -128,8 +138,8 @@ bool TrySgemm(const Product& p, int64_t matrix) {
                     p.out.Pitch()) == dnnl_success;
 }
 
-void Sgemm(const TenonCore* core, const TenonLaunch* launch, const Product& product) {
-  if (!(NeedsPanels(product) ? ByPanels(core, launch, product) : Directly(core, product))) {
+void Sgemm(const TenonCore* core, Scratch& scratch, const Product& product) {
+  if (!(NeedsPanels(product) ? ByPanels(core, scratch, product) : Directly(core, product))) {
     throw drivers::Error(TENON_FAILED, "oneDNN's sgemm failed");
   }
 }

@@ -4,6 +4,7 @@
 #define TENON_DRIVERS_HOST_SGEMM_H_
 
 #include "drivers/host/matrices.h"
+#include "drivers/host/workers.h"
 #include "tenon/driver.h"
 
 namespace tenon::host {
@@ -18,7 +19,7 @@ inline constexpr bool kHasFastSgemm = false;
 bool TrySgemm(const Product& product, int64_t matrix = 0);
 
 // The whole batch, shared among the threads.
-void Sgemm(const TenonCore* core, const TenonLaunch* launch, const Product& product);
+void Sgemm(const TenonCore* core, Scratch& scratch, const Product& product);
 
 }  // namespace tenon::host
 

@@ -41,22 +41,48 @@ inline float* Row(const Matrices& matrix, int64_t row = 0) {
   return reinterpret_cast<float*>(matrix.data) + row * matrix.row_stride;
 }
 
+// The core frees scratch memory only when the kernel returns, so a loop takes it through this.
+class Scratch {
+ public:
+  Scratch(const TenonCore* core, const TenonLaunch* launch) : core_(core), launch_(launch) {}
+
+  // May overlap what it gave before.
+  char* Take(uint64_t bytes) {
+    if (bytes > bytes_) {
+      drivers::CheckCore(core_->scratch(launch_, bytes, &buffer_));
+      bytes_ = bytes;
+    }
+    return static_cast<char*>(buffer_.address);
+  }
+
+ private:
+  const TenonCore* core_;
+  const TenonLaunch* launch_;
+  TenonBuffer buffer_{sizeof(TenonBuffer)};
+  uint64_t bytes_ = 0;
+};
+
 // Each thread makes a Worker(Workspace&, problem), and calls its Run(task) until none is left.
 // Tasks are taken in turn, since they may differ in size.
 template <typename Worker, typename Problem>
-void RunWorkers(const TenonCore* core, const TenonLaunch* launch, int64_t tasks,
-                const Problem& problem) {
+void RunWorkers(const TenonCore* core, Scratch& scratch, int64_t tasks, const Problem& problem) {
   Workspace measure;
   static_cast<void>(Worker(measure, problem));
   const int64_t workers = std::min<int64_t>(tasks, core->thread_count());
-  TenonBuffer scratch{sizeof(TenonBuffer)};
-  drivers::CheckCore(core->scratch(launch, workers * measure.bytes(), &scratch));
+  char* memory = scratch.Take(workers * measure.bytes());
   std::atomic<int64_t> next = 0;
   ParallelFor(core, workers, 1, [&](int64_t begin, int64_t /*end*/) {
-    Workspace workspace(static_cast<char*>(scratch.address) + begin * measure.bytes());
+    Workspace workspace(memory + begin * measure.bytes());
     Worker worker(workspace, problem);
     for (int64_t task = next++; task < tasks; task = next++) worker.Run(task);
   });
+}
+
+template <typename Worker, typename Problem>
+void RunWorkers(const TenonCore* core, const TenonLaunch* launch, int64_t tasks,
+                const Problem& problem) {
+  Scratch scratch(core, launch);
+  RunWorkers<Worker>(core, scratch, tasks, problem);
 }
 
 }  // namespace tenon::host

@@ -58,6 +58,14 @@ def test_pitches_that_collide_in_the_cache(m, n, k, dtype, threads):
     assert_matches(got, (2 * bias - a.t() @ b).to(dtype), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("m", "n", "k"), [(64, 1030, 259), (130, 67, 517), (600, 18, 128)])
+def test_a_transposed_weight_with_ragged_edges(m, n, k, dtype):
+    x, weight = (torch.randint(-3, 4, shape).float() for shape in [(m, k), (n, k)])
+    got = put(x).to(dtype) @ put(weight).to(dtype).t()
+    assert_matches(got, (x @ weight.t()).to(dtype), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_16_bit_products_accumulate_in_float32(dtype):
     ones = torch.ones(32, 4096, dtype=dtype, device="tenon")
