@@ -293,7 +293,9 @@ std::shared_ptr<Event> Channel::RunCollective(const Job& job, const Request& req
   if (compare_calls_ && !transport->checks_calls()) CompareCalls(*transport, job.call);
   if (!settled_ && !job.is_barrier) transport = Settle(*transport, job);
   Composer composer(*transport, group_, job.call);
-  if (request.has_parts && (compare_calls_ || transport->checks_calls())) {
+  // Gloo ends the process if a message is larger than its receiver expects.
+  const bool on_gloo = transport->device().is_cpu();
+  if (request.has_parts && (compare_calls_ || transport->checks_calls() || on_gloo)) {
     composer.CompareParts(request.outputs, request.inputs);
   }
   if (request.compose) request.compose(composer, request.outputs, request.inputs);

@@ -88,6 +88,22 @@ def test_a_wrong_slot_raises_on_every_rank_and_spares_the_group(driver, slots, h
     assert ranks.run(gather_shapes, SHAPES, SHAPES, world=3, driver=driver)[1][2] == 21
 
 
+def gather_into_a_small_slot(rank, world):
+    """The barrier meets the data, which is on its way when the gather raises."""
+    error = outcome(rank, world, gather_shapes, [(5,), (2,)], [(3,), (2,)], "tenon", "work")
+    outcome(rank, world, lambda *_: dist.barrier())
+    return error
+
+
+@transports
+def test_an_asynchronous_gather_into_a_small_slot_raises_and_ends_no_rank(driver):
+    with ranks.Ranks(2, driver, group_timeout=30) as pool:
+        for error in pool.run(gather_into_a_small_slot):
+            assert re.search(
+                r"rank 0 sends (float32 \[5\].* is float32 \[3\]|5 .*expects 3)", error
+            )
+
+
 def gather_that_disagrees(rank, world, about):
     root = rank if about == "root" else 0
     dtypes = [torch.float32, torch.int32 if about == "dtype" else torch.float32]
