@@ -1,4 +1,5 @@
 // Operators that pick or place elements. An index out of range may be reported late, as on CUDA.
+#include <ATen/Context.h>
 #include <ATen/ExpandUtils.h>
 #include <ATen/WrapDimUtils.h>
 #include <ATen/core/IListRef.h>
@@ -57,6 +58,8 @@ bool Scatter(const Tensor& table, int64_t dim, const Tensor& index, const Tensor
       !Writable(table, {index, values})) {
     return false;
   }
+  // The ABI leaves the order of duplicate indices open, so that a driver may use atomics.
+  if (at::globalContext().deterministicAlgorithms()) return false;
   KernelCall call(table.device());
   return call.Run(&TenonKernels::scatter, {.table = call.Out(table),
                                            .index = call.In(index),

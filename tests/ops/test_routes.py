@@ -130,3 +130,16 @@ def test_deterministic_mode_fills_new_memory():
         assert put(torch.tensor([1], dtype=torch.int16)).resize_(3).tolist() == [1, 32767, 32767]
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+def test_deterministic_mode_keeps_duplicate_indices_from_the_driver():
+    table, index, values = torch.zeros(3, 4), torch.tensor([2, 0, 2, 2]), ramp(4, 4)
+    on_device = [put(each) for each in (table, index, values)]
+    torch.tenon.reset_op_stats()
+    torch.use_deterministic_algorithms(True)
+    try:
+        got = on_device[0].index_add(0, *on_device[1:])
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert not [op for op, route in routes() if "index_add" in op and route == "driver"]
+    assert_matches(got, table.index_add(0, index, values))
