@@ -140,6 +140,8 @@ def _initialize(stock: _Stock, self: Any, *args: Any, **kwargs: Any) -> None:
     scales_by_itself = self.distributed_type in ("DEEPSPEED", "MEGATRON_LM")
     if self.mixed_precision == "fp16" and not scales_by_itself:
         self.native_amp, self.scaler = True, _make_scaler(self)
+        # This makes the scale. Loading FSDP2's optimizer takes a step before any loss is scaled.
+        self.scaler.scale(torch.zeros((), device=self.device))
     self.register_save_state_pre_hook(_save_rng_state)
     self.register_load_state_pre_hook(_load_rng_state)
 
