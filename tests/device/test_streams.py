@@ -94,7 +94,8 @@ def test_pinned_memory_round_trip():
     assert back.is_pinned()
     torch.testing.assert_close(back, ramp(6, 5))
     del pinned, back
-    torch.accelerator.empty_host_cache()
+    if hasattr(torch.accelerator, "empty_host_cache"):  # Older versions of torch lack it.
+        torch.accelerator.empty_host_cache()
 
 
 def test_non_blocking_copy_does_not_keep_pageable_memory():

@@ -374,10 +374,9 @@ def test_a_group_with_no_backend_named_serves_ddp_only_with_its_patch(tmp_path):
     with ranks.Ranks(2, "host", backend=None) as pool:
         assert pool.run(bare_group, tmp_path / "ours") == [("tenon", 1.5, 2)] * 2
         errors = pool.run(without, "init_process_group", bare_group, tmp_path / "stock")
-    if hasattr(dist.distributed_c10d, "_get_default_backend_type_for_backend_config"):
-        assert not any(isinstance(error, str) for error in errors), "this torch has it mended"
-    else:
-        assert all("Could not find backend type" in error for error in errors)
+    # Newer versions of torch get past DDP, and then have no backend for the CPU's tensor.
+    fault = "Could not find backend type|No backend type associated with device type cpu"
+    assert all(re.search(fault, error) for error in errors)
 
 
 # ---- Other backends
