@@ -5,12 +5,17 @@ report=$1; shift
 "$@" > "$report" 2>&1 || { cat "$report"; exit 1; }
 """
 
-# rules_cc 0.0.4, which Debian ships, has no file to load CcInfo from.
-# buildifier: disable=native-cc-info
+# rules_cc 0.0.4, which Debian ships, has no file to load CcInfo or cc_common from.
+# buildifier: disable=native-cc-info,native-cc-common
 def _clang_tidy(target, ctx):
     if CcInfo not in target or target.label.workspace_name:
         return []
+    private = getattr(ctx.rule.attr, "implementation_deps", [])
     context = target[CcInfo].compilation_context
+    if private:
+        context = cc_common.merge_compilation_contexts(
+            compilation_contexts = [context] + [dep[CcInfo].compilation_context for dep in private],
+        )
     flags = ["-I."] + ["-D" + define for define in context.defines.to_list()]
     flags += ["-D" + define for define in context.local_defines.to_list()]
     flags += ["-I" + path for path in context.includes.to_list()]
