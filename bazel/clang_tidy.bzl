@@ -6,7 +6,8 @@ report=$1; shift
 """
 
 # rules_cc 0.0.4, which Debian ships, has no file to load CcInfo or cc_common from.
-# buildifier: disable=native-cc-info,native-cc-common
+# buildifier: disable=native-cc-info
+# buildifier: disable=native-cc-common
 def _clang_tidy(target, ctx):
     if CcInfo not in target or target.label.workspace_name:
         return []
@@ -17,7 +18,7 @@ def _clang_tidy(target, ctx):
             compilation_contexts = [context] + [dep[CcInfo].compilation_context for dep in private],
         )
     flags = ["-I."] + ["-D" + define for define in context.defines.to_list()]
-    flags += ["-D" + define for define in context.local_defines.to_list()]
+    flags += ["-D" + define for define in target[CcInfo].compilation_context.local_defines.to_list()]
     flags += ["-I" + path for path in context.includes.to_list()]
     flags += ["-isystem" + path for path in context.system_includes.to_list()]
     flags += ["-iquote" + path for path in context.quote_includes.to_list()]

@@ -25,7 +25,7 @@ class _Wrapper(PythonWrapperCodegen):
     """Writes the Python that allocates a graph's buffers and calls its kernels."""
 
     @staticmethod
-    def create(is_subgraph: bool, *subgraph: Any, **options: Any) -> Any:  # type: ignore[override]
+    def create(is_subgraph: bool, *subgraph: Any, **options: Any) -> Any:
         return _SubgraphWrapper(*subgraph, **options) if is_subgraph else _Wrapper()
 
     def write_header(self) -> None:

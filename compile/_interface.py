@@ -44,7 +44,7 @@ class _Interface(DeviceInterface):
 
     @staticmethod
     def get_raw_stream(device_idx: int) -> int:
-        return int(_device.current_stream(device_idx).native_handle)
+        return int(_device.current_stream(device_idx).native_handle)  # type: ignore[attr-defined]
 
 
 @functools.cache

@@ -67,7 +67,7 @@ def reinit_process_group(group: dist.ProcessGroup | None = None, rebuild_link: b
     if not healthy:
         # This also frees the ranks that are still waiting for this one.
         backend._abandon("was reinitialized")
-    store = dist.PrefixStore("tenon", c10d._get_process_group_store(group))
+    store: dist.Store = dist.PrefixStore("tenon", c10d._get_process_group_store(group))
     store, healthy = meet(store, name, backend.rank(), backend.size(), timeout, healthy)
     if not healthy:
         backend._abandon("was reinitialized")

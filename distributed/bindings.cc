@@ -12,7 +12,8 @@ void BindDistributed(pybind11::module_ module) {
   using py::literals::operator""_a;
   using Group = ProcessGroupTenon;
   const py::call_guard<py::gil_scoped_release> no_gil;
-  py::class_<Group, c10d::Backend, c10::intrusive_ptr<Group>>(module, "ProcessGroupTenon")
+  py::class_<Group, c10d::Backend, c10::intrusive_ptr<Group>>(std::move(module),
+                                                              "ProcessGroupTenon")
       .def(py::init([](const std::string& name, int rank, int world, Milliseconds timeout) {
         return c10::make_intrusive<Group>(Membership{name, rank, world, timeout});
       }))

@@ -90,8 +90,8 @@ inline std::string Of(at::TensorList tensors) {
     count += tensor.numel();
     digest = (digest * 1000003 + tensor.numel()) * 67 + static_cast<size_t>(tensor.scalar_type());
   }
-  const std::string values = "of " + std::to_string(count) + " " + DtypeName(tensors[0]) +
-                             (tensors[0].is_sparse() ? " sparse values" : " values");
+  std::string values = "of " + std::to_string(count) + " " + DtypeName(tensors[0]) +
+                       (tensors[0].is_sparse() ? " sparse values" : " values");
   if (tensors.size() == 1) return values;
   return c10::str(values, " in ", tensors.size(), " tensors (sizes ", std::hex, digest % 0xfffffffb,
                   ")");

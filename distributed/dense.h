@@ -24,7 +24,7 @@ inline at::Tensor Landing(const at::Tensor& tensor, c10::Device device) {
 }
 
 // Does nothing where `from` is the Landing or the Dense of `to` and needed no copy.
-inline const at::Tensor& Assign(const at::Tensor& to, const at::Tensor& from) {
+inline at::Tensor Assign(const at::Tensor& to, const at::Tensor& from) {
   return to.is_same(from) ? to : to.copy_(from);
 }
 

@@ -85,6 +85,7 @@ ProcessGroupTenon::ProcessGroupTenon(Membership group)
 ProcessGroupTenon::~ProcessGroupTenon() {
   if (InBadFork()) {
     // Their threads are gone, and their connections are the parent's.
+    // NOLINTNEXTLINE(bugprone-unhandled-exception-at-new)
     static auto* const inherited = new std::vector<Channels>;
     inherited->push_back(channels_);
     return;

@@ -116,7 +116,7 @@ void ConvertTensors(c10::IValue& value, const Convert& convert) {
       ConvertTensors(element, convert);
       converted.push_back(std::move(element));
     }
-    value = std::move(converted);
+    value = converted;
   }
 }
 

@@ -276,7 +276,8 @@ bool DriverHas(KernelId kernel) {
 }
 
 void AddAdapter(std::string op, KernelId needs, Adapter adapter) {
-  const auto [entry, is_new] = Adapters().try_emplace(std::move(op), needs, std::move(adapter));
+  const auto [entry, is_new] =
+      Adapters().try_emplace(std::move(op), AdapterEntry{needs, std::move(adapter)});
   TORCH_INTERNAL_ASSERT(is_new, "aten::", entry->first, " has two adapters");
 }
 

@@ -103,7 +103,7 @@ const at::Tensor& Resize(const at::Tensor& self, at::IntArrayRef size,
   if (self.sizes() != size) Reshape(self, size, {}, self.storage_offset());
   if (format.has_value()) self.unsafeGetTensorImpl()->empty_tensor_restride(*format);
   if (FillsUninitializedMemory()) FillUninitialized(self, old_bytes);
-  return self;
+  return self;  // NOLINT(bugprone-return-const-ref-from-parameter): ATen's signature.
 }
 
 at::Tensor& SetStorage(at::Tensor& self, at::Storage source, int64_t offset, at::IntArrayRef size,

@@ -73,7 +73,7 @@ TEST_F(Device, ThreadsShareTheAllocatorWithoutSharingBytes) {
 
 TEST_F(Device, CopyElementsWritesAViewAndNoGap) {
   constexpr size_t kBytes = 4096, kItem = 2;
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): a test must repeat.
   const Stream stream = Stream::Default(0);
   const c10::DataPtr block = Allocate(kBytes, stream);
   Bytes source(kBytes);

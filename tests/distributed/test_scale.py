@@ -1,6 +1,7 @@
 """Very large tensors, and very many collectives."""
 
 import collections
+import ctypes
 import gc
 import os
 import random
@@ -110,9 +111,11 @@ def usage():
     gc.collect()
     torch.tenon.synchronize()
     torch.tenon.empty_cache()
+    ctypes.CDLL(None).malloc_trim(0)  # Or freed blocks that glibc keeps would count.
     # The store's file is open for a moment whenever a watchdog looks at it.
     descriptors = min(time.sleep(0.02) or len(os.listdir("/proc/self/fd")) for _ in range(10))
     pages = Path("/proc/self/statm").read_text().split()
+    dist.barrier()  # A peer that went on to destroy a group would close this rank's sockets.
     return {
         "private_mib": (int(pages[1]) - int(pages[2])) * os.sysconf("SC_PAGE_SIZE") / 2**20,
         "device_bytes": torch.tenon.memory_allocated(),
@@ -148,6 +151,6 @@ def test_mixed_collectives_over_overlapping_groups_leak_nothing(driver, count, r
     for readings in results:
         warm, last = readings[rounds // 4], readings[-1]
         print(warm, last)
-        assert last["descriptors"] <= warm["descriptors"]
+        assert last["descriptors"] == warm["descriptors"]
         assert last["device_bytes"] == warm["device_bytes"]
         assert last["private_mib"] - warm["private_mib"] < 8, readings
