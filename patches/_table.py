@@ -161,7 +161,7 @@ TABLE = (
         "Ctrl-C and can misreport the other rank's call. Tenon's own take their place.",
         (
             Target(
-                (f"{_C10D}:_create_process_group_wrapper",),
+                _distributed("_create_process_group_wrapper"),
                 "wrapped_pg, ...",
                 _overrides._create_process_group_wrapper,
             ),

@@ -1,9 +1,14 @@
 """The suite runs on the driver that TENON_DRIVER names; test_other_drivers.py reruns it on sim."""
 
+import signal
+
 import pytest
 import torch
 
 import torch_tenon  # noqa: F401
+
+# A shell's background job inherits an ignored SIGINT, which the tests of Ctrl-C need.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

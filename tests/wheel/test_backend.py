@@ -6,9 +6,9 @@ import subprocess
 import sys
 import tarfile
 import venv
+from importlib.util import find_spec
 from pathlib import Path
 
-import pip
 import pytest
 
 from tests.support import once
@@ -55,7 +55,11 @@ def requirement(python, folder, settings=None, **options):
 
 
 def test_pip_builds_for_the_torch_that_its_isolation_hides(environment):
-    command = [environment("2.12.1+cpu"), Path(pip.__file__).with_name("__pip-runner__.py")]
+    # Importing pip would break a later import of setuptools in this process.
+    command = [
+        environment("2.12.1+cpu"),
+        Path(find_spec("pip").origin).with_name("__pip-runner__.py"),
+    ]
     command += ["install", "--no-index", "--dry-run", "--quiet", "--report=-", ROOT]
     done = subprocess.run(command, env=CLEAN, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
