@@ -47,7 +47,9 @@ def errors(name: str, ours: list[float], stock: list[float], target: str) -> Ite
     """The first result is a gradient norm, since AdamW hides gradients' scale from the loss."""
     gradient, *losses = (abs(a / b - 1) for a, b in zip(ours, stock, strict=True))
     yield Row(f"{name}: relative error of the gradient norm", gradient, target)
-    yield Row(f"{name}: largest relative error of the loss", max(losses), target)
+    yield Row(
+        f"{name}: largest relative error of the loss", torch.tensor(losses).max().item(), target
+    )
 
 
 def fsdp(options: argparse.Namespace) -> Iterator[Row]:

@@ -220,13 +220,14 @@ void CollectiveRunner::RunWithSingleCopy(const Parts& parts) {
 void CollectiveRunner::ReduceFromPeers(char* out, const Parts& parts) {
   const int32_t rank = link_.rank();
   const uint64_t piece = std::max<uint64_t>(PieceBytes(link_.world()), 32 << 10);
-  fetched_.resize(piece * (link_.world() - 1) + kCacheLine);
+  const uint64_t pitch = piece + kCacheLine;  // Each copy is shifted by less than a line.
+  fetched_.resize(pitch * (link_.world() - 1));
   for (uint64_t at = 0; at < parts.Length(rank); at += piece) {
     const uint64_t length = parts.Length(rank, at, piece);
     for (int32_t peer = 0; peer < link_.world(); ++peer) {
       inputs_[peer].values = Posted(peer).in + parts.Begin(rank, at);
       if (peer == rank) continue;
-      char* copy = fetched_.data() + PeerIndex(rank, peer) * piece;
+      char* copy = fetched_.data() + PeerIndex(rank, peer) * pitch;
       // The kernel's copy is several times slower unless both ends are aligned alike.
       copy +=
           (reinterpret_cast<uintptr_t>(inputs_[peer].values) - reinterpret_cast<uintptr_t>(copy)) %

@@ -112,8 +112,9 @@ void SoftmaxBackward(float* grad, const float* probability, size_t n, float mean
 Moments Norm(float* out, const float* x, const float* weight, const float* bias, size_t n,
              bool centred, float epsilon) {
   const auto count = static_cast<float>(n);
-  const float mean =
-      centred ? Sum(n, [&](auto lanes) HWY_ATTR { return lanes.Load(x); }) / count : 0;
+  // Summing offsets keeps the mean's rounding error, which rstd magnifies, small beside the spread.
+  const auto offset = [&](auto lanes) HWY_ATTR { return hn::Sub(lanes.Load(x), All(x[0])); };
+  const float mean = centred ? x[0] + Sum(n, offset) / count : 0;
   const float squares = Sum(n, [&](auto lanes) HWY_ATTR {
     const Vector deviation = hn::Sub(lanes.Load(x), All(mean));
     return hn::Mul(deviation, deviation);

@@ -173,6 +173,14 @@ def layouts_that_differ_between_ranks(rank, world):
     check(x, parts[0][0].expand(4, 3))
 
 
+def long_tensors_that_each_rank_aligns_differently(rank, world):
+    ramp = torch.arange(2.0**19) % 1021
+    for offset in (world - rank, rank):
+        x = torch.empty(len(ramp) + offset, device="tenon")[offset:].copy_(ramp * (rank + 1))
+        dist.all_reduce(x)
+        assert torch.equal(x.cpu(), ramp * (world * (world + 1) // 2))
+
+
 def coalesced_and_older_forms(rank, world):
     shapes = [(world, 3), (world, 0), (2 * world,)]
     parts = [[values(each, *shape) for each in range(world)] for shape in shapes]
@@ -361,6 +369,7 @@ def subgroups(rank, world):
         all_to_all,
         results_that_overlap_their_inputs,
         layouts_that_differ_between_ranks,
+        long_tensors_that_each_rank_aligns_differently,
         coalesced_and_older_forms,
         functional_collectives,
         objects,

@@ -57,6 +57,12 @@ def test_norms(dtype, shape):
     )
 
 
+@pytest.mark.parametrize("value", [0.1, 819.2])
+def test_layer_norm_of_a_constant_row_is_zero(value):
+    got = F.layer_norm(put(torch.full((2, 1024), value)), (1024,), eps=1e-12)
+    assert_matches(got, torch.zeros(2, 1024), rtol=0, atol=0)
+
+
 def test_layer_norm_keeps_a_small_spread_about_a_large_mean():
     x = 1000 + torch.randn(4, 777)
     assert_matches(
