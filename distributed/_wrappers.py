@@ -4,6 +4,7 @@ Left as they are, DDP refuses the next step, and FSDP adds the stale gradients t
 finishes its backward pass. A group does not know its wrappers, so they are searched for.
 """
 
+import contextlib
 import gc
 import sys
 from typing import Any
@@ -23,9 +24,20 @@ def abandon_steps(group: dist.ProcessGroup) -> None:
                 reset(wrapper, group)
 
 
+def _layers_use(model: Any, group: dist.ProcessGroup) -> bool:
+    """As SyncBatchNorm and tensor parallelism do, beside the wrapper's own groups."""
+    meshes = {each.device_mesh for each in model.parameters() if hasattr(each, "device_mesh")}
+    groups = [vars(layer).get("process_group") for layer in model.modules()]
+    for mesh in meshes:
+        # A mesh outlives its groups, and raises when asked for one that was destroyed.
+        with contextlib.suppress(RuntimeError, ValueError):
+            groups += mesh.get_all_groups()
+    return any(each is group for each in groups)
+
+
 def _reset_ddp(model: Any, group: dist.ProcessGroup) -> None:
-    if hasattr(model, "reducer") and model.process_group is group:
-        model._update_process_group(group)
+    if hasattr(model, "reducer") and _layers_use(model, group):
+        model._update_process_group(model.process_group)
 
 
 def _reset_fsdp2(model: Any, group: dist.ProcessGroup) -> None:
@@ -34,7 +46,9 @@ def _reset_fsdp2(model: Any, group: dist.ProcessGroup) -> None:
         return
     shards = [each for state in root._state_ctx.all_states for each in state._fsdp_param_groups]
     names = ("shard_process_group", "replicate_process_group")
-    if not any(getattr(each.mesh_info, name, None) is group for each in shards for name in names):
+    infos = [info for each in shards for info in (each.mesh_info, each.post_forward_mesh_info)]
+    own = any(getattr(info, name, None) is group for info in infos for name in names)
+    if not (own or _layers_use(model, group)):
         return
     for each in shards:
         # The reset would wait for it, and so raise its failure again.
@@ -54,7 +68,8 @@ def _reset_fsdp1(root: Any, group: dist.ProcessGroup) -> None:
         return
     states = root._all_fsdp_states
     names = ("process_group", "_inter_node_pg")
-    if not any(getattr(state, name, None) is group for state in states for name in names):
+    own = any(getattr(state, name, None) is group for state in states for name in names)
+    if not (own or _layers_use(root, group)):
         return
     root._exec_order_data.next_iter()
     root._post_backward_callback_queued = False

@@ -342,19 +342,23 @@ std::vector<std::shared_ptr<Job>> Channel::Submit(std::vector<Message> messages)
   const std::shared_ptr<Transport> driver = driver_;
   lock.unlock();
   std::vector<std::shared_ptr<Job>> jobs;
-  std::vector<Message> for_driver, for_gloo, from_any;
+  std::vector<Message> for_driver, for_gloo, in_line;
+  std::unique_lock counting(counting_);
+  const bool line_is_open = open_receives_ != matched_receives_;
+  counting.unlock();
   for (Message& message : messages) {
     if (!driver || (message.tag != 0 && !driver->matches_freely())) {
       for_gloo.push_back(std::move(message));
-    } else if (message.peer == TENON_ANY_SOURCE && !driver->Has(TENON_HAS_ANY_SOURCE)) {
-      from_any.push_back(std::move(message));
+    } else if (!message.is_send && !driver->Has(TENON_HAS_ANY_SOURCE) &&
+               (message.peer == TENON_ANY_SOURCE || line_is_open || !in_line.empty())) {
+      in_line.push_back(std::move(message));
     } else {
       for_driver.push_back(std::move(message));
     }
   }
   if (!for_driver.empty()) jobs.push_back(StartExchange(driver, std::move(for_driver)));
   if (!for_gloo.empty()) jobs.push_back(StartExchange(Locked(gloo_), std::move(for_gloo)));
-  for (const Message& message : from_any) jobs.push_back(StartExchange(driver, {message}));
+  for (const Message& message : in_line) jobs.push_back(StartExchange(driver, {message}));
   return jobs;
 }
 
@@ -394,13 +398,18 @@ std::shared_ptr<Job> Channel::StartExchange(const std::shared_ptr<Transport>& tr
     const TraceOrigin origin = TraceOrigin::Here();
     auto traced = Trace(*job, origin);
     std::function<void()> wait;
-    if (from_any && !transport->Has(TENON_HAS_ANY_SOURCE)) {
+    // A receive that names its sender must not overtake one that has yet to find its own.
+    std::unique_lock counting(counting_);
+    if (messages.size() == 1 && !messages[0].is_send && !transport->Has(TENON_HAS_ANY_SOURCE) &&
+        (from_any || open_receives_ != matched_receives_)) {
+      const uint64_t place = open_receives_++;
+      counting.unlock();
       messages[0].data = Retain(messages[0].data);
-      const std::scoped_lock lock(counting_);
-      wait = [this, transport, job, message = messages[0], place = open_receives_++] {
+      wait = [this, transport, job, message = messages[0], place] {
         ReceiveFromAnySender(*transport, job->call, message, place);
       };
     } else {
+      counting.unlock();
       wait = Exchange(*transport, job->call, messages);
     }
     if (!wait && deliveries.empty()) return watchdog_->Launched(*job, MarkEnd(device, *transport));
@@ -436,6 +445,10 @@ void Channel::ReceiveFromAnySender(Transport& transport, const Call& call, Messa
   PollUntil([&] {
     TORCH_CHECK(!watchdog_->failed());
     const std::scoped_lock lock(counting_);
+    if (place == matched_receives_ && message.peer != TENON_ANY_SOURCE) {
+      Exchange(transport, call, {message});
+      ++matched_receives_;
+    }
     for (int peer = 0; place == matched_receives_ && peer < group_.world; ++peer) {
       const std::optional<std::string> sent = board_.Find(SentKey(peer, group_.rank));
       if (!sent || std::stoull(*sent) <= received_[peer]) continue;

@@ -1,5 +1,7 @@
-// Gloo's waits cannot be ended, so other threads do them, and are abandoned on an abort.
+// Gloo's waits cannot be ended, so other threads do them, and are abandoned on an abort. Its
+// work may then still go on, so it gets copies and never the caller's tensors.
 #include <condition_variable>
+#include <cstring>
 #include <limits>
 #include <mutex>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
@@ -20,6 +22,18 @@ c10d::ReduceOp::RedOpType ToGloo(int32_t reduction) {
   static constexpr Op::RedOpType kOps[] = {Op::SUM,    Op::PRODUCT, Op::MIN, Op::MAX, Op::UNUSED,
                                            Op::UNUSED, Op::BAND,    Op::BOR, Op::BXOR};
   return kOps[reduction - TENON_SUM];
+}
+
+void CopyBytes(const at::Tensor& to, const at::Tensor& from) {
+  if (to.numel() != 0) std::memcpy(to.mutable_data_ptr(), from.const_data_ptr(), to.nbytes());
+}
+
+at::Tensor BlankLike(const at::Tensor& flat) { return at::empty(flat.sizes(), flat.options()); }
+
+at::Tensor CopyOf(const at::Tensor& flat) {
+  at::Tensor copy = BlankLike(flat);
+  CopyBytes(copy, flat);
+  return copy;
 }
 
 class GlooTransport final : public Transport {
@@ -55,27 +69,32 @@ class GlooTransport final : public Transport {
   void Run(const Call& /*call*/, const Step& step) override {
     if (step.out.numel() == 0) return;
     const c10::ScalarType dtype = step.reduction.op != 0 ? step.out.scalar_type() : c10::kByte;
-    std::vector<at::Tensor> out = {Flat(step.out, dtype)};
-    at::Tensor in = Flat(step.in, dtype);
+    const at::Tensor result = Flat(step.out, dtype);
+    at::Tensor in = CopyOf(step.primitive == Primitive::kBroadcast ? result : Flat(step.in, dtype));
+    std::vector<at::Tensor> out = {in};
     c10::intrusive_ptr<c10d::Work> work;
     if (step.primitive == Primitive::kAllReduce) {
-      if (out[0].const_data_ptr() != in.const_data_ptr()) out[0].copy_(in);
       work = gloo_->allreduce(out, {.reduceOp = ToGloo(step.reduction.op)});
     } else if (step.primitive == Primitive::kBroadcast) {
       work = gloo_->broadcast(out, {.rootRank = step.root});
     } else {
+      out[0] = BlankLike(result);
       work = gloo_->_allgather_base(out[0], in);
     }
     Await({work});
+    CopyBytes(result, out[0]);
   }
 
   std::function<void()> Exchange(const Call& /*call*/,
                                  const std::vector<Message>& messages) override {
     Works works;
     std::vector<std::pair<size_t, int32_t*>> sources;
+    std::vector<std::pair<at::Tensor, at::Tensor>> deliveries;
     try {
       for (const Message& message : messages) {
-        std::vector<at::Tensor> data = {Flat(message.data, c10::kByte)};
+        const at::Tensor given = Flat(message.data, c10::kByte);
+        std::vector<at::Tensor> data = {CopyOf(given)};
+        if (!message.is_send) deliveries.emplace_back(given, data[0]);
         const int tag = message.tag == kOwnTag ? std::numeric_limits<int>::max() : message.tag;
         if (message.source != nullptr) sources.emplace_back(works.size(), message.source);
         works.push_back(message.is_send                    ? gloo_->send(data, message.peer, tag)
@@ -86,8 +105,9 @@ class GlooTransport final : public Transport {
       shared_->Fail(error.what());
       throw;
     }
-    return [this, works, sources] {
+    return [this, works, sources, deliveries] {
       Await(works);
+      for (const auto& [to, from] : deliveries) CopyBytes(to, from);
       for (const auto& [index, source] : sources) *source = works[index]->sourceRank();
     };
   }

@@ -149,9 +149,7 @@ bool Watchdog::Follow(Job& job, std::shared_ptr<void> keep) {
   }
   if (job.state == State::kDone) return true;
   if (failed_) return false;
-  // On host-addressable memory the host waits for results as soon as it uses them. A job that is
-  // still pending at the end then has no use, as after Ctrl-C.
-  job.relied_on = !UseDriver().host_addressable;
+  job.relied_on = true;
   if (keep) job.kept.push_back(std::move(keep));
   job.end->Block(Stream::Current(job.device.index()));
   return true;
@@ -306,11 +304,14 @@ void Watchdog::VisitBoard(const Call& call, bool report) {
 
 bool Watchdog::Flush(Patience patience) {
   const Clock::time_point deadline = Clock::now() + kFlushPatience;
+  // On host-addressable memory the host waits for results as soon as it uses them. A job that is
+  // still pending at the end then seldom has a use, as after Ctrl-C, and Close reports its loss.
+  const bool patient = patience == Patience::kFull && !UseDriver().host_addressable;
   PollUntil([&] {
     const auto worth_waiting = [&](const auto& job) {
       if (Poll(*job)) return false;
       const std::scoped_lock lock(mutex_);
-      return (job->relied_on && patience == Patience::kFull) || Clock::now() < deadline;
+      return (job->relied_on && patient) || Clock::now() < deadline;
     };
     return std::ranges::none_of(Pending(), worth_waiting) || failed_;
   });
@@ -333,7 +334,11 @@ void Watchdog::Close(const std::string& reason) {
   // What has failed by now is still to be raised. What fails from here on was asked to.
   for (const auto& job : Pending()) Poll(*job);
   ending_ = true;
-  Stop(reason);
+  const bool loses_a_result = std::ranges::any_of(Pending(), [&](const auto& job) {
+    const std::scoped_lock lock(mutex_);
+    return job->relied_on && !job->device.is_cpu();
+  });
+  if (Stop(reason) && loses_a_result && !raised_) HoldFailure(this, failure());
   if (!Pending().empty()) {
     for (const auto& link : Links()) link->Abort(reason);
   }

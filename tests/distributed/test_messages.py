@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 from tests.distributed.values import DTYPES, PLACES, blank, check, dense, reduced, strided, values
 from tests.support import once
-from torch_tenon.distributed import recent_collectives
+from torch_tenon.distributed import recent_collectives, transport
 
 pytestmark = once
 
@@ -70,6 +70,23 @@ def from_any_source(rank, world):
             else:
                 dist.send(place(values(rank, 6)), 0, tag=tag)
             dist.barrier()
+
+
+def a_named_receive_does_not_overtake_one_from_any_source(rank, world):
+    # Gloo matches in an order of its own, so there only the set of messages is certain.
+    ordered = transport() == "driver"
+    first, second = blank(dense, 6), blank(dense, 6)
+    works = [dist.irecv(first), dist.irecv(second, 1)] if rank == 0 else []
+    dist.barrier()
+    if rank == 1:
+        works = [dist.isend(dense(values(each, 6)), 0) for each in (1, 2)]
+    wait_all(works)
+    if rank == 0:
+        if not ordered and not torch.equal(first.cpu(), values(1, 6)):
+            first, second = second, first
+        check(first, values(1, 6))
+        check(second, values(2, 6))
+    dist.barrier()
 
 
 def a_batch_with_its_receives_first(rank, world):
@@ -148,6 +165,7 @@ def asynchronous_calls_wait_for_no_peer(rank, world):
         order_is_kept_across_layouts_and_batches,
         tags_match_in_any_order,
         from_any_source,
+        a_named_receive_does_not_overtake_one_from_any_source,
         a_batch_with_its_receives_first,
         a_pending_receive_leaves_collectives_alone,
         groups_used_in_opposite_orders,

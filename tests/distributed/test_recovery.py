@@ -1,5 +1,6 @@
 """Ctrl-C ends a wait, and a failed group is made usable again in place."""
 
+import contextlib
 import os
 import signal
 import time
@@ -103,13 +104,17 @@ def wrapped(model, kind):
     return fully_shard(model, mesh=mesh)
 
 
-def trains_across_failures(rank, world, kind):
+def trains_across_failures(rank, world, kind, of_a_layer=False):
     """Rank 1 aborts the group halfway through the first try at each step."""
-    model, phase = build(), None
+    model, phase, group = build(), None, dist.group.WORLD
+    if of_a_layer:
+        group = model[1].process_group = dist.new_group()
 
     def strike(now):
         if rank == 1 and now == phase:
-            dist.group.WORLD.abort()
+            group.abort()
+        if of_a_layer:
+            dist.barrier(group)
 
     def halfway(module, inputs, output):
         strike("forward")
@@ -124,7 +129,7 @@ def trains_across_failures(rank, world, kind):
         message = failure_of(lambda rows=rows: loss_of(model(rows)).backward())
         assert "rank 1" in message, message
         phase = None
-        reinit_process_group()
+        reinit_process_group(group)
         train(model, rank, world, optimizer=optimizer, steps=[step])
     with FullyShardedDataParallel.summon_full_params(model):
         return weights(model)
@@ -134,6 +139,47 @@ def trains_across_failures(rank, world, kind):
 @pytest.mark.parametrize("driver", TRANSPORTS)
 def test_wrappers_go_on_after_a_failure_in_the_middle_of_a_step(driver, kind):
     assert_like_one_process(ranks.run(trains_across_failures, kind, driver=driver))
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp1", "fsdp2"])
+def test_wrappers_go_on_after_a_layers_own_group_fails(kind):
+    assert_like_one_process(ranks.run(trains_across_failures, kind, True, driver="host"))
+
+
+def reads_after_destroying(rank, world):
+    group, x = dist.new_group(), torch.ones(4, device="tenon")
+    dist.barrier(group)
+    dist.all_reduce(x, group=group)
+    if rank == 0:
+        dist.all_reduce(x, group=group, async_op=True).get_future().wait()
+        dist.destroy_process_group(group)
+        assert "was destroyed" in failure_of(x.cpu)
+    dist.all_reduce(torch.ones(1))
+
+
+def test_a_result_that_is_lost_to_destroy_raises_at_its_first_use():
+    with ranks.Ranks(2, "host") as pair:
+        pair.run(reads_after_destroying)
+
+
+def abandons_a_receive(rank, world):
+    group, inbox = dist.new_group(), torch.zeros(4)
+    dist.all_reduce(torch.ones(1), group=group)
+    if rank == 0:
+        dist.irecv(inbox, 1, group=group)
+        group.abort()
+    dist.barrier()
+    if rank == 1:
+        with contextlib.suppress(RuntimeError):
+            dist.send(torch.ones(4), 0, group=group)
+    dist.barrier()
+    time.sleep(0.2)
+    assert not inbox.any()
+
+
+def test_abandoned_work_does_not_touch_a_cpu_tensor():
+    with ranks.Ranks(2, "host", group_timeout=30) as pair:
+        pair.run(abandons_a_receive)
 
 
 def reinitialises_before_backward(rank, world):
