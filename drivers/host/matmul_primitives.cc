@@ -69,6 +69,9 @@ bool HasFastCode(TenonDtype dtype) {
 
 }  // namespace
 
+// oneDNN makes its own cache at first use, behind a guard that ThreadSanitizer cannot see.
+MatmulPrimitives::MatmulPrimitives() { static_cast<void>(dnnl::get_primitive_cache_capacity()); }
+
 bool MatmulPrimitives::Multiplies(TenonDtype dtype) {
   static const bool float16 = HasFastCode(TENON_FLOAT16), bfloat16 = HasFastCode(TENON_BFLOAT16);
   return dtype == TENON_FLOAT16 ? float16 : bfloat16;

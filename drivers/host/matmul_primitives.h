@@ -20,6 +20,8 @@ class MatmulPrimitives {
  public:
   class Primitive;
 
+  MatmulPrimitives();
+
   // Null where oneDNN has only its slow reference code. `out` must be contiguous, and each input
   // contiguous or the transpose of that. Only the layouts are read.
   std::shared_ptr<const Primitive> Find(const Product& product, int32_t threads);
