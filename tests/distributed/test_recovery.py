@@ -206,6 +206,7 @@ def resynchronises(rank, world):
     foreign = dist.new_group(backend="gloo")
     with pytest.raises(ValueError, match="Tenon created, but this one has the backend 'gloo'"):
         reinit_process_group(foreign)
+    dist.barrier()  # Gloo fails a rank that is still connecting when its peer leaves.
     dist.destroy_process_group(foreign)
 
 

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tarfile
 import venv
-from importlib.util import find_spec
+from importlib.metadata import distribution
 from pathlib import Path
 
 import pytest
@@ -55,10 +55,10 @@ def requirement(python, folder, settings=None, **options):
 
 
 def test_pip_builds_for_the_torch_that_its_isolation_hides(environment):
-    # Importing pip would break a later import of setuptools in this process.
+    # Even looking for the module pip would break a later import of setuptools here.
     command = [
         environment("2.12.1+cpu"),
-        Path(find_spec("pip").origin).with_name("__pip-runner__.py"),
+        distribution("pip").locate_file("pip/__pip-runner__.py"),
     ]
     command += ["install", "--no-index", "--dry-run", "--quiet", "--report=-", ROOT]
     done = subprocess.run(command, env=CLEAN, capture_output=True, text=True)
