@@ -36,6 +36,15 @@ std::pair<Segment, size_t> Find(const void* pointer, size_t bytes) {
   return {found->second, first - found->first};
 }
 
+// False if it overlaps another segment, since a pointer would then name two places.
+bool Enter(const char* base, const Segment& segment) {
+  const std::scoped_lock lock(table.mutex);
+  const auto last = table.segments.upper_bound(base + segment.bytes);
+  if (last != table.segments.end() && last->first + last->second.bytes > base) return false;
+  table.segments.emplace(base, segment);
+  return true;
+}
+
 }  // namespace
 
 char* AllocateSegment(c10::DeviceIndex device, size_t bytes) {
@@ -57,9 +66,12 @@ char* AllocateSegment(c10::DeviceIndex device, size_t bytes) {
     SetFailure("the process has no address space left");
     return nullptr;
   }
-  const std::scoped_lock lock(table.mutex);
-  table.segments.emplace(static_cast<char*>(address), Segment{device, memory, bytes, native});
-  return static_cast<char*>(address);
+  char* base = static_cast<char*>(address);
+  if (Enter(base, {device, memory, bytes, native})) return base;
+  if (!native) munmap(base, bytes);
+  driver.runtime.release(driver.context, device, memory);
+  TORCH_CHECK(false, "The ", driver.name, " driver gave two allocations the address ", address,
+              ". It must leave addresses NULL unless all its devices share one address space.");
 }
 
 void ReleaseSegment(char* base) {

@@ -15,8 +15,9 @@ namespace {
 
 thread_local std::array<int16_t, kMaxDevices> current_slots{};
 
-bool Finished(TenonStatus status, const char* doing) {
+bool Finished(TenonStatus status, const char* doing, Slot* waited = nullptr) {
   if (status == TENON_PENDING) return false;
+  if (status != TENON_OK && status != TENON_INTERRUPTED && waited != nullptr) ++waited->failures;
   Check(status, doing);
   ThrowHeldFailure();
   return true;
@@ -77,20 +78,25 @@ void Stream::MakeCurrent() const { current_slots[device_] = slot_; }
 
 bool Stream::Query() const {
   const Driver& driver = UseDriver();
-  return Finished(driver.runtime.stream_wait(driver.context, handle(), 0), "Querying a stream");
+  return Finished(driver.runtime.stream_wait(driver.context, handle(), 0), "Querying a stream",
+                  &TableOf(device_).slots[slot_]);
 }
 
 void Stream::Synchronize() const {
   const Driver& driver = UseDriver();
   const char* doing = "Waiting for a stream";
-  if (Finished(driver.runtime.stream_wait(driver.context, handle(), kWaitSlice.count()), doing)) {
-    return;
-  }
+  Slot* slot = &TableOf(device_).slots[slot_];
+  const int64_t slice = kWaitSlice.count();
+  if (Finished(driver.runtime.stream_wait(driver.context, handle(), slice), doing, slot)) return;
   // Asking the stream again would also wait for what other threads queue meanwhile, without end.
   Event end;
   end.Record(*this);
-  end.Synchronize();
+  while (!Finished(driver.runtime.event_wait(driver.context, end.handle_, slice), doing, slot)) {
+    ThrowIfInterrupted();
+  }
 }
+
+uint32_t Stream::failures() const { return TableOf(device_).slots[slot_].failures; }
 
 void Stream::WaitFor(Stream other) const {
   if (other == *this) return;

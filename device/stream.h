@@ -43,6 +43,8 @@ class Stream {
   // These two throw a failure of the work that they cover.
   bool Query() const;
   void Synchronize() const;
+  // How many they have thrown. A failure is reported once, so only this tells the other threads.
+  uint32_t failures() const;
   // Later work on this stream waits for what `other` has queued so far. The host does not wait.
   void WaitFor(Stream other) const;
 
@@ -92,6 +94,8 @@ class Event {
   double MillisecondsUntil(const Event& end) const;
 
  private:
+  friend class Stream;
+
   Timing timing_;
   c10::DeviceIndex device_ = -1;
   TenonEvent* handle_ = nullptr;

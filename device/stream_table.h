@@ -21,6 +21,7 @@ inline constexpr int kSlots = 8192;
 struct Slot {
   std::atomic<TenonStream*> handle{nullptr};  // Null until the stream's first use.
   uintptr_t native = 0;
+  std::atomic<uint32_t> failures{0};
 };
 
 struct StreamTable {

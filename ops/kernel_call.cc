@@ -1,5 +1,7 @@
 #include "ops/kernel_call.h"
 
+#include <ATen/Context.h>
+
 #include <algorithm>
 #include <array>
 #include <atomic>
@@ -91,17 +93,32 @@ const TenonScalar* KernelCall::Constant(const c10::Scalar& value) {
   return scalar;
 }
 
+const TenonScalar* KernelCall::Constant(const c10::Scalar& value, c10::ScalarType dtype) {
+  if (!c10::isIntegralType(dtype, /*includeBool=*/true)) return Constant(value);
+  if (dtype == c10::kBool) return Constant(value.toBool());
+  if (value.type() == c10::kUInt64) return Constant(value);
+  const int64_t whole = value.toLong();
+  const int unused_bits = 64 - 8 * static_cast<int>(c10::elementSize(dtype));
+  return Constant(dtype == c10::kByte ? whole & 0xff : whole << unused_bits >> unused_bits);
+}
+
 bool KernelCall::Launch(const void* entry,
                         c10::function_ref<TenonStatus(const TenonLaunch&)> call) {
   if (!describable_) return false;
   const ScratchScope scratch(stream_);
   TracedWork traced(stream_, launch_label, WorkKind::kDriver);
-  const TenonStatus status = call(stream_.Launch(launch_label));
+  const TenonStatus status = call(KernelLaunch(stream_, launch_label));
   if (status != TENON_OK) traced.Drop();
   if (status == TENON_DECLINED) return false;
   Check(status, launch_label);
   launches[PositionOf(entry)].fetch_add(1, std::memory_order_relaxed);
   return true;
+}
+
+TenonLaunch KernelLaunch(Stream stream, const char* label) {
+  TenonLaunch launch = stream.Launch(label);
+  if (at::globalContext().deterministicAlgorithms()) launch.flags |= TENON_LAUNCH_DETERMINISTIC;
+  return launch;
 }
 
 LaunchLabel::LaunchLabel(const char* label) : outer_(std::exchange(launch_label, label)) {}

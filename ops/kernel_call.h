@@ -30,6 +30,8 @@ class KernelCall {
   const TenonTensor* Reshaped(const TenonTensor* tensor, c10::IntArrayRef shape,
                               c10::IntArrayRef strides);
   const TenonScalar* Constant(const c10::Scalar& value);
+  // Converted first if `dtype` holds whole numbers, so that a kernel for those reads one field.
+  const TenonScalar* Constant(const c10::Scalar& value, c10::ScalarType dtype);
 
   // Any other part of the arguments, such as a TenonOperand or a list.
   template <typename T>
@@ -61,6 +63,9 @@ class KernelCall {
   alignas(std::max_align_t) std::byte buffer_[1024];
   std::pmr::monotonic_buffer_resource arena_{buffer_, sizeof(buffer_)};
 };
+
+// With the flags that torch's settings ask of a kernel.
+TenonLaunch KernelLaunch(Stream stream, const char* label);
 
 // While it lasts, this thread's launches carry `label`, so that a late failure names the operator.
 class LaunchLabel {

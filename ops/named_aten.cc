@@ -178,7 +178,8 @@ class AtenOperator final : public c10::OperatorKernel {
     }
     if (!match_.Run(arguments, device, counter_.name())) return false;
 
-    if (decomposes_) BumpVersions(op.schema(), given);
+    // torch counts the writes itself only for an operator that returns what it wrote.
+    if (decomposes_ || op.schema().returns().empty()) BumpVersions(op.schema(), given);
     if (form_ == Form::kFunctional) {
       stack.resize(stack.size() - given.size());
       stack.insert(stack.end(), arguments.end() - std::ssize(*results), arguments.end());

@@ -169,7 +169,7 @@ const char* NamedKernelEntry::Run(Arguments arguments, c10::Device device,
   }
   const Stream stream = Stream::Current(device.index());
   const ScratchScope scratch(stream);
-  const TenonLaunch launch = stream.Launch(label);
+  const TenonLaunch launch = KernelLaunch(stream, label);
   TracedWork traced(stream, label, WorkKind::kDriver);
   const TenonStatus status = function(UseDriver().context, &launch, descriptors.list().data(),
                                       static_cast<int32_t>(descriptors.list().size()));

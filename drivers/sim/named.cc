@@ -8,7 +8,7 @@ namespace {
 
 using Arguments = const TenonArgument* const*;
 
-// The core has checked an ATen operator's arguments, and given `out` its shape and dtype.
+// For an ATen operator, the core has given `out` its shape and dtype.
 TenonStatus LeakyRelu(TenonContext* context, const TenonLaunch* launch, Arguments arguments,
                       int32_t /*count*/) {
   if (!IsFloating(arguments[0]->tensor->dtype)) return TENON_DECLINED;

@@ -90,10 +90,11 @@ bool Writable(const Tensor& out, at::TensorList inputs) {
 bool Fill(const Tensor& out, const Scalar& start, const std::optional<Scalar>& step) {
   if (out.numel() == 0) return true;
   KernelCall call(out.device());
+  const ScalarType dtype = out.scalar_type();
   return Writable(out) &&
          call.Run(&TenonKernels::fill, {.out = call.Out(out),
-                                        .start = call.Constant(start),
-                                        .step = step.has_value() ? call.Constant(*step) : nullptr});
+                                        .start = call.Constant(start, dtype),
+                                        .step = step ? call.Constant(*step, dtype) : nullptr});
 }
 
 Tensor Ramp(const Tensor& like, int64_t count, int64_t start, int64_t step) {
@@ -119,7 +120,7 @@ bool Map(int op, ScalarType dtype, const Tensor& out, Inputs inputs,
     operands[position] = call.Keep(TenonOperand{
         .size = sizeof(TenonOperand),
         .tensor = input.constant ? nullptr : Broadcast(call, input.tensor, out.sizes()),
-        .constant = input.constant ? call.Constant(*input.constant) : nullptr});
+        .constant = input.constant ? call.Constant(*input.constant, dtype) : nullptr});
   }
   return call.Run(
       &TenonKernels::elementwise,
@@ -129,7 +130,7 @@ bool Map(int op, ScalarType dtype, const Tensor& out, Inputs inputs,
        .x = operands[0],
        .y = operands[1],
        .z = operands[2],
-       .alpha = alpha.has_value() && !alpha->equal(1) ? call.Constant(*alpha) : nullptr});
+       .alpha = alpha.has_value() && !alpha->equal(1) ? call.Constant(*alpha, dtype) : nullptr});
 }
 
 }  // namespace tenon

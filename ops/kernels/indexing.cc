@@ -58,7 +58,7 @@ bool Scatter(const Tensor& table, int64_t dim, const Tensor& index, const Tensor
       !Writable(table, {index, values})) {
     return false;
   }
-  // The ABI leaves the order of duplicate indices open, so that a driver may use atomics.
+  // A driver's order of duplicate indices may repeat, yet differ from the one that torch promises.
   if (at::globalContext().deterministicAlgorithms()) return false;
   KernelCall call(table.device());
   return call.Run(&TenonKernels::scatter, {.table = call.Out(table),

@@ -14,8 +14,8 @@ constexpr uint64_t kLarge = 700'001;
 
 class Peer : public Rank {
  public:
-  explicit Peer(Session& session, int store = 0)
-      : Rank(session, session.stores[store], session.rank, session.world, kPatienceNs,
+  explicit Peer(Session& session, int store = 0, int64_t timeout_ns = kPatienceNs)
+      : Rank(session, session.stores[store], session.rank, session.world, timeout_ns,
              session.rank % session.device_count),
         session(session) {
     Need(joined != TENON_DECLINED, "declined: " + LastError());
@@ -368,6 +368,30 @@ void AbortEndsStuckWork(Peer& peer) {
   ExpectAnyFailure([&] { return peer.Run(sum); }, "a collective after abort");
 }
 
+void InterruptEndsABlockingCall(Peer& peer) {
+  if (peer.rank != 0) return;
+  const Request sum = peer.Sum(1);
+  const auto start = std::chrono::steady_clock::now();
+  interrupt_requested = true;
+  const TenonStatus status = peer.Start(sum);
+  interrupt_requested = false;
+  Expect((status == TENON_OK || status == TENON_INTERRUPTED) &&
+             std::chrono::steady_clock::now() - start < std::chrono::nanoseconds(kPatienceNs),
+         "a call that waited for its peers did not poll core->interrupted()");
+  Require(peer.driver.collectives->abort(peer.driver.context, peer.comm, "enough"), "abort");
+  peer.driver.Wait(peer.launch);
+}
+
+void TimesOut(Session& session) {
+  Need(session.collectives->create != nullptr);
+  // Long enough for the rendezvous, which it bounds too.
+  Peer peer(session, 0, kPatienceNs / 5);
+  if (peer.rank == 0) {
+    ExpectAnyFailure([&] { return peer.Run(peer.Sum(1)); }, "a collective that no peer joined");
+  }
+  peer.Share();
+}
+
 }  // namespace
 
 Checks CollectiveChecks() {
@@ -392,6 +416,8 @@ Checks CollectiveChecks() {
   add("collective.passes_an_exchange", CollectivesPassAnExchange, {2});
   add("collective.refuses_different_calls", RefusesDifferentCalls, {2});
   add("collective.abort_ends_stuck_work", AbortEndsStuckWork, {2});
+  add("collective.can_be_interrupted", InterruptEndsABlockingCall, {2});
+  checks.push_back({"collective.times_out.world_2", TimesOut, 2});
   add("exchange.with_every_peer", ExchangesWithEveryPeer, {2, 3});
   add("exchange.in_stream_order", ExchangesInStreamOrder, {2});
   add("exchange.tags", MatchesTags, {2});

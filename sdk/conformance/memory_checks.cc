@@ -3,6 +3,7 @@
 #include <bit>
 #include <cctype>
 #include <cstring>
+#include <map>
 #include <set>
 
 #include "sdk/conformance/check.h"
@@ -82,6 +83,7 @@ void NamedKernelsHaveSchemas(Session& session) {
 }
 
 void KeepsAllocationsApart(Session& session) {
+  std::map<uintptr_t, size_t> spans;
   for (int32_t device = 0; device < session.device_count; ++device) {
     const TenonLaunch launch = session.NewLaunch(device);
     const size_t sizes[] = {1, 100, 4096, 100, 2 << 20, 4097};
@@ -91,6 +93,12 @@ void KeepsAllocationsApart(Session& session) {
       Expect(
           reinterpret_cast<uintptr_t>(buffers.back().address) % session.Info(device).alignment == 0,
           "an address is not a multiple of the device's alignment");
+      const auto address = reinterpret_cast<uintptr_t>(buffers.back().address);
+      for (const auto& [other, length] : spans) {
+        Expect(address >= other + length || other >= address + size,
+               "two allocations share addresses; leave them NULL if each device has its own");
+      }
+      if (address != 0) spans.emplace(address, size);
     }
     for (size_t i = 0; i < buffers.size(); ++i) {
       ExpectBytes(session.Download<char>(launch, buffers[i], sizes[i]), Noise(i, sizes[i]),

@@ -39,13 +39,17 @@ void Fill(Trial& trial) {
   const TenonDtype dtype = trial.AnyDtype();
   const bool ramp = dtype != TENON_BOOL && trial.OneIn(2);
   const Number start = ramp ? trial.Between(0, 9) : Rounded(trial.AnyValues(dtype)(0), dtype);
-  const Real step = !ramp ? 0 : IsWhole(dtype) ? trial.Between(-3, 3) : trial.Between(-9, 9) / 8.0;
+  const Real step = !ramp            ? 0
+                    : IsWhole(dtype) ? Rounded(trial.Between(-3, 3), dtype).real()
+                                     : trial.Between(-9, 9) / 10.0;
   const Tensor* out = trial.Out("out", trial.AnyShape(0), dtype);
   const TenonFill call = {.out = out,
                           .start = trial.Scalar(start, dtype),
                           .step = ramp ? trial.Scalar(step, dtype) : nullptr};
   if (!trial.Run(&TenonKernels::fill, call)) return;
-  trial.Expect(out, [&](int64_t i) { return start + i * step; });
+  const Slack slack = {IsHalf(dtype) ? TENON_FLOAT32 : TENON_FLOAT64,
+                       ramp && !IsWhole(dtype) ? 32.0L : 0};
+  trial.Expect(out, [&](int64_t i) { return start + i * step; }, slack);
 }
 
 enum Traits {
@@ -195,9 +199,11 @@ void Elementwise(const Operation& op, Trial& trial) {
     if (op.code == TENON_WHERE && i == 0) {
       own = TENON_BOOL;
     } else if (i > 0 && dtype > TENON_INT8 && !IsComplex(dtype) && trial.OneIn(4)) {
-      own = IsWhole(dtype) ? TENON_INT8 : trial.Pick({TENON_FLOAT16, TENON_BFLOAT16});
+      own = IsWhole(dtype) ? TENON_INT8
+                           : trial.Pick({TENON_FLOAT16, TENON_BFLOAT16, TENON_BOOL, TENON_INT64});
     }
-    Values values = trial.AnyValues(own);
+    Values values =
+        own == TENON_INT64 && own != dtype ? trial.Integers(-3, 3) : trial.AnyValues(own);
     if (IsFloating(own) && op.traits & kSpecials) {
       values = trial.Sprinkled(values, 12, {NAN, INFINITY, -INFINITY});
     }

@@ -40,6 +40,26 @@ void SmallMatmul(Trial& trial) {
   Matmul(trial, {trial.Pick({1, 1, 2, 3}), size(), size(), size()}, trial.AnyFloat());
 }
 
+// Integers wrap around, and come with no factors.
+void WholeOrComplexMatmul(Trial& trial) {
+  const TenonDtype dtype = trial.OneIn(3) ? trial.Between(TENON_COMPLEX64, TENON_COMPLEX128)
+                                          : trial.Between(TENON_UINT8, TENON_INT64);
+  const int64_t m = trial.Between(1, 9), n = trial.Between(1, 9), k = trial.Between(1, 9);
+  const Values values = [&, part = trial.Integers(-15, 15)](int64_t i) {
+    return Number(part(i).real(), IsComplex(dtype) ? part(i).real() : 0);
+  };
+  const Tensor* a = trial.In("a", {1, m, k}, dtype, values);
+  const Tensor* b = trial.In("b", {1, k, n}, dtype, values);
+  const Tensor* bias = trial.OneIn(2) ? trial.In("bias", {1, m, n}, dtype, values) : nullptr;
+  const Tensor* out = trial.Out("out", {1, m, n}, dtype);
+  if (!trial.Run(&TenonKernels::matmul, {0, out, a, b, bias, 1, bias ? 1.0 : 0.0})) return;
+  trial.Expect(out, [&](int64_t i) {
+    Number sum = bias ? bias->at(i) : 0;
+    for (int64_t j = 0; j < k; ++j) sum += a->at(i / n * k + j) * b->at(j * n + i % n);
+    return sum;
+  });
+}
+
 void BatchedMatmul(Trial& trial) {
   const auto size = [&] { return trial.Pick({1, 2, 5, 9}); };
   Matmul(trial, {65, size(), size(), size()}, trial.AnyFloat());
@@ -135,9 +155,11 @@ void Attention(bool backward, Trial& trial) {
   const Tensor* query = trial.In("query", {batch, heads, queries, width}, dtype, values);
   const Tensor* key = trial.In("key", {batch, groups, keys, width}, dtype, values);
   const Tensor* value = trial.In("value", {batch, groups, keys, depth}, dtype, values);
-  const Tensor* mask = trial.OneIn(2) ? nullptr
-                                      : trial.In("mask", {batch, heads, queries, keys}, dtype,
-                                                 trial.Sprinkled(values, 3, {-INFINITY}));
+  const Tensor* mask = trial.OneIn(2)
+                           ? nullptr
+                           : trial.In("mask", {batch, heads, queries, keys},
+                                      trial.Pick<TenonDtype>({dtype, dtype, TENON_FLOAT32}),
+                                      trial.Sprinkled(values, 3, {-INFINITY}));
   const int64_t rows = batch * heads * queries;
   const auto key_row = [&](int64_t row, int64_t s) { return row / queries / share * keys + s; };
   Reals weights(rows * keys), outs(rows * depth), logs(rows);
@@ -208,6 +230,7 @@ void Attention(bool backward, Trial& trial) {
 Checks ProductChecks() {
   return {
       Trials("kernel.matmul.small", 1000, SmallMatmul),
+      Trials("kernel.matmul.whole_and_complex", 60, WholeOrComplexMatmul),
       Trials("kernel.matmul.batched", 300, BatchedMatmul),
       Trials("kernel.matmul.large", 43, LargeMatmul),
       Trials("kernel.convolution", 80, std::bind_front(Convolution, false)),

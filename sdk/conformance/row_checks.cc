@@ -46,7 +46,7 @@ Number Reduced(int32_t op, const Tensor& in, const Shape& group, Real p) {
     const Real value = in.real(group[k]), leader = in.real(group[best]);
     sum = Plus(sum, in.at(group[k]), in.dtype);
     if (op == TENON_REDUCE_NORM) powers += std::pow(std::abs(value), p);
-    nonzero += value != 0;
+    nonzero += in.at(group[k]) != Number();
     const bool leads = op == TENON_REDUCE_MIN ? value < leader : value > leader;
     if (!std::isnan(leader) && (leads || std::isnan(value))) best = k;
   }
@@ -62,9 +62,9 @@ void Reduce(int32_t op, Trial& trial) {
   const bool sums = op == TENON_REDUCE_SUM,
              floats = op == TENON_REDUCE_MEAN || op == TENON_REDUCE_NORM;
   const bool logical = op == TENON_REDUCE_ANY || op == TENON_REDUCE_ALL;
-  const TenonDtype dtype = sums     ? trial.AnyDtype()
-                           : floats ? trial.AnyFloat()
-                                    : trial.Between(TENON_BOOL, TENON_FLOAT64);
+  const TenonDtype dtype = sums || logical ? trial.AnyDtype()
+                           : floats        ? trial.AnyFloat()
+                                           : trial.Between(TENON_BOOL, TENON_FLOAT64);
   const Shape shape = trial.AnyShape(0);
   Shape kept = shape;
   for (int64_t& size : kept) size = trial.OneIn(2) ? 1 : size;
@@ -74,12 +74,13 @@ void Reduce(int32_t op, Trial& trial) {
     const bool any = op == TENON_REDUCE_ANY;
     values = trial.Sprinkled(any ? trial.Integers(0, 0) : trial.Integers(1, 3), 2 * terms,
                              {any ? 2.0L : 0});
+    if (IsComplex(dtype)) values = [real = values](int64_t i) { return real(i) * Number(0, 1); };
   } else if (IsFloating(dtype) && trial.OneIn(3)) {
     values = trial.Sprinkled(values, terms + 1, {NAN, -INFINITY});
   }
   const Tensor* in = trial.In("in", shape, dtype, values);
   const Tensor* out = trial.Out("out", kept,
-                                logical                     ? TENON_BOOL
+                                logical ? (dtype == TENON_UINT8 ? dtype : TENON_BOOL)
                                 : op == TENON_REDUCE_ARGMAX ? TENON_INT64
                                 : sums || floats            ? SumDtype(trial, dtype)
                                                             : dtype);
@@ -178,9 +179,10 @@ void Norm(bool backward, Trial& trial) {
     for (int64_t i = begin; i < end; ++i) normal[i] = (in->real(i) - means[row]) * rstds[row];
   }
   const Slack slack = SumSlack(dtype, 1000 + 8 * columns);
+  const TenonDtype kept = centred ? weight_dtype : wide;
   const Tensor* mean =
-      centred ? trial.Out("mean", {rows}, wide, backward ? From(means) : nullptr) : nullptr;
-  const Tensor* rstd = trial.Out("rstd", {rows}, wide, backward ? From(rstds) : nullptr);
+      centred ? trial.Out("mean", {rows}, kept, backward ? From(means) : nullptr) : nullptr;
+  const Tensor* rstd = trial.Out("rstd", {rows}, kept, backward ? From(rstds) : nullptr);
   if (!backward) {
     const Tensor *bias = optional("bias"), *out = trial.Out("out", shape, dtype);
     if (!trial.Run(&TenonKernels::norm, {0, out, in, weight, bias, mean, rstd, epsilon})) return;
@@ -205,6 +207,9 @@ void Norm(bool backward, Trial& trial) {
   }
   Reals weights(columns), biases(columns), level(rows), along(rows);
   for (int64_t i = 0; i < rows * columns; ++i) {
+    // The gradients follow from the statistics as they were given, which may be rounded.
+    rstds[i / columns] = rstd->real(i / columns);
+    normal[i] = (in->real(i) - (mean ? mean->real(i / columns) : 0)) * rstds[i / columns];
     weights[i % columns] += grad_out->real(i) * normal[i];
     biases[i % columns] += grad_out->real(i);
     level[i / columns] += centred ? grad_out->real(i) * scale(i) / columns : 0;
@@ -224,7 +229,7 @@ void Norm(bool backward, Trial& trial) {
 Checks RowChecks() {
   Checks checks;
   for (int32_t op = TENON_REDUCE_SUM;
-       const char* name : {"sum", "mean", "max", "min", "argmax", "norm", "any", "all"}) {
+       const char* name : {"sum", "mean", "min", "max", "argmax", "norm", "any", "all"}) {
     checks.push_back(Trials(Join("kernel.reduce.", name), 100, std::bind_front(Reduce, op++)));
   }
   checks.insert(checks.end(),

@@ -40,6 +40,9 @@ TenonStatus RecordFailure(TenonStatus status, const char* format, ...) {
 }
 
 TenonStatus LendScratch(const TenonLaunch* launch, uint64_t bytes, TenonBuffer* out) {
+  if (out->size < sizeof(size_t)) {
+    return RecordFailure(TENON_FAILED, "scratch needs the size of its TenonBuffer to be set");
+  }
   try {
     *out = current_driver->Scratch(*launch, bytes);
     return TENON_OK;

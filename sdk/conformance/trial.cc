@@ -45,6 +45,7 @@ Values From(Reals values) {
 Trial::Trial(Session& session, const TenonLaunch& launch, int number)
     : session(session), number(number), launch_(launch), random_(number), before_(kMargin, kJunk) {
   launch_.label = kLabel;
+  if (number % 8 == 7) launch_.flags = TENON_LAUNCH_DETERMINISTIC;
   plain = OneIn(3);
 }
 

@@ -34,6 +34,13 @@ static TenonStatus FailSilently(Context c, int32_t device, uint64_t bytes, Tenon
   return sim->runtime->allocate(c, device, bytes, memory, address);
 }
 
+static TenonStatus ShareAddresses(Context c, int32_t device, uint64_t bytes, TenonMemory** memory,
+                                  void** address) {
+  const TenonStatus status = sim->runtime->allocate(c, device, bytes, memory, address);
+  *address = (void*)((uintptr_t)1 << 40);
+  return status;
+}
+
 static TenonStatus CutOffset(Context c, Launch l, Buffer to, Buffer from, uint64_t bytes) {
   TenonBuffer cut = *to;
   cut.offset = (uint32_t)cut.offset;
@@ -110,6 +117,16 @@ static TenonStatus IgnoreRoot(Context c, TenonCommunicator* comm, Launch l,
 
 static TenonStatus HideFailure(Context c, TenonCommunicator* comm) { return TENON_OK; }
 
+/* ---- What the ABI allows ---- */
+
+static TenonStatus ReadOneField(Context c, Launch l, const TenonFill* given) {
+  const int64_t whole = given->start->integer;
+  const TenonScalar start = {sizeof(start), TENON_INT64, whole, (double)whole, 0};
+  TenonFill fill = *given;
+  if (fill.out->dtype <= TENON_INT64) fill.start = &start;
+  return sim->kernels->fill(c, l, &fill);
+}
+
 /* ---- Tables of other lengths ---- */
 
 /* A copy of `length` bytes, before a page that faults. What the table lacks is not NULL. */
@@ -147,6 +164,7 @@ const TenonDriver* tenon_driver(void) {
   if (Is("event_wait_exits")) runtime.event_wait = Exit;
   if (Is("release_leaks")) runtime.release = Leak;
   if (Is("allocate_gives_no_reason")) runtime.allocate = FailSilently;
+  if (Is("addresses_repeat")) runtime.allocate = ShareAddresses;
   if (Is("offsets_have_32_bits")) runtime.copy = CutOffset;
   if (Is("pitched_copy_writes_gaps")) runtime.copy_pitched = FillGaps;
   if (Is("copy_is_not_thread_safe")) runtime.copy = ShareState;
@@ -163,6 +181,7 @@ const TenonDriver* tenon_driver(void) {
   if (Is("copy_is_missing")) runtime.copy = NULL;
   if (Is("next_major")) ++driver.abi_major;
 
+  if (Is("fill_reads_one_field")) kernels.fill = ReadOneField;
   if (Is("probes")) kernels.named = ProbeKernels(sim);
   if (Is("shorter_tables")) {
     driver.runtime = Resized(&runtime, offsetof(TenonRuntime, event_elapsed));

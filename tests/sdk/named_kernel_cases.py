@@ -237,3 +237,25 @@ def test_a_composite_operator_still_decomposes_for_autograd_and_modes():
             assert is_marked(torch.outer(x, x))
             assert is_marked(torch.outer(x, x, out=out))
         assert out._version > version
+
+
+def test_a_write_by_an_operator_with_no_result_is_seen_by_autograd():
+    weight = torch.ones(3, device="tenon", requires_grad=True)
+    loss = weight.square().sum()
+    with torch.no_grad():
+        torch._foreach_erf_([weight])
+    assert is_marked(weight)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_the_driver_is_told_of_deterministic_mode():
+    x = torch.ones(3, device="tenon")
+    x.ceil_()
+    assert latest_call() == [(FLOAT32, [3])]
+    torch.use_deterministic_algorithms(True)
+    try:
+        x.ceil_()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert latest_call() == [(FLOAT32, [3]), "deterministic"]

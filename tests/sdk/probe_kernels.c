@@ -54,6 +54,7 @@ static TenonStatus Probe(TenonContext* context, const TenonLaunch* launch,
       Note("None,");
     }
   }
+  if (launch->flags & TENON_LAUNCH_DETERMINISTIC) Note("'deterministic',");
   if (last == NULL || last->dtype == TENON_FLOAT64) return TENON_DECLINED;
   const TenonScalar mark = {sizeof(mark), TENON_INT64, 42, 42, 0};
   const TenonFill fill = {sizeof(fill), last, &mark, NULL};
@@ -72,6 +73,7 @@ static const char* const kSchemas[] = {
     "aten::outer.out(Tensor self, Tensor vec2, *, Tensor(a!) out) -> Tensor(a!)",
     "aten::exponential_(Tensor(a!) self, float lambd, *, Generator? generator) -> Tensor(a!)",
     "aten::linear.out(Tensor input, Tensor weight, Tensor? bias, *, Tensor(a!) out) -> ()",
+    "aten::_foreach_erf_(Tensor(a!)[] self) -> ()",
     /* Operators that allocate their results. */
     "aten::_prelu_kernel(Tensor self, Tensor weight, Tensor(a!) result) -> ()",
     "aten::full_like(Tensor self, Scalar fill_value, *, ScalarType? dtype, Tensor(a!) result) -> "

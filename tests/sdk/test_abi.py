@@ -143,3 +143,31 @@ def test_tables_of_another_length_load(altered_driver, tables):
     )
     assert "'aten::fill_': 'driver'" in done.stdout
     assert f"'aten::cumsum': '{'staged' if tables == 'shorter' else 'driver'}'" in done.stdout
+
+
+def test_a_constant_for_integers_comes_as_an_integer(altered_driver):
+    run_python(
+        """
+        import torch, torch_tenon
+        for dtype in (torch.bool, torch.uint8, torch.int8, torch.int64):
+            for value in (2.0, 2.75, 0.5, True, 100):
+                ours, cpu = (torch.empty(2, dtype=dtype, device=d) for d in ("tenon", "cpu"))
+                assert ours.fill_(value).tolist() == cpu.fill_(value).tolist(), (dtype, value)
+        """,
+        TENON_DRIVER=str(altered_driver),
+        ALTERATION="fill_reads_one_field",
+    )
+
+
+def test_an_address_that_two_devices_share_is_refused(altered_driver):
+    run_python(
+        """
+        import pytest, torch, torch_tenon
+        first = torch.ones(2, device="tenon:0")
+        with pytest.raises(RuntimeError, match="gave two allocations the address"):
+            torch.zeros(2, device="tenon:1")
+        assert first.tolist() == [1, 1]
+        """,
+        TENON_DRIVER=str(altered_driver),
+        ALTERATION="addresses_repeat",
+    )

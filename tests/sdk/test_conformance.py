@@ -17,6 +17,7 @@ FAULTS = {
     "event_wait_exits": ("event.unrecorded_is_done", "exited with status 0"),
     "release_leaks": ("memory.release_gives_it_back", "allocate gave TENON_OUT_OF_MEMORY"),
     "allocate_gives_no_reason": ("memory.refuses_too_much_and_says_why", "with no message"),
+    "addresses_repeat": ("memory.allocations_stay_apart", "two allocations share addresses"),
     "offsets_have_32_bits": ("memory.past_4_gib", r"offset 2\^32"),
     "pitched_copy_writes_gaps": ("copy.pitched", r"byte \d+ of \d+ is wrong"),
     "copy_is_not_thread_safe": ("threads.share_a_stream", "four threads"),

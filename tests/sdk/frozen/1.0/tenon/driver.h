@@ -19,7 +19,12 @@
  * - Order. Work on a stream runs in the order of its calls. Nothing but
  *   stream_wait_event orders two streams.
  * - Late failures. Work that fails after its call returned is reported by the next
- *   stream_wait or event_wait that covers it, with the label of its launch. */
+ *   stream_wait or event_wait that covers it, with the label of its launch, once all
+ *   that the wait covers has ended. A stream that waited for an event covers that
+ *   event's work too. TENON_BAD_INDEX is reported once and leaves the stream usable;
+ *   other failures may persist.
+ * - Fork. The process may fork when it has called only start and device_info, and then
+ *   use the driver in the child. So start threads at first need, or fail in the child. */
 #ifndef TENON_DRIVER_H_
 #define TENON_DRIVER_H_
 
@@ -85,12 +90,18 @@ typedef struct TenonBuffer {
   void* address;       /* allocate's address plus `offset`, or NULL if it gave none. */
 } TenonBuffer;
 
-/* Where a piece of work runs. */
+enum {
+  /* A kernel must give the same bits for the same inputs on every run, or decline. */
+  TENON_LAUNCH_DETERMINISTIC = 1
+};
+
+/* Where and how a piece of work runs. */
 typedef struct TenonLaunch {
   size_t size;
   int32_t device;
   TenonStream* stream;
   const char* label; /* The operator, for messages. Never NULL. */
+  uint64_t flags;
 } TenonLaunch;
 
 /* ---- What the core lends ------------------------------------------------------ */
@@ -109,7 +120,7 @@ typedef struct TenonCore {
   int32_t (*interrupted)(void);
   /* Device memory for the work of `launch`, freed when the kernel or collective call
    * returns and not reused until the stream has passed it. Call it only inside that
-   * call, on its thread. Return a failure unchanged. */
+   * call, on its thread, with out->size set. Return a failure unchanged. */
   TenonStatus (*scratch)(const TenonLaunch* launch, uint64_t bytes, TenonBuffer* out);
   /* The process's thread pool. Runs `body` on disjoint ranges that cover [0, count),
    * split no finer than `grain`, and returns when all are done. */
@@ -126,7 +137,8 @@ typedef struct TenonCore {
 /* ---- Level 1: runtime --------------------------------------------------------- */
 
 enum {
-  /* The host may read and write allocations at their address while no work uses them. */
+  /* The host may read and write, at their address, any bytes that no work uses, even
+   * while work uses other bytes of the same allocation. */
   TENON_DEVICE_HOST_ADDRESSABLE = 1
 };
 
@@ -137,7 +149,7 @@ typedef struct TenonDeviceInfo {
   uint64_t flags;
   uint64_t total_memory;
   uint64_t max_allocation;  /* 0: no limit but the memory's size. */
-  uint64_t alignment;       /* A power of two. Buffers are carved at multiples of it. */
+  uint64_t alignment;       /* A power of two. A new tensor is so aligned; a view may not be. */
   int32_t highest_priority; /* 0 or below. Stream priorities run from this up to 0. */
   int32_t compute_units;
 } TenonDeviceInfo;
@@ -153,7 +165,8 @@ typedef struct TenonRuntime {
   TenonStatus (*free_memory)(TenonContext* context, int32_t device, uint64_t* bytes);
 
   /* The core caches, so calls are few and large. `address` is what native code would
-   * use for the first byte; leave it NULL if the runtime has no flat addresses. */
+   * use for the first byte, and a multiple of the device's alignment. Leave it NULL
+   * unless all devices share one flat address space. */
   TenonStatus (*allocate)(TenonContext* context, int32_t device, uint64_t bytes,
                           TenonMemory** memory, void** address);
   /* Called only once no work uses the memory. */
@@ -200,12 +213,15 @@ typedef struct TenonRuntime {
 
 /* ---- Level 2: kernels --------------------------------------------------------- */
 /* Every kernel is optional and may decline any call before it touches anything.
- * The core checks shapes and allocates results. A result has at least one element and
- * does not overlap itself. It overlaps an input only where a kernel says so, and then
- * element for element. Inputs may have zero strides, and no elements. Arithmetic on
- * 16-bit floats is done in float32 and rounded once, to nearest even. A tensor marked
- * "optional" may be NULL. */
+ * Except for named kernels, the core checks shapes and allocates results. A result has
+ * at least one element and does not overlap itself. It overlaps an input only where a
+ * kernel says so, and then element for element. Inputs may have zero strides, and no
+ * elements. Any dtype may come unless a kernel says otherwise: decline those that you
+ * lack. Arithmetic on 16-bit floats is done in float32 and rounded once, to nearest
+ * even. A tensor marked "optional" may be NULL. */
 
+/* One that goes with integers or booleans, in a fill or an elementwise call, is an int64
+ * within their range. */
 typedef struct TenonScalar {
   size_t size;
   TenonDtype dtype; /* TENON_INT64 (booleans too), TENON_FLOAT64 or TENON_COMPLEX128. */
@@ -231,7 +247,8 @@ typedef struct TenonCast {
   const TenonTensor *out, *in;
 } TenonCast;
 
-/* Element i of `out`, in row-major order, is start + i * step. */
+/* Element i of `out`, in row-major order, is start + i * step, computed in int64 for
+ * integers and otherwise in float64. To 16 bits it may round through float32. */
 typedef struct TenonFill {
   size_t size;
   const TenonTensor* out;
@@ -301,11 +318,11 @@ typedef struct TenonElementwise {
 enum {
   TENON_REDUCE_SUM = 1,
   TENON_REDUCE_MEAN = 2,
-  TENON_REDUCE_MAX = 3, /* NaN if any is, as is MIN. */
-  TENON_REDUCE_MIN = 4,
+  TENON_REDUCE_MIN = 3, /* NaN if any is, as is MAX. */
+  TENON_REDUCE_MAX = 4,
   TENON_REDUCE_ARGMAX = 5, /* int64: the first NaN or largest, in row-major order. */
   TENON_REDUCE_NORM = 6,   /* (sum |x|^p)^(1/p), for finite p > 0 */
-  TENON_REDUCE_ANY = 7,
+  TENON_REDUCE_ANY = 7,    /* bool or uint8, as is ALL. */
   TENON_REDUCE_ALL = 8
 };
 
@@ -358,7 +375,8 @@ typedef struct TenonSoftmax {
 /* Each row of in[R,C]: out = (in - mean) * rstd * weight + bias, where rstd is
  * 1 / sqrt(mean((in - mean)^2) + epsilon). With no `mean` it is 0: RMS norm. The forward
  * kernel writes out, mean and rstd. The backward one reads in, weight, mean, rstd and
- * grad_out, and writes each other gradient that is not NULL. Floating dtypes may differ. */
+ * grad_out, and writes each other gradient that is not NULL. Floating dtypes may differ,
+ * those of mean and rstd too. */
 typedef struct TenonNorm {
   size_t size;
   const TenonTensor *out, *in;
@@ -374,7 +392,7 @@ typedef struct TenonNorm {
 typedef struct TenonAttention {
   size_t size;
   const TenonTensor *out, *query, *key, *value;
-  const TenonTensor* mask;      /* Optional, floating, [B,H,L,S]. */
+  const TenonTensor* mask;      /* Optional, [B,H,L,S], of query's dtype or float32. */
   const TenonTensor* logsumexp; /* [B,H,L], float32, or float64 for float64 inputs. */
   double scale;
   int32_t causal; /* Query l sees keys 0 to l. */
@@ -454,19 +472,23 @@ typedef struct TenonRandom {
   uint64_t seed, offset; /* `offset` is a multiple of 4. The core advances it. */
 } TenonRandom;
 
-/* An argument of a named kernel. At most one of the pointers is set; none means None. */
+/* An argument of a named kernel. At most one of the pointers is set; none means None. A
+ * list of anything but int or bool is its length, as a scalar, and then an argument for
+ * each element. A Generator, given or not, is the `integers` {seed, offset} of a
+ * TenonRandom, with a position for each element that the kernel writes. */
 typedef struct TenonArgument {
   size_t size;
   const TenonTensor* tensor;
-  const TenonScalar* scalar; /* int, float, bool and Scalar */
+  const TenonScalar* scalar; /* int, float, bool and Scalar; a ScalarType as a TenonDtype */
   const char* string;
-  const int64_t* integers; /* int[] */
+  const int64_t* integers; /* int[] and bool[] */
   int64_t integer_count;
 } TenonArgument;
 
 /* A kernel for a schema in PyTorch's notation, which must write its results to arguments,
  * as "axpy(Tensor x, float a, *, Tensor(a!) out) -> Tensor(a!)" does. A name that starts
- * with "aten::" serves that operator; any other becomes torch.ops.<driver>.<name>. */
+ * with "aten::" serves that operator; any other becomes torch.ops.<driver>.<name>. It must
+ * check its arguments' shapes and dtypes itself. */
 typedef struct TenonNamedKernel {
   size_t size;
   const char* schema;
