@@ -11,6 +11,7 @@ from torch._inductor.codegen.cpp import CppScheduling
 from torch._inductor.codegen.cpu_device_op_overrides import CpuDeviceOpOverrides
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen, SubgraphPythonWrapperCodegen
 from torch._inductor.custom_graph_pass import CustomGraphModulePass
+from torch._inductor.ir import IRNode
 from torch._inductor.virtualized import V
 
 from torch_tenon import __version__
@@ -41,6 +42,10 @@ class _Wrapper(PythonWrapperCodegen):
         self, kernel_name: str, call_args: Any, *, device: Any = None, **options: Any
     ) -> None:
         device = device or V.graph.get_current_device_or_throw()
+        # A kernel that Inductor counts as the CPU's must wait too, if it touches device memory.
+        buffers = (V.graph.try_get_buffer(name) for name in call_args if isinstance(name, str))
+        places = (each.get_device() for each in buffers if isinstance(each, IRNode))
+        device = next((p for p in (device, *places) if p and p.type == "tenon"), device)
         if device.type != "tenon":
             super()._generate_kernel_call_helper(kernel_name, call_args, device=device, **options)
             return

@@ -3,18 +3,18 @@
 import functools
 import operator
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch._inductor import config, cpp_builder, exc
 from torch._inductor.virtualized import V
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 
 from torch_tenon import _device
 
-from . import _codegen, _interface
+from . import _codegen, _interface, _streams
 
 # Inductor takes any device but the CPU for a GPU. These hold it to what its C++ code supports, and
 # to the driver's matmuls. They outrank the user's options, which only ever ask for speed.
@@ -41,45 +41,16 @@ _SETTINGS = {
 }
 
 
-def _nodes(graph: GraphModule) -> Iterator[Node]:
-    for module in graph.modules():
-        if isinstance(module, GraphModule):
-            yield from module.graph.nodes
-
-
 def _uses_device(graph: GraphModule, inputs: Sequence[Any]) -> bool:
     seen = [
         (node.meta.get("example_value"), node.meta.get("val"), node.kwargs.get("device"))
-        for node in _nodes(graph)
+        for node in _streams.nodes(graph)
     ]
     return any(
         (each.device if isinstance(each, torch.Tensor) else each).type == "tenon"
         for each in tree_leaves((list(inputs), seen))
         if isinstance(each, torch.Tensor | torch.device)
     )
-
-
-def _stream_of(node: Node) -> Any:
-    return node.meta.get("custom", {}).get("stream")
-
-
-class _OnStreams(torch.fx.Interpreter):
-    """Runs a graph on the streams that its nodes name, which only Inductor's GPU code would do."""
-
-    def run_node(self, node: Node) -> Any:
-        from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
-
-        index = _stream_of(node)
-        with _device.stream(None if index is None else get_external_object_by_index(index)):
-            return super().run_node(node)
-
-    def fetch_attr(self, target: str) -> Any:
-        value = super().fetch_attr(target)
-        return _OnStreams.of(value) if isinstance(value, GraphModule) else value
-
-    @staticmethod
-    def of(graph: GraphModule) -> Callable[..., Any]:
-        return lambda *inputs: _OnStreams(graph).run(*inputs)
 
 
 def _why_no_code() -> str | None:
@@ -129,9 +100,9 @@ def compile_graph(stock: Callable[..., Any], arguments: dict[str, Any]) -> Any:
             "the CPU."
         )
     _interface.register()
-    if any(_stream_of(node) is not None for node in _nodes(graph)):
+    if _streams.named_in(graph):
         _say_once("the compiled function switches streams")
-        return _OnStreams.of(graph)
+        return _streams.runner(graph)
     options = arguments.get("config_patches") or {}
     with config.patch(options):
         reason, overrides = _why_no_code(), _overrides()

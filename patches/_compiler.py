@@ -33,6 +33,19 @@ def _is_cpu(stock: _Stock, x: Any) -> bool:
     return bool(stock(x) or get_device_type(x) == "tenon")
 
 
+def _outranks_the_cpu(stock: _Stock, device: str | None) -> bool:
+    """Otherwise `cpu_scalar * tensor` would be computed for the CPU."""
+    return bool(stock(device) or device == "tenon")
+
+
+def _constant_divisor(stock: _Stock, x: Any) -> Any:
+    """Off the CPU, Inductor would multiply by its reciprocal, and 41 / 41 would be below 1."""
+    from torch._inductor.ir import get_device_type
+    from torch._inductor.virtualized import V
+
+    return None if "tenon" in (*V.graph.device_types, get_device_type(x)) else stock(x)
+
+
 def _device_hint(stock: _Stock, *args: Any, **kwargs: Any) -> Any:
     hint = stock(*args, **kwargs)
     return "cpu" if hint == "tenon" else hint

@@ -203,6 +203,10 @@ TABLE = (
                 _compiler._compile_fx,
             ),
             Target(("torch._inductor.ir:is_cpu",), "x", _compiler._is_cpu),
+            Target(("torch._inductor.lowering:is_gpu",), "device", _compiler._outranks_the_cpu),
+            Target(
+                ("torch._inductor.lowering:get_constant_value",), "x", _compiler._constant_divisor
+            ),
         ),
     ),
     Patch(

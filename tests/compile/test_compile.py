@@ -113,6 +113,10 @@ def where_inductor_expects_a_gpu():
             searched.argmin(keepdim=True),
             torch.cat([x.sin(), F.pad(x, (0, 0, 1, 2), value=7)], 1),
             x.var(1) * number,
+            number * x,
+            torch.where(number > 1, x, x + 1),
+            torch.addcmul(number, x, x),
+            torch.div((x.sign() + 2) * 41, 41, rounding_mode="trunc"),
             x.index_add(0, index, x[index] / 3),
             x.cumsum(1).sort(2).values,
             F.embedding_bag(index, x.flatten(1), index.new_tensor([0, 1])),
@@ -186,8 +190,8 @@ def test_dropout_follows_the_devices_generator_and_is_replayed_for_backward(on, 
 
 
 def on_a_slow_stream():
-    def function(x, weight):
-        return ((x + 1) @ weight).relu() * 2
+    def function(x, weight, number=torch.tensor(1.0)):  # noqa: B008
+        return ((number + x) @ weight).relu() * 2
 
     compiled = torch.compile(function, fullgraph=True)
     x, weight, real = torch.zeros(4, 4, device="tenon"), put(ramp(4, 4)), put(-ramp(4, 4) + 9)
@@ -223,6 +227,44 @@ def switching_streams(context):
 @pytest.mark.parametrize("context", ["stream", "StreamContext"])
 def test_a_compiled_function_may_switch_streams(on, context):
     on("unified", switching_streams, context)
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 2
+
+
+def subgraphs_on_a_stream():
+    side = torch.tenon.Stream()
+
+    @torch.compile(fullgraph=True)
+    def around(x):
+        with torch.tenon.stream(side):
+            return Doubled.apply(checkpoint(lambda t: F.dropout(t) * t, x, use_reentrant=False))
+
+    x = torch.ones(200, device="tenon", requires_grad=True)
+    torch.tenon.synchronize()
+    result = around(x)
+    torch.tenon.synchronize()
+    result.sum().backward()
+    assert set(result.tolist()) == {0, 4}
+    assert_matches(x.grad, 2 * result.cpu())
+
+    def inside(t):
+        with torch.tenon.stream(side):
+            return t.sin()
+
+    with pytest.raises(Exception, match="cannot switch tenon streams inside a checkpoint"):
+        torch.compile(lambda t: checkpoint(inside, t, use_reentrant=False), fullgraph=True)(x)
+
+
+def test_checkpoints_and_custom_functions_run_on_a_switched_stream(on):
+    on("unified", subgraphs_on_a_stream)
 
 
 def warnings_from_two_graphs(options):
