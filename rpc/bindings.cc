@@ -38,12 +38,29 @@ struct Worker {
       serving.push_back(leases.emplace_back(device.index()).stream());
       receiving.push_back(leases.emplace_back(device.index()).stream());
     }
+    earlier_failures = Failures();
+  }
+
+  uint64_t Failures() const {
+    uint64_t count = 0;
+    for (const c10::Stream& stream : serving) count += Stream(stream).failures();
+    return count;
+  }
+
+  // Any call's wait may have taken the report of another's failure, and an RRef may hold what the
+  // failed work never wrote. So one failure ends the service, as a device-side assert does on CUDA.
+  void FinishCalls() const {
+    for (const c10::Stream& stream : serving) stream.synchronize();
+    TORCH_CHECK(Failures() == earlier_failures, "Device work of an RPC call failed on ", name,
+                ", so it serves no more calls: their results might be wrong. The first error ",
+                "that it returned gives the cause.");
   }
 
   std::string name;
   std::vector<c10::Device> devices;
   std::list<StreamLease> leases;
   std::vector<c10::Stream> serving, receiving;
+  uint64_t earlier_failures;
 };
 
 // Hands gradients to the node that sent their tensors, at the moment that it runs. If it had them
@@ -120,9 +137,7 @@ class Server final : public rpc::RequestCallbackImpl {
     try {
       const MessagePtr message = served.value().toCustomClass<Message>();
       // So the caller learns of a late failure, and what it does next comes after the call's work.
-      if (!IsBookkeeping(message->type())) {
-        for (const c10::Stream& stream : worker.serving) stream.synchronize();
-      }
+      if (!IsBookkeeping(message->type())) worker.FinishCalls();
       return Stage(*message, way_back, [&](c10::Device device) {
         return c10::str(worker.name, " cannot return a tensor on ", device, ": the caller's ",
                         "device map for ", worker.name, " maps no device to it. Add one with ",

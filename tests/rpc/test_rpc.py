@@ -240,6 +240,26 @@ def test_bad_maps_raise_on_every_worker_and_the_stock_backend_still_works(tmp_pa
         both.run(starts, str(tmp_path))
 
 
+def fails_late(rank, world, folder):
+    join(rank, world, folder)
+    if rank == 0:
+        never_written = rpc.remote(
+            "worker1", torch.gather, (put(ramp(3)), 0, put(torch.tensor([7])))
+        )
+        for _ in range(3):
+            with pytest.raises(RuntimeError, match=r"gather|serves no more calls"):
+                never_written.to_here()
+        with pytest.raises(RuntimeError, match="failed on worker1, so it serves no more calls"):
+            call(torch.neg, put(ramp(3)))
+    dist.barrier()
+    rpc.shutdown(graceful=False)
+
+
+def test_no_result_is_served_after_a_late_failure(tmp_path):
+    with ranks.Ranks(2, "sim3", **LOOPBACK) as both:
+        both.run(fails_late, str(tmp_path))
+
+
 def dynamic(rank, world, port):
     from torch_tenon.rpc import TenonRpcBackendOptions
 
