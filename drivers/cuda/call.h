@@ -24,6 +24,7 @@ class Call {
   const TenonCore& core() const { return *context_.core; }
   Device& device() const { return context_.devices[launch_.device]; }
   const TenonLaunch& launch() const { return launch_; }
+  bool deterministic() const { return (launch_.flags & TENON_LAUNCH_DETERMINISTIC) != 0; }
   cudaStream_t stream() const { return stream_; }
   // Sends later launches to a stream that the call's own will wait for.
   void Divert(cudaStream_t stream) { stream_ = stream; }

@@ -8,6 +8,7 @@
 #include <bit>
 #include <map>
 #include <unordered_map>
+#include <utility>
 
 namespace tenon::cuda {
 
@@ -17,6 +18,7 @@ struct Dnn {
   std::mutex mutex;  // A handle serves one thread at a time.
   std::unique_ptr<cudnnContext, decltype(&cudnnDestroy)> handle{nullptr, cudnnDestroy};
   std::map<Dims, std::unique_ptr<fe::graph::Graph>> plans;  // Null: cuDNN has no engine.
+  bool warned = false;
 };
 
 namespace {
@@ -84,8 +86,10 @@ std::optional<std::string> Plan(fe::graph::Graph& graph, cudnnHandle_t handle,
 }
 
 // `key` holds all that `build` depends on beyond the tensors' descriptions.
-bool Run(Call& call, const std::vector<Tensor>& tensors, Dims key, const Notes& unwanted,
+bool Run(Call& call, const std::vector<Tensor>& tensors, Dims key, Notes unwanted,
          const std::function<void(Builder&)>& build) {
+  key.push_back(call.deterministic());
+  if (call.deterministic()) unwanted.push_back(fe::NumericalNote_t::NONDETERMINISTIC);
   std::unordered_map<int64_t, void*> addresses;
   for (const Tensor& tensor : tensors) {
     int64_t last = 0;
@@ -120,7 +124,10 @@ bool Run(Call& call, const std::vector<Tensor>& tensors, Dims key, const Notes& 
     Builder builder(*graph, tensors);
     build(builder);
     if (const auto refusal = Plan(*graph, dnn.handle.get(), unwanted)) {
-      call.core().log(TENON_LOG_DEBUG, ("cuDNN has no engine for a call: " + *refusal).c_str());
+      const std::string text = drivers::Join("cuDNN has no engine for a call of ",
+                                             call.launch().label, ", which is slow: ", *refusal);
+      call.core().log(std::exchange(dnn.warned, true) ? TENON_LOG_DEBUG : TENON_LOG_WARNING,
+                      text.c_str());
       graph = nullptr;
     }
     known = dnn.plans.emplace(std::move(key), std::move(graph)).first;
@@ -168,6 +175,8 @@ bool ConvolveOnDnn(Call& call, const ConvolutionPass& pass) {
 
 bool AttendOnDnn(Call& call, const AttentionPass& pass) {
   enum { kQuery, kKey, kValue, kOut, kStats, kGradOut, kGradQuery, kGradKey, kGradValue };
+  // cuDNN sums the query's gradient with atomics.
+  if (pass.grad_out && call.deterministic()) return false;
   std::vector tensors = {pass.query, pass.key, pass.value, pass.out, pass.logsumexp};
   if (pass.grad_out) {
     tensors.insert(tensors.end(), {pass.grad_out, pass.grad_query, pass.grad_key, pass.grad_value});

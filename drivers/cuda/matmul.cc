@@ -15,6 +15,8 @@ namespace {
 // What NVIDIA recommends for Hopper. A call takes only as much as its algorithm needs.
 constexpr uint64_t kMostWorkspace = 32 << 20;
 constexpr size_t kMostPlans = 4096;
+// Some algorithms put the batch on a dimension of the grid that holds no more.
+constexpr int64_t kMostBatch = 65535;
 
 void CheckBlas(cublasStatus_t status, const char* what) {
   if (status == CUBLAS_STATUS_SUCCESS) return;
@@ -201,6 +203,16 @@ void Multiply(Call& call, Product product) {
   if (beta == 0) bias = {};
   if (!IsFloating(a.dtype) || std::ranges::max(out.shape) > INT32_MAX || a.shape[2] > INT32_MAX) {
     return MultiplyPlainly(call, product);
+  }
+  if (out.shape[0] > kMostBatch) {
+    for (int64_t first = 0; first < out.shape[0]; first += kMostBatch) {
+      Product part = product;
+      for (Tensor* tensor : {&part.out, &part.a, &part.b, &part.bias}) {
+        *tensor = tensor->Narrowed(0, first, std::min(kMostBatch, out.shape[0] - first));
+      }
+      Multiply(call, part);
+    }
+    return;
   }
   // A row-major result is the column-major product of the transposes, in the other order.
   if (Matrix::Of(out.Transposed(1, 2)) || !Matrix::Of(out)) {

@@ -67,6 +67,26 @@ TEST(Stream, ReportsABadIndexThroughAnotherStreamAndGoesOn) {
   EXPECT_TRUE(Ok(driver.Wait(launch)));
 }
 
+TEST(Scatter, DeclinesAnUnorderedSumIfAskedToBeDeterministic) {
+  Driver driver;
+  TenonLaunch launch = driver.NewLaunch();
+  const TenonBuffer table = driver.Upload<float>(launch, {5}),
+                    index = driver.Upload<int64_t>(launch, {0}),
+                    values = driver.Upload<float>(launch, {2});
+  const int64_t one = 1;
+  const auto vector = [&](const TenonBuffer& data, TenonDtype dtype) {
+    return TenonTensor{sizeof(TenonTensor), &data, dtype, 1, &one, &one};
+  };
+  const TenonTensor tensors[] = {vector(table, TENON_FLOAT32), vector(index, TENON_INT64),
+                                 vector(values, TENON_FLOAT32)};
+  TenonIndex scatter{sizeof(scatter), &tensors[0], &tensors[1], &tensors[2]};
+  scatter.accumulate = 1;
+  ASSERT_TRUE(Ok(driver.kernels->scatter(driver.context, &launch, &scatter)));
+  launch.flags = TENON_LAUNCH_DETERMINISTIC;
+  EXPECT_EQ(driver.kernels->scatter(driver.context, &launch, &scatter), TENON_DECLINED);
+  EXPECT_EQ(driver.Download<float>(launch, table, 1)[0], 7);
+}
+
 class Group : public ::testing::Test {
  protected:
   // Rank r is on device r.
@@ -121,6 +141,15 @@ TEST_F(Group, AveragesWithoutRoundingTheFactor) {
     ASSERT_TRUE(Ok(rank.Run(
         Request{&TenonCollectives::all_reduce, values, values, 1, TENON_BFLOAT16, TENON_AVG})));
     EXPECT_EQ(Decode(driver_.Download<char>(rank.launch, values, 2), TENON_BFLOAT16)[0], 66.5);
+  });
+}
+
+TEST_F(Group, AveragesFloat16WhoseSumWouldOverflow) {
+  Play(3, [&](Rank& rank) {
+    const auto values = driver_.Upload(rank.launch, Encode({60'000}, TENON_FLOAT16));
+    ASSERT_TRUE(Ok(rank.Run(
+        Request{&TenonCollectives::all_reduce, values, values, 1, TENON_FLOAT16, TENON_AVG})));
+    EXPECT_EQ(Decode(driver_.Download<char>(rank.launch, values, 2), TENON_FLOAT16)[0], 60'000);
   });
 }
 

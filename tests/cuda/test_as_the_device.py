@@ -25,6 +25,7 @@ CASES = {
         [(SIZE, 4 * SIZE), *[(4 * SIZE,)] * 2],
     ),
     "linear": (F.linear, [(2, SIZE, SIZE), (3 * SIZE, SIZE), (3 * SIZE,)]),
+    "many products": (torch.baddbmm, [(70_000, 2, 2)] * 3),
     "convolution": (F.conv2d, [(2, 16, SIZE // 8, SIZE // 8), (32, 16, 3, 3)]),
     "biased convolution": (F.conv2d, [(2, 3, SIZE // 8, SIZE // 8), (5, 3, 3, 3), (5,)]),
     "attention": (

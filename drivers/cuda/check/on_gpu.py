@@ -35,22 +35,25 @@ class Checks:
         self.devices = 0
 
     def _run(self, log: str, *command: object, **settings: str) -> str:
-        """Returns the command's last line."""
+        """Returns the last line that the command printed, not counting its warnings."""
         inherited = {
             name: text for name, text in os.environ.items() if not name.startswith("TENON")
         }
-        path = self.logs / f"{log}.log"
-        with path.open("w") as file:
-            status = subprocess.call(
+        path, errors = self.logs / f"{log}.log", self.logs / f"{log}.errors"
+        with path.open("w") as file, errors.open("w") as warnings:
+            done = subprocess.run(
                 [str(word) for word in command],
                 cwd=build.ROOT,
                 env={**inherited, **settings},
                 stdout=file,
-                stderr=file,
+                stderr=warnings,
+                check=False,
             )
         lines = path.read_text(errors="replace").strip().splitlines() or [""]
-        if status != 0:
-            raise CheckFailedError("\n  ".join([f"see {path}, which ends:", *lines[-12:]]))
+        if done.returncode != 0:
+            complaints = errors.read_text(errors="replace").strip().splitlines()
+            ending = [f"see {path} and {errors.name}, which end:", *lines[-8:], *complaints[-8:]]
+            raise CheckFailedError("\n  ".join(ending))
         return lines[-1]
 
     def _python(self, log: str, *arguments: object, **settings: str) -> str:

@@ -189,6 +189,8 @@ bool Gather(Call& call, const TenonIndex& args) {
 
 bool Scatter(Call& call, const TenonIndex& args) {
   const Tensor table = args.table, values = args.values;
+  // Threads that meet at an element come in no fixed order, which only a sum of integers hides.
+  if (call.deterministic() && (args.accumulate == 0 || IsFloating(table.dtype))) return false;
   if (args.accumulate != 0) {
     if (IsComplex(table.dtype)) return false;
     TENON_IN_REAL(table.dtype, AccumulateIn, call, args);

@@ -128,15 +128,21 @@ ncclDataType_t NcclType(TenonDtype dtype) {
 }
 
 // ncclAvg multiplies by 1 / world in the tensor's dtype, which is exact only for a power of two.
-ncclRedOp_t NcclReduction(int32_t reduction, int world) {
+// float16 takes it regardless, since its sum may overflow. On one rank, some releases of NCCL leave
+// the last elements of an average unwritten.
+bool AveragesOnNccl(TenonDtype dtype, unsigned world) {
+  return world > 1 && (std::has_single_bit(world) || dtype == TENON_FLOAT16);
+}
+
+ncclRedOp_t NcclReduction(const TenonCollective& args, int world) {
   // clang-format off
-  switch (reduction) {
+  switch (args.reduction) {
     case TENON_SUM: return ncclSum;
     case TENON_PRODUCT: return ncclProd;
     case TENON_MIN: return ncclMin;
     case TENON_MAX: return ncclMax;
-    case TENON_AVG: return std::has_single_bit(static_cast<unsigned>(world)) ? ncclAvg : ncclSum;
-    default: throw Error(TENON_INVALID, "NCCL has no reduction ", reduction);
+    case TENON_AVG: return AveragesOnNccl(args.dtype, world) ? ncclAvg : ncclSum;
+    default: throw Error(TENON_INVALID, "NCCL has no reduction ", args.reduction);
   }
   // clang-format on
 }
@@ -151,7 +157,7 @@ void Collect(TenonContext& context, TenonCommunicator* handle, const TenonLaunch
   if (count == 0) return group.ThrowIfFailed();
   constexpr bool kReduces = kind == Kind::kAllReduce || kind == Kind::kReduceScatter;
   const ncclDataType_t type = NcclType(args->dtype);
-  const ncclRedOp_t op = kReduces ? NcclReduction(args->reduction, group.world) : ncclSum;
+  const ncclRedOp_t op = kReduces ? NcclReduction(*args, group.world) : ncclSum;
   char* out = static_cast<char*>(args->out->address);
   const char* in = kind == Kind::kBroadcast ? out : static_cast<const char*>(args->in->address);
 

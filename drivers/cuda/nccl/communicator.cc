@@ -1,6 +1,7 @@
 #include "drivers/cuda/nccl/communicator.h"
 
 #include <algorithm>
+#include <iterator>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -202,15 +203,21 @@ void Communicator::Watch() {
   changed_.notify_all();
 }
 
+void Communicator::Collect(Lane& lane) {
+  const std::lock_guard lock(mutex_);
+  std::ranges::move(lane.pending, std::back_inserter(lane.watched));
+  lane.pending.clear();
+}
+
 void Communicator::Inspect(Lane& lane) {
   // A caller that holds the lock is looking for errors itself.
   if (const std::unique_lock lock(lane.in_nccl, std::try_to_lock); lock && lane.comm != nullptr) {
     HasSettled(lane.comm);
   }
-  const std::lock_guard lock(mutex_);
-  while (!lane.pending.empty() && IsDone(lane.pending.front().end.get())) lane.pending.pop_front();
-  if (lane.pending.empty()) return;
-  Work& work = lane.pending.front();
+  Collect(lane);
+  while (!lane.watched.empty() && IsDone(lane.watched.front().end.get())) lane.watched.pop_front();
+  if (lane.watched.empty()) return;
+  Work& work = lane.watched.front();
   if (!work.started && IsDone(work.ready.get())) work.started = Clock::now();
   if (work.started && IsOverdue(*work.started)) {
     throw Error(TENON_TIMED_OUT, "a peer did not take part within the group's timeout");
@@ -219,10 +226,10 @@ void Communicator::Inspect(Lane& lane) {
 
 // Aborted work ends as if it had succeeded, so this comes first. True if no work was pending.
 bool Communicator::PostFailure() {
-  const std::lock_guard lock(mutex_);
   bool idle = true;
   for (Lane& lane : lanes_) {
-    for (const Work& work : std::exchange(lane.pending, {})) {
+    Collect(lane);
+    for (const Work& work : std::exchange(lane.watched, {})) {
       if (cudaEventQuery(work.end.get()) == cudaSuccess) continue;
       work.failures->Post(work.ticket, Labelled(work.label, *failure_));
       idle = false;

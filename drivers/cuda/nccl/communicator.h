@@ -78,6 +78,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
     ncclComm_t comm = nullptr;
     cudaStream_t stream = nullptr;
     std::deque<Work> pending;  // Guarded by the communicator's mutex.
+    std::deque<Work> watched;  // What the group's own thread has taken from `pending`.
   };
 
   void Issue(Lane& lane, const Calls& calls);
@@ -88,6 +89,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
 
   // The group's own thread.
   void Watch();
+  void Collect(Lane& lane);
   void Inspect(Lane& lane);
   bool PostFailure();
   void Release(Lane& lane, bool idle) const;
@@ -98,9 +100,9 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   char* const greetings_;  // A byte for each rank, in mapped memory that need not be freed.
   std::array<Lane, kLaneCount> lanes_;
 
-  std::mutex mutex_;
+  std::mutex mutex_;  // Never held across a call of CUDA, which a stuck collective may block.
   std::condition_variable changed_;
-  std::optional<Error> failure_;
+  std::optional<Error> failure_;  // Set once.
   bool watched_ = false;
 };
 

@@ -168,7 +168,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t operation, 
                reinterpret_cast<uintptr_t>(workspace) % 256 == 0;
   const uint64_t* alignment = algorithm->data;
   for (const Matrix& each : {a, b, c, d}) {
-    valid = valid && each.batch == d.batch &&
+    valid = valid && each.batch == d.batch && d.batch <= 65535 &&
             reinterpret_cast<uintptr_t>(each.data) % *alignment++ == 0;
   }
   if (!valid) return CUBLAS_STATUS_INVALID_VALUE;
