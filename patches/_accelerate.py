@@ -21,6 +21,8 @@ _Stock = Callable[..., Any]
 
 # Training is wrong, and says nothing, without any one of these.
 _NEEDED = ("accelerate", "training_arguments", "trainer")
+# As torchrun and the launchers of MPI give it.
+_WORLD_SIZES = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
 _constructing = contextvars.ContextVar("constructing", default=False)
 
 
@@ -91,7 +93,8 @@ def _require_patches() -> None:
 
 
 def _require_all_ranks(accelerator: Any) -> None:
-    ranks = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+    launched = max(int(os.environ.get(name) or 1) for name in _WORLD_SIZES)
+    ranks = dist.get_world_size() if dist.is_initialized() else launched
     if ranks > 1 and accelerator.num_processes == 1:
         raise RuntimeError(
             f"This job has {ranks} ranks, but Accelerate counts one process, on "

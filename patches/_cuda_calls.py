@@ -25,7 +25,9 @@ _Stock = Callable[..., Any]
 
 GROUP = "cuda_scripts"
 # These know the tenon device. Told that CUDA is there, they would reach for its kernels.
-_AWARE = frozenset({"torch", "torch_tenon", "accelerate", "transformers"})
+_CORE = frozenset({"torch", "torch_tenon"})
+_AWARE = _CORE | {"accelerate", "transformers"}
+_default_type = {"is_cuda": False}
 
 
 def turn_on() -> None:
@@ -42,7 +44,7 @@ def turn_on() -> None:
             )
 
 
-def script_is_calling() -> bool:
+def script_is_calling(aware: frozenset[str] = _AWARE) -> bool:
     """Whether the caller of a replacement is code that knows only CUDA."""
     if torch.compiler.is_dynamo_compiling():
         return True
@@ -50,7 +52,7 @@ def script_is_calling() -> bool:
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
         if not module.startswith("torch_tenon.patches"):
-            return module.partition(".")[0] not in _AWARE
+            return module.partition(".")[0] not in aware
         frame = frame.f_back
     return True
 
@@ -108,7 +110,23 @@ def _convert(
 def _set_default_tensor_type(stock: _Stock, kind: Any) -> None:
     cpu_type = _cpu_type(kind)
     stock(cpu_type or kind)
-    torch.set_default_device("tenon" if cpu_type else None)
+    # A change between two CPU types leaves the choice of `set_default_device` alone.
+    if cpu_type or _default_type["is_cuda"]:
+        torch.set_default_device("tenon" if cpu_type else None)
+    _default_type["is_cuda"] = bool(cpu_type)
+
+
+def _restore_location(stock: _Stock, map_location: Any) -> Any:
+    """What the script saved from "cuda:0" is marked "tenon:0"."""
+    if isinstance(map_location, dict):
+        map_location = {mapped(key): value for key, value in map_location.items()} | map_location
+    return stock(map_location)
+
+
+def _current_accelerator(stock: _Stock, *args: Any, **kwargs: Any) -> Any:
+    """Scripts compare its type with "cuda" to choose, among other things, whether to use DDP."""
+    found = stock(*args, **kwargs)
+    return torch.device("cuda") if found is not None and script_is_calling() else found
 
 
 def _tensor_type(stock: Any) -> type:
@@ -151,9 +169,10 @@ def _make_scaler(stock: _Stock, self: Any, device: Any = "cuda", *args: Any, **k
 
 def _autocast_state(stock: _Stock, *args: Any) -> Any:
     """With no device type, these functions mean CUDA."""
-    if not script_is_calling():
-        return stock(*args)
-    return _on_tenon(stock, *args) if args and isinstance(args[0], str) else stock("tenon", *args)
+    if args and isinstance(args[0], str):
+        # Some models of Transformers name CUDA to turn its autocast off.
+        return _on_tenon(stock, *args) if script_is_calling(aware=_CORE) else stock(*args)
+    return stock("tenon", *args) if script_is_calling() else stock(*args)
 
 
 def _autocast_gpu_dtype(stock: _Stock) -> Any:
@@ -206,6 +225,12 @@ def _profile(stock: _Stock, self: Any, *, activities: Any = None, **kwargs: Any)
     if activities is not None:
         activities = [kinds.PrivateUse1 if each == kinds.CUDA else each for each in activities]
     stock(self, activities=activities, **kwargs)
+
+
+def _autograd_profile(
+    stock: _Stock, self: Any, *args: Any, use_cuda: bool = False, **kwargs: Any
+) -> None:
+    _on_tenon(stock, self, *args, **(kwargs | {"use_device": "cuda"} if use_cuda else kwargs))
 
 
 class _TurnsOnWhenUnpickled:

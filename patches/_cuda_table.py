@@ -45,7 +45,7 @@ _FACTORIES = """
     blackman_window hamming_window hann_window kaiser_window sparse_coo_tensor from_file fft.fftfreq
     fft.rfftfreq nested.nested_tensor nested.as_nested_tensor Tensor.to Tensor.new_tensor
     Tensor.new_empty Tensor.new_empty_strided Tensor.new_zeros Tensor.new_ones Tensor.new_full
-    serialization.default_restore_location
+    serialization.default_restore_location UntypedStorage.to
 """
 
 
@@ -111,6 +111,9 @@ ROWS = (
         "cuda_tensors",
         'Tensors, generators and loaded files that ask for "cuda" get the tenon device.',
         *(_target(calls._on_tenon, f"torch:{name}") for name in _FACTORIES.split()),
+        Target(
+            ("torch:serialization._get_restore_location",), "map_location", calls._restore_location
+        ),
         _target(calls._move, "torch:Tensor.cuda"),
         _target(as_property(calls._is_cuda), "torch:Tensor.is_cuda", substitutes=True),
         _target(calls._convert, "torch:Tensor.type"),
@@ -118,6 +121,18 @@ ROWS = (
         _target(calls._generator, "torch:Generator", substitutes=True),
         Target(("torch.random:fork_rng",), "devices, ...", calls._fork_rng),
         Target(("torch.jit._builtins:_find_builtin",), "fn", calls._find_builtin, optional=True),
+    ),
+    _row(
+        "cuda_accelerator",
+        'To the script, the accelerator is "cuda".',
+        _target(calls._current_accelerator, "torch.accelerator:current_accelerator"),
+        _target(
+            calls._on_tenon,
+            "torch.accelerator:_get_device_index",
+            "torch.accelerator.memory:_get_device_index",
+            "torch.accelerator.random:_get_device_index",
+            optional=True,
+        ),
     ),
     _row(
         "cuda_default_device",
@@ -171,6 +186,7 @@ ROWS = (
         "cuda_profiler",
         "ProfilerActivity.CUDA records the tenon device.",
         Target(("torch.profiler:profile.__init__",), "self, activities, ...", calls._profile),
+        _target(calls._autograd_profile, "torch.autograd.profiler:profile.__init__"),
     ),
     _row(
         "cuda_accelerate",

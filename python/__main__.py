@@ -60,8 +60,11 @@ def _require_script(command: str, script: str) -> None:
 
 def _run_script(script: str, arguments: list[str]) -> None:
     sys.argv = [script, *arguments]
-    sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
-    runpy.run_path(script, run_name="__main__")
+    if not sys.flags.safe_path:
+        # In place of the current folder, which `-m` put there.
+        sys.path[0] = os.path.dirname(os.path.realpath(script))
+    # A spawned process finds the script by this path, also after a change of folder.
+    runpy.run_path(os.path.abspath(script), run_name="__main__")
 
 
 def _run_cuda_script(args: argparse.Namespace) -> int:
@@ -76,6 +79,8 @@ def _run_cuda_script(args: argparse.Namespace) -> int:
         _cuda_calls.turn_on()
     except RuntimeError as error:
         sys.exit(f"python -m torch_tenon run: {error}")
+    # The script may be a launcher, whose ranks would otherwise find no CUDA and train on the CPU.
+    os.environ.update({"TENON_DRIVER": _loader.chosen_driver(), _loader.RUNS_CUDA_SCRIPT: "1"})
     if args.module:
         sys.argv = [args.script, *args.arguments]
         runpy.run_module(args.script, run_name="__main__", alter_sys=True)

@@ -1,10 +1,11 @@
 """Joins the package's parts to torch. Only the loader imports it, once the extension is in."""
 
+import os
 import sys
 
 import torch
 
-from torch_tenon import _device, _ops, amp, distributed, patches  # noqa: F401
+from torch_tenon import _device, _loader, _ops, amp, distributed, patches  # noqa: F401
 
 _ADDED = {"amp": amp, "op_stats": _ops.op_stats, "reset_op_stats": _ops.reset_op_stats}
 vars(_device).update(_ADDED)
@@ -21,3 +22,5 @@ if _device.is_available() and _device.get_device_properties().host_addressable:
     torch.autograd.set_multithreading_enabled(False)
 
 patches.apply()
+if os.environ.get(_loader.RUNS_CUDA_SCRIPT):
+    patches.apply("cuda_scripts")

@@ -110,6 +110,12 @@ def test_the_old_tensor_types():
     finally:
         torch.set_default_tensor_type(torch.FloatTensor)
     assert torch.ones(1).type() == "torch.FloatTensor"
+    torch.set_default_device("cuda")
+    try:
+        torch.set_default_tensor_type(torch.FloatTensor)
+        assert torch.ones(1).is_cuda
+    finally:
+        torch.set_default_device(None)
 
 
 def test_files_from_cuda_load_onto_the_device():
@@ -123,6 +129,30 @@ def test_files_from_cuda_load_onto_the_device():
         loaded = torch.load(io.BytesIO(theirs.getvalue()), map_location=location)
         assert_matches(loaded, ramp(3))
         assert loaded.device.index == want
+
+
+@pytest.mark.parametrize("location", [{"cuda:0": "cuda:1"}, lambda storage, _: storage.cuda(1)])
+def test_a_rank_loads_the_first_ranks_file_onto_its_own_device(location):
+    torch.save(ramp(3).cuda(0), file := io.BytesIO())
+    loaded = torch.load(io.BytesIO(file.getvalue()), map_location=location)
+    assert_matches(loaded, ramp(3))
+    assert loaded.device.index == 1
+
+
+def test_the_accelerator_is_cuda():
+    device = torch.accelerator.current_accelerator()
+    assert device == torch.device("cuda")
+    x = torch.ones(256, device=device)
+    assert torch.accelerator.current_stream(device).device == x.device
+    assert torch.accelerator.memory_allocated(device) == torch.tenon.memory_allocated() > 0
+
+
+def test_transformers_can_turn_off_the_autocast_of_cuda():
+    from transformers.utils.generic import maybe_autocast
+
+    x = ramp(2, 2).cuda()
+    with torch.autocast("cuda"), maybe_autocast("cuda", enabled=False):
+        assert (x @ x).dtype == torch.float32
 
 
 def test_devices_streams_and_memory():
@@ -210,6 +240,13 @@ def test_the_profiler_has_nvtx_ranges():
     assert "aten::sin" in profile.key_averages().table(sort_by="cuda_time_total")
 
 
+@pytest.mark.parametrize("options", [{"use_device": "cuda"}, {"use_cuda": True}])
+def test_autograds_profiler_times_the_device(options):
+    with torch.autograd.profiler.profile(**options) as profile:
+        ramp(64, 64).cuda().sin()
+    assert next(e for e in profile.function_events if e.name == "aten::sin").device_time_total > 0
+
+
 def test_every_function_of_torch_cuda_is_mapped_or_refused():
     # These call a mapped one.
     aliases = {"memory_cached", "max_memory_cached", "reset_max_memory_allocated"}
@@ -221,8 +258,6 @@ def test_what_has_no_counterpart_is_named():
     for name in ("get_device_capability", "CUDAGraph", "graph", "utilization"):
         with pytest.raises(NotImplementedError, match=rf"torch\.cuda\.{name} has no counterpart"):
             getattr(torch.cuda, name)()
-    with pytest.raises(NotImplementedError, match=r"`ramp\(1\).untyped_storage\(\).cuda\(\)` \("):
-        ramp(1).untyped_storage().cuda()
     with pytest.raises(NotImplementedError, match=r"`torch._C._Var.*test_mapping.py, line"):
         torch._C._VariableFunctions.ones(1, device="cuda")
 

@@ -13,6 +13,9 @@ pytestmark = once
 
 PAGE = "cuda-scripts.md"
 TORCHRUN = "torchrun --standalone --nproc-per-node 2 -m torch_tenon run"
+LAUNCHER = (
+    "torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
+)
 
 
 def train_on_cpu():
@@ -35,8 +38,9 @@ def train_on_cpu():
         (TORCHRUN, "sim3"),
         pytest.param(TORCHRUN, "sim1", marks=pytest.mark.sweep),
         ("python -m torch_tenon run", "host"),
+        (f"python -m torch_tenon run -m {LAUNCHER}", "host"),
     ],
-    ids=["torchrun-host", "torchrun-sim3", "torchrun-sim1", "spawn-host"],
+    ids=["torchrun-host", "torchrun-sim3", "torchrun-sim1", "spawn-host", "launcher-host"],
 )
 def test_a_ddp_and_amp_script_for_cuda_trains_as_the_cpu_does(tmp_path, launch, driver):
     done = run_command(f"{launch} {ddp_amp.__file__} {tmp_path}/store", tmp_path, **DRIVERS[driver])
@@ -73,6 +77,20 @@ def test_a_script_may_compile(tmp_path, backend):
     )
     done = run_command("python -m torch_tenon run script.py", tmp_path)
     assert done.stdout == "tensor([6., 6.], device='tenon:0', dtype=torch.bfloat16)\n"
+
+
+def test_a_script_finds_itself_and_its_neighbours_and_covers_its_children(tmp_path):
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "outsider.py").touch()
+    (tmp_path / "folder/child.py").write_text("import torch\nprint(torch.ones(1).cuda().device)")
+    (tmp_path / "folder/script.py").write_text(
+        "import importlib.util, os, subprocess, sys\n"
+        "print([bool(importlib.util.find_spec(n)) for n in ('child', 'outsider')], flush=True)\n"
+        "os.chdir('/')\n"
+        "subprocess.run([sys.executable, __file__.replace('script.py', 'child.py')])"
+    )
+    done = run_command("python -m torch_tenon run folder/script.py", tmp_path, TENON_DRIVER="")
+    assert done.stdout == "[True, False]\ntenon:0\n"
 
 
 def test_a_module_gets_its_arguments_and_gives_its_exit_status(tmp_path):

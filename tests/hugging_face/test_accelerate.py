@@ -149,6 +149,13 @@ def test_ranks_that_accelerate_does_not_count_raise(on_two_ranks):
         assert all("has 2 ranks, but Accelerate counts one process" in text for text in errors)
 
 
+@pytest.mark.parametrize("name", ["PMI_SIZE", "OMPI_COMM_WORLD_SIZE"])
+def test_ranks_of_mpi_raise(name, monkeypatch):
+    monkeypatch.setenv(name, "2")
+    with pytest.raises(RuntimeError, match="has 2 ranks, but Accelerate counts one process"):
+        prepared()
+
+
 def test_a_version_that_the_patch_does_not_fit_raises_and_leaves_the_cpu_usable():
     code = """
         import accelerate
@@ -188,11 +195,14 @@ def test_an_unusable_driver_warns_one_process_and_stops_a_rank():
 @pytest.mark.sweep
 def test_accelerate_launch(tmp_path):
     (tmp_path / "script.py").write_text(
-        "import accelerate, torch, torch_tenon\n"
+        "import accelerate, torch\n"
         "accelerator = accelerate.Accelerator()\n"
-        "ranks = accelerator.gather(torch.tensor(accelerator.device.index, device='tenon'))\n"
-        "accelerator.print(ranks.tolist(), accelerator.mixed_precision)\n"
+        "model = accelerator.prepare(torch.nn.Linear(1, 1, bias=False))\n"
+        "x = torch.full((1,), accelerator.device.index + 1.0, device=accelerator.device)\n"
+        "model(x).backward()\n"
+        "gradients = accelerator.gather(model.module.weight.grad[0])\n"
+        "accelerator.print(gradients.tolist(), x.device, accelerator.mixed_precision)\n"
     )
     launch = "python -m accelerate.commands.launch --multi_gpu --num_processes 2"
     line = f"{launch} --main_process_port 0 --mixed_precision fp16 script.py"
-    assert run_command(line, tmp_path).stdout == "[0, 1] fp16\n"
+    assert run_command(line, tmp_path, TENON_DRIVER="host").stdout == "[1.5, 1.5] tenon:0 fp16\n"
