@@ -4,10 +4,10 @@
 
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
-#include <c10/core/RefcountedDeleter.h>
 
 #include <utility>
 
+#include "device/shared_bytes.h"
 #include "ops/tensors.h"
 
 namespace tenon {
@@ -56,9 +56,7 @@ inline at::Tensor Retain(const at::Tensor& tensor) {
   if (tensor.is_sparse()) return tensor;
   Materialize(tensor);
   c10::Storage storage = tensor.storage();
-  if (OnTenon(tensor) && tensor.numel() != 0) {
-    storage = c10::newStorageImplFromRefcountedDataPtr(storage);
-  }
+  if (OnTenon(tensor) && tensor.numel() != 0) storage = ShareBytes(storage);
   at::Tensor alias = Bare(std::move(storage), tensor.scalar_type(), tensor.sizes(),
                           tensor.strides(), tensor.storage_offset());
   alias._set_conj(tensor.is_conj());

@@ -1,6 +1,8 @@
 // The allocator, streams and copies on the sim driver, where the sanitizers can see them.
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <atomic>
 #include <cstdlib>
 #include <numeric>
 #include <random>
@@ -12,6 +14,7 @@
 #include "device/pinned_memory.h"
 #include "device/segments.h"
 #include "device/services.h"
+#include "device/shared_bytes.h"
 #include "device/transfer.h"
 
 namespace tenon {
@@ -111,6 +114,34 @@ TEST_F(Device, TheDriversLimitIsAnOutOfMemoryError) {
   const c10::DataPtr held = Allocate(size_t{200} << 20, Stream::Default(0));
   EXPECT_THROW(Allocate(size_t{100} << 20, Stream::Default(0)), c10::OutOfMemoryError);
   EXPECT_NE(Allocate(size_t{50} << 20, Stream::Default(0)).get(), nullptr);
+}
+
+TEST(SharedBytes, AreFreedOnceWhenTwoThreadsDropThemTogether) {
+  constexpr int kRounds = 100'000;
+  std::vector<std::atomic<int>> frees(kRounds);
+  std::vector<c10::Storage> firsts, seconds;
+  for (std::atomic<int>& count : frees) {
+    const auto note = [](void* counter) { ++*static_cast<std::atomic<int>*>(counter); };
+    firsts.emplace_back(c10::Storage::use_byte_size_t(), sizeof(count),
+                        c10::DataPtr(&count, &count, note, c10::kCPU));
+    seconds.push_back(ShareBytes(firsts.back()));
+    ShareBytes(firsts.back());
+    ASSERT_EQ(seconds.back().data(), &count);
+    ASSERT_EQ(count, 0);
+  }
+  std::atomic<int> arrivals = 0;
+  const auto drop = [&](std::vector<c10::Storage>& storages) {
+    for (int round = 0; round < kRounds; ++round) {
+      // A bounded spin lines the threads up, and still ends on a busy machine.
+      ++arrivals;
+      for (int spins = 0; arrivals < 2 * (round + 1) && spins < 2000;) ++spins;
+      storages[round] = {};
+    }
+  };
+  std::thread other([&] { drop(seconds); });
+  drop(firsts);
+  other.join();
+  EXPECT_EQ(std::count(frees.begin(), frees.end(), 1), kRounds);
 }
 
 }  // namespace
