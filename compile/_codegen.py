@@ -83,11 +83,25 @@ def _flatten_before_searching(graph: torch.fx.Graph) -> None:
             graph.erase_node(node)
 
 
+def _move_first_operands(graph: torch.fx.Graph) -> None:
+    """Inductor puts these results on their first operand's device, even if it is a CPU scalar."""
+    move = torch.ops.prims.device_put.default
+    for target in (_aten.addcmul.default, _aten.addcdiv.default):
+        for node in graph.find_nodes(op="call_function", target=target):
+            value, device = node.args[0].meta["val"], node.meta["val"].device
+            if device.type == "tenon" and value.device != device:
+                with graph.inserting_before(node), value.fake_mode:
+                    moved = graph.call_function(move, (node.args[0], device))
+                    moved.meta["val"] = move(value, device)
+                node.update_arg(0, moved)
+
+
 class _Pass(CustomGraphModulePass):
     def __call__(self, gm: torch.fx.GraphModule) -> None:
         for module in gm.modules():
             if isinstance(module, torch.fx.GraphModule):
                 _flatten_before_searching(module.graph)
+                _move_first_operands(module.graph)
 
     def uuid(self) -> str:
         """Part of the key of each of Inductor's caches of graphs.

@@ -55,7 +55,8 @@ def test_the_table_has_every_name_that_torch_exports_a_target_under():
         if id(value) in originals
     }
     # Tensor.__dlpack__ calls this one with other arguments, and waits by itself.
-    assert missed == {"torch._C:_to_dlpack"}
+    # Only Inductor's lowerings are to take the device for a GPU.
+    assert {name for name in missed if not name.endswith(":is_gpu")} == {"torch._C:_to_dlpack"}
 
 
 @once
