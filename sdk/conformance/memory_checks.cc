@@ -89,16 +89,18 @@ void KeepsAllocationsApart(Session& session) {
     const size_t sizes[] = {1, 100, 4096, 100, 2 << 20, 4097};
     std::vector<TenonBuffer> buffers;
     for (const size_t size : sizes) {
-      buffers.push_back(session.Upload(launch, Noise(buffers.size(), size)));
-      Expect(
-          reinterpret_cast<uintptr_t>(buffers.back().address) % session.Info(device).alignment == 0,
-          "an address is not a multiple of the device's alignment");
+      buffers.push_back(session.Allocate(size, device));
       const auto address = reinterpret_cast<uintptr_t>(buffers.back().address);
+      Expect(address % session.Info(device).alignment == 0,
+             "an address is not a multiple of the device's alignment");
       for (const auto& [other, length] : spans) {
         Expect(address >= other + length || other >= address + size,
                "two allocations share addresses; leave them NULL if each device has its own");
       }
       if (address != 0) spans.emplace(address, size);
+    }
+    for (size_t i = 0; i < buffers.size(); ++i) {
+      session.Write(launch, buffers[i], Noise(i, sizes[i]).data(), sizes[i]);
     }
     for (size_t i = 0; i < buffers.size(); ++i) {
       ExpectBytes(session.Download<char>(launch, buffers[i], sizes[i]), Noise(i, sizes[i]),

@@ -163,10 +163,10 @@ def test_an_address_that_two_devices_share_is_refused(altered_driver):
     run_python(
         """
         import pytest, torch, torch_tenon
-        first = torch.ones(2, device="tenon:0")
+        first = torch.empty(2, device="tenon:0")
         with pytest.raises(RuntimeError, match="gave two allocations the address"):
-            torch.zeros(2, device="tenon:1")
-        assert first.tolist() == [1, 1]
+            torch.empty(2, device="tenon:1")
+        assert torch.tenon.memory_allocated(0) > torch.tenon.memory_allocated(1) == 0
         """,
         TENON_DRIVER=str(altered_driver),
         ALTERATION="addresses_repeat",
