@@ -84,16 +84,15 @@ def _flatten_before_searching(graph: torch.fx.Graph) -> None:
 
 
 def _move_first_operands(graph: torch.fx.Graph) -> None:
-    """Inductor puts these results on their first operand's device, even if it is a CPU scalar."""
+    """Inductor puts addcmul's result on its first operand's device, even a CPU scalar's."""
     move = torch.ops.prims.device_put.default
-    for target in (_aten.addcmul.default, _aten.addcdiv.default):
-        for node in graph.find_nodes(op="call_function", target=target):
-            value, device = node.args[0].meta["val"], node.meta["val"].device
-            if device.type == "tenon" and value.device != device:
-                with graph.inserting_before(node), value.fake_mode:
-                    moved = graph.call_function(move, (node.args[0], device))
-                    moved.meta["val"] = move(value, device)
-                node.update_arg(0, moved)
+    for node in graph.find_nodes(op="call_function", target=_aten.addcmul.default):
+        value, device = node.args[0].meta["val"], node.meta["val"].device
+        if device.type == "tenon" and value.device != device:
+            with graph.inserting_before(node), value.fake_mode:
+                moved = graph.call_function(move, (node.args[0], device))
+                moved.meta["val"] = move(value, device)
+            node.update_arg(0, moved)
 
 
 class _Pass(CustomGraphModulePass):

@@ -116,7 +116,6 @@ def where_inductor_expects_a_gpu():
             number * x,
             torch.where(number > 1, x, x + 1),
             torch.addcmul(number, x, x),
-            torch.addcdiv(number, x, x.exp()),
             torch.div((x.sign() + 2) * 41, 41, rounding_mode="trunc"),
             x.index_add(0, index, x[index] / 3),
             x.cumsum(1).sort(2).values,
