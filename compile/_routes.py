@@ -22,6 +22,9 @@ _SETTINGS = {
     "cpu_backend": "cpp",
     # Also the kind of code that it assumes for a device that it does not know.
     "cuda_backend": "cpp",
+    # As on the CPU, a concatenation's parts are written in place, and not chosen by masks.
+    "max_complex_pointwise_cat_inputs": 0,
+    "max_pointwise_cat_inputs": 0,
     **dict.fromkeys(
         (
             "benchmark_fusion",

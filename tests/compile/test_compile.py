@@ -137,6 +137,19 @@ def test_operators_that_inductor_treats_by_device(on, driver):
     on(driver, where_inductor_expects_a_gpu)
 
 
+def generated_code():
+    from torch._inductor.utils import run_and_get_code
+
+    x = ramp(4, 64) / 256
+    got, (code,) = run_and_get_code(torch.compile(lambda t: t.exp() + 1), put(x))
+    assert_matches(got, x.exp() + 1, **CLOSE)
+    return code
+
+
+def test_generated_code_uses_vector_instructions(on):
+    assert "at::vec::Vectorized" in on("host", generated_code)
+
+
 def convolutions():
     reference = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(36, 2))
     reference.to(memory_format=torch.channels_last)
