@@ -115,7 +115,9 @@ def build_plugin() -> None:
     for folder in (library, (library / "libtorch_cpu.so").resolve().parent):
         link += [f"-L{folder}", f"-Wl,-rpath,{folder}"]
     link += ["-ltorch_python", "-ltorch", "-ltorch_cpu", "-lc10", "-lgomp"]
-    _build(PACKAGE / "_C.so", _as_in_bazel("_C.so", *flags), link)
+    sources = _as_in_bazel("_C.so", *flags)
+    sources["profiler/kineto.cc"].append(f"-isystem{torch.__path__[0]}/include/kineto")
+    _build(PACKAGE / "_C.so", sources, link)
     _build(PACKAGE / "drivers/libtenon_sim.so", _as_in_bazel("libtenon_sim.so"), ["-shared"])
     with (PACKAGE / "_build.py").open("a") as file:
         print(f"TORCH_VERSION = {str(torch.__version__)!r}", file=file)
