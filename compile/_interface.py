@@ -53,4 +53,5 @@ def register() -> None:
         register_interface_for_device(name, _Interface)
     # Their answers never change, so a model may ask without breaking its graph.
     for question in (_device.is_available, _device.device_count, _device.is_bf16_supported):
-        torch._dynamo.assume_constant_result(question)
+        # As `assume_constant_result` does, which a Dynamo that is still being imported lacks.
+        vars(question)["_dynamo_marked_constant"] = True
