@@ -44,17 +44,22 @@ def turn_on() -> None:
             )
 
 
-def script_is_calling(aware: frozenset[str] = _AWARE) -> bool:
-    """Whether the caller of a replacement is code that knows only CUDA."""
+def calling_module() -> str:
+    """The name of the module that called a replacement. Code that Dynamo traces has none."""
     if torch.compiler.is_dynamo_compiling():
-        return True
+        return ""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        module = frame.f_globals.get("__name__", "")
+        module: str = frame.f_globals.get("__name__", "")
         if not module.startswith("torch_tenon.patches"):
-            return module.partition(".")[0] not in aware
+            return module
         frame = frame.f_back
-    return True
+    return ""
+
+
+def script_is_calling(aware: frozenset[str] = _AWARE) -> bool:
+    """Whether the caller of a replacement is code that knows only CUDA."""
+    return calling_module().partition(".")[0] not in aware
 
 
 def mapped(value: Any) -> Any:

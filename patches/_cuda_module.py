@@ -13,13 +13,16 @@ import torch
 
 from torch_tenon import _device
 
-from ._cuda_calls import _on_tenon, script_is_calling
+from ._cuda_calls import _on_tenon, calling_module, script_is_calling
 from ._stand_ins import as_class
 
 _Stock = Callable[..., Any]
 
 
 def _forward(counterpart: _Stock, stock: _Stock, /, *args: Any, **kwargs: Any) -> Any:
+    # Inductor learns that there is no CUDA from the error. It would take an answer for ROCm's.
+    if calling_module().startswith("torch._inductor."):
+        return stock(*args, **kwargs)
     return _on_tenon(counterpart, *args, **kwargs)
 
 

@@ -301,3 +301,9 @@ def sharded_gradients(rank, world):
 @once
 def test_both_fsdps_take_cuda_devices():
     assert ranks.run(sharded_gradients) == [[[1.5] * 2, [[1.5] * 2] * 2]] * 2
+
+
+def test_inductor_finds_no_gpu_to_key_its_caches_by():
+    from torch._inductor.codecache import CacheBase
+
+    assert CacheBase.get_system.__wrapped__().keys() == {"hash"}
