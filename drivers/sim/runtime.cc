@@ -1,8 +1,12 @@
 // Level 1: devices, memory, copies, streams and events.
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
 #include <cstring>
+#include <memory>
 
 #include "drivers/sim/context.h"
 
@@ -86,6 +90,15 @@ void Allocate(TenonContext* context, int32_t device, uint64_t bytes, TenonMemory
   *address = context->settings.unified ? data : nullptr;
 }
 
+// Device memory comes from malloc, so that sanitizers see its bounds. But glibc keeps freed blocks
+// in each thread's arena, where they would look like a leak.
+void ReturnPages(const TenonMemory& memory) {
+  const size_t page = sysconf(_SC_PAGESIZE);
+  void* first = memory.data.get();
+  size_t bytes = memory.bytes;
+  if (std::align(page, page, first, bytes)) madvise(first, bytes - bytes % page, MADV_DONTNEED);
+}
+
 void Release(TenonContext* context, int32_t device, TenonMemory* handle) {
   const auto memory = context->memories.Find(handle);
   Require(memory->device == device, "Memory of device ", memory->device, " was released on ",
@@ -93,6 +106,7 @@ void Release(TenonContext* context, int32_t device, TenonMemory* handle) {
   // The handle table and this function are two owners. Any other is queued work.
   Require(memory.use_count() == 2, "Memory was released while queued work uses it.");
   context->memories.Remove(handle);
+  ReturnPages(*memory);
   context->used_bytes[device] -= memory->bytes;
 }
 
