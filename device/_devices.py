@@ -1,5 +1,6 @@
 """Which devices there are, and which is current."""
 
+import atexit
 import dataclasses
 
 import torch
@@ -12,6 +13,11 @@ from ._utils import _get_device_index
 # Activation checkpointing restores the RNG state only of a device module that says this. Without
 # it, gradients through dropout are silently wrong.
 _initialized = True
+
+# backward() can return before autograd's device thread has freed the pass and its Python objects.
+# If that thread asks for the GIL once Python is shutting down, the process aborts. This is
+# registered before the process group's handler so as to run after it: a pass may wait on a peer.
+atexit.register(_native.await_autograd_threads)
 
 
 def _lazy_init() -> None:

@@ -5,6 +5,7 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/Generator.h>
 
+#include <chrono>
 #include <string>
 #include <vector>
 
@@ -130,6 +131,10 @@ py::dict DeviceProperties(c10::DeviceIndex device) {
 
 void BindDevice(py::module_ module) {
   module.def("autograd_has_started", AutogradHasStarted);
+  module.def("await_autograd_threads", [] {
+    const py::gil_scoped_release no_gil;
+    if (!InBadFork()) AwaitAutogradThreads(DeviceCount(), std::chrono::seconds(2));
+  });
   module.def("register", [](const std::string& driver_path, const std::string& refusal) {
     RegisterDevice(driver_path, refusal);
     if (FindDriver() != nullptr) InterruptWaitsOnSignals();

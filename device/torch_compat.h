@@ -5,6 +5,8 @@
 #include <c10/core/impl/COW.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
+#include <chrono>
+
 // Marks a method that only newer versions declare in the base class, in place of `override`.
 #define TENON_OVERRIDE_IF_DECLARED
 
@@ -24,6 +26,10 @@ bool IsLazy(const auto& storage) {
 
 // Autograd counts devices once, at the process's first backward pass.
 bool AutogradHasStarted();
+
+// Waits until autograd's thread for each of the first `devices` has let go of its earlier work, but
+// no longer than `limit`. Those threads may need the GIL for that.
+void AwaitAutogradThreads(c10::DeviceIndex devices, std::chrono::milliseconds limit);
 
 }  // namespace tenon
 
