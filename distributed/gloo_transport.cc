@@ -1,7 +1,10 @@
 // Gloo's waits cannot be ended, so other threads do them, and are abandoned on an abort. Its
 // work may then still go on, so it gets copies and never the caller's tensors.
+#include <ATen/ThreadLocalState.h>
+
 #include <condition_variable>
 #include <cstring>
+#include <future>
 #include <limits>
 #include <mutex>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
@@ -34,6 +37,14 @@ at::Tensor CopyOf(const at::Tensor& flat) {
   at::Tensor copy = BlankLike(flat);
   CopyBytes(copy, flat);
   return copy;
+}
+
+// Gloo's work keeps the state of the thread that starts it, with its Python objects. A thread that
+// frees those while Python shuts down aborts the process, so the work gets a new thread's state.
+const at::ThreadLocalState& BlankState() {
+  static const auto* const blank =
+      std::async(std::launch::async, [] { return new at::ThreadLocalState; }).get();
+  return *blank;
 }
 
 class GlooTransport final : public Transport {
@@ -70,19 +81,9 @@ class GlooTransport final : public Transport {
     if (step.out.numel() == 0) return;
     const c10::ScalarType dtype = step.reduction.op != 0 ? step.out.scalar_type() : c10::kByte;
     const at::Tensor result = Flat(step.out, dtype);
-    at::Tensor in = CopyOf(step.primitive == Primitive::kBroadcast ? result : Flat(step.in, dtype));
-    std::vector<at::Tensor> out = {in};
-    c10::intrusive_ptr<c10d::Work> work;
-    if (step.primitive == Primitive::kAllReduce) {
-      work = gloo_->allreduce(out, {.reduceOp = ToGloo(step.reduction.op)});
-    } else if (step.primitive == Primitive::kBroadcast) {
-      work = gloo_->broadcast(out, {.rootRank = step.root});
-    } else {
-      out[0] = BlankLike(result);
-      work = gloo_->_allgather_base(out[0], in);
-    }
+    const auto [work, out] = Start(step, result);
     Await({work});
-    CopyBytes(result, out[0]);
+    CopyBytes(result, out);
   }
 
   std::function<void()> Exchange(const Call& /*call*/,
@@ -124,6 +125,21 @@ class GlooTransport final : public Transport {
     std::condition_variable changed;
     std::optional<std::string> failure;
   };
+
+  // Returns the work, and the tensor in which it will leave the bytes for `result`.
+  std::pair<c10::intrusive_ptr<c10d::Work>, at::Tensor> Start(const Step& step,
+                                                              const at::Tensor& result) {
+    const at::ThreadLocalStateGuard blank(BlankState());
+    const bool broadcasts = step.primitive == Primitive::kBroadcast;
+    std::vector<at::Tensor> in = {
+        CopyOf(broadcasts ? result : Flat(step.in, result.scalar_type()))};
+    if (broadcasts) return {gloo_->broadcast(in, {.rootRank = step.root}), in[0]};
+    if (step.primitive == Primitive::kAllReduce) {
+      return {gloo_->allreduce(in, {.reduceOp = ToGloo(step.reduction.op)}), in[0]};
+    }
+    at::Tensor out = BlankLike(result);
+    return {gloo_->_allgather_base(out, in[0]), out};
+  }
 
   void Await(const Works& works) {
     const auto done = std::make_shared<bool>(false);

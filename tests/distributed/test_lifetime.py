@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import time
+import weakref
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tests import ranks
 from tests.distributed.training import assert_like_one_process, build, train, weights
-from tests.distributed.trouble import TRANSPORTS, ones, works
+from tests.distributed.trouble import TRANSPORTS, WAITS, failure_of, ones, set_timeout, works
 from tests.support import child_environment, once, run_python
 from torch_tenon.distributed import is_tenon_available, transport
 
@@ -73,6 +74,27 @@ def waits_for_a_late_rank(rank, world):
 
 def test_waiting_ranks_sleep():
     assert max(ranks.run(waits_for_a_late_rank, world=4, driver="host")) < 0.25
+
+
+def hook_outlives_an_abandoned_call(rank, world, wait):
+    def hook(tensor):
+        return tensor
+
+    works(rank, world)
+    if rank == 1:
+        return None
+    set_timeout(0.5)
+    with torch.autograd.graph.saved_tensors_hooks(hook, hook):
+        assert "all_reduce #2" in failure_of(WAITS[wait])
+    hook = weakref.ref(hook)
+    return hook() is not None
+
+
+@pytest.mark.parametrize(("driver", "wait"), [("host", "cpu"), ("sim1", "all_reduce")])
+def test_gloo_keeps_none_of_the_callers_python_objects(driver, wait):
+    """Its threads could free one while Python shuts down, which aborts the process."""
+    with ranks.Ranks(2, driver) as pair:
+        assert pair.run(hook_outlives_an_abandoned_call, wait)[0] is False
 
 
 def shared_files(rank, world):
