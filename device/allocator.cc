@@ -23,6 +23,7 @@ struct State {
   std::array<std::unique_ptr<BlockCache>, kMaxDevices> caches;
   ska::flat_hash_map<const void*, Block*> allocated;
   std::atomic<Origin (*)()> gather{nullptr};
+  std::array<std::atomic<bool>, kMaxDevices> in_use{};
 
   BlockCache& CacheOf(c10::DeviceIndex device) {
     if (!caches[device]) caches[device] = std::make_unique<BlockCache>(device);
@@ -147,6 +148,7 @@ c10::Allocator* DeviceAllocator() {
 
 c10::DataPtr Allocate(size_t bytes, Stream stream) {
   UseDriver();
+  if (auto& in_use = state.in_use[stream.device_index()]; !in_use) in_use = true;
   if (bytes == 0) return {nullptr, nullptr, DeleteBlock, stream.device()};
   const auto gather = state.gather.load(std::memory_order_relaxed);
   const Origin origin = gather != nullptr ? gather() : nullptr;
@@ -159,6 +161,14 @@ c10::DataPtr Allocate(size_t bytes, Stream stream) {
   if (address == nullptr) address = TryAllocate(bytes, stream, BlockCache::Fit::kTight, origin);
   if (address == nullptr) ThrowOutOfMemory(bytes, stream, origin);
   return {address, address, DeleteBlock, stream.device()};
+}
+
+std::vector<c10::DeviceIndex> DevicesInUse() {
+  std::vector<c10::DeviceIndex> devices;
+  for (c10::DeviceIndex device = 0; device < DeviceCount(); ++device) {
+    if (state.in_use[device]) devices.push_back(device);
+  }
+  return devices;
 }
 
 bool OwnsBlock(const c10::DataPtr& data) { return data.get_deleter() == DeleteBlock; }

@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
+#include <vector>
 
 #include "device/stream.h"
 
@@ -18,6 +19,8 @@ class BlockCache;
 c10::Allocator* DeviceAllocator();
 // Memory for work on `stream`. Its earlier work may still be using the bytes.
 c10::DataPtr Allocate(size_t bytes, Stream stream);
+// Those that have ever been asked for memory. It takes no lock.
+std::vector<c10::DeviceIndex> DevicesInUse();
 // Whether `data` came from here and is the block's sole owner.
 bool OwnsBlock(const c10::DataPtr& data);
 // Frees the block that starts at `address`, if there is one.

@@ -133,7 +133,7 @@ void BindDevice(py::module_ module) {
   module.def("autograd_has_started", AutogradHasStarted);
   module.def("await_autograd_threads", [] {
     const py::gil_scoped_release no_gil;
-    if (!InBadFork()) AwaitAutogradThreads(DeviceCount(), std::chrono::seconds(2));
+    if (!InBadFork()) AwaitAutogradThreads(DevicesInUse(), std::chrono::seconds(2));
   });
   module.def("register", [](const std::string& driver_path, const std::string& refusal) {
     RegisterDevice(driver_path, refusal);

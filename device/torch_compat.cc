@@ -4,10 +4,10 @@
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/engine.h>
 
+#include <algorithm>
 #include <future>
 #include <thread>
 #include <utility>
-#include <vector>
 
 namespace tenon {
 namespace {
@@ -17,11 +17,26 @@ struct EngineView : torch::autograd::Engine {
   static constexpr auto kThreadPool = &EngineView::thread_pool_shared_;
 };
 
-// The device's thread takes one task at a time. This one needs no memory and no kernel.
+// It needs no memory and no kernel. A device's thread takes the latest node first, and a new
+// thread's first view counts as the earliest, so it waits behind all that is queued.
 void RunEmptyPass(c10::DeviceIndex device) {
   const c10::Device where(c10::kPrivateUse1, device);
-  const at::Tensor leaf = at::empty({0}, where).requires_grad_();
-  torch::autograd::grad({leaf}, {leaf}, {at::empty({0}, where)});
+  const at::Tensor view = at::empty({0}, where).requires_grad_().alias();
+  torch::autograd::grad({view}, {view}, {at::empty({0}, where)});
+}
+
+bool RunEmptyPasses(const std::vector<c10::DeviceIndex>& devices,
+                    std::chrono::steady_clock::time_point deadline) {
+  std::vector<std::future<void>> passes;
+  for (const c10::DeviceIndex device : devices) {
+    std::packaged_task<void(c10::DeviceIndex)> pass(RunEmptyPass);
+    passes.push_back(pass.get_future());
+    // A new thread can be left behind, and has no Python objects for the pass to inherit.
+    std::thread(std::move(pass), device).detach();
+  }
+  return std::ranges::all_of(passes, [&](const std::future<void>& pass) {
+    return pass.wait_until(deadline) == std::future_status::ready;
+  });
 }
 
 }  // namespace
@@ -30,17 +45,14 @@ bool AutogradHasStarted() {
   return torch::autograd::Engine::get_default_engine().*EngineView::kThreadPool != nullptr;
 }
 
-void AwaitAutogradThreads(c10::DeviceIndex devices, std::chrono::milliseconds limit) {
-  if (!AutogradHasStarted()) return;
+void AwaitAutogradThreads(const std::vector<c10::DeviceIndex>& devices,
+                          std::chrono::milliseconds limit) {
+  if (devices.empty() || !AutogradHasStarted()) return;
+  // Left on, it would hand the passes to Python's compiler.
+  torch::autograd::Engine::set_compiled_autograd(nullptr);
   const auto deadline = std::chrono::steady_clock::now() + limit;
-  std::vector<std::future<void>> passes;
-  for (c10::DeviceIndex device = 0; device < devices; ++device) {
-    std::packaged_task<void(c10::DeviceIndex)> pass(RunEmptyPass);
-    passes.push_back(pass.get_future());
-    // A new thread can be left behind, and has no Python objects for the pass to inherit.
-    std::thread(std::move(pass), device).detach();
-  }
-  for (const auto& pass : passes) pass.wait_until(deadline);
+  // The first round outlasts the running nodes, and the second what they queued on any device.
+  if (RunEmptyPasses(devices, deadline)) RunEmptyPasses(devices, deadline);
 }
 
 }  // namespace tenon

@@ -6,6 +6,7 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <chrono>
+#include <vector>
 
 // Marks a method that only newer versions declare in the base class, in place of `override`.
 #define TENON_OVERRIDE_IF_DECLARED
@@ -27,9 +28,11 @@ bool IsLazy(const auto& storage) {
 // Autograd counts devices once, at the process's first backward pass.
 bool AutogradHasStarted();
 
-// Waits until autograd's thread for each of the first `devices` has let go of its earlier work, but
-// no longer than `limit`. Those threads may need the GIL for that.
-void AwaitAutogradThreads(c10::DeviceIndex devices, std::chrono::milliseconds limit);
+// For exit. Waits until autograd's thread for each of `devices` has let go of its earlier work, but
+// no longer than `limit`. Those threads may need the GIL for that. Name no unused device: its
+// thread would select that index on every backend, which on CUDA makes a context.
+void AwaitAutogradThreads(const std::vector<c10::DeviceIndex>& devices,
+                          std::chrono::milliseconds limit);
 
 }  // namespace tenon
 

@@ -34,11 +34,25 @@ FAILS_DURING_A_HOOK = """
 
     on_cpu = torch.ones(2, requires_grad=True)
     on_cpu.register_hook(fail)
-    weight.register_hook(slow)
+    hooked = {hooked}
+    hooked.register_hook(slow)
     try:
-        torch.autograd.backward([weight.sum(), on_cpu.sum()])
+        torch.autograd.backward([hooked.sum(), on_cpu.sum()])
     except ValueError:
-        pass
+        del hooked
+"""
+
+# The hook's node queues this one, which the thread then drops without running it.
+SLOW_TO_FREE = """
+    class Payload:
+        def __del__(self):
+            dawdle(0.2)
+
+    class Holder(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, tensor):
+            ctx.payload = Payload()
+            return tensor * 2
 """
 
 
@@ -77,10 +91,61 @@ def test_exit_waits_for_the_thread_that_frees_the_last_pass(driver):
 
 @pytest.mark.parametrize("driver", ["host", "sim3"])
 def test_exit_waits_for_the_rest_of_a_failed_pass(driver):
-    done = run(FAILS_DURING_A_HOOK.format(seconds=0.2), driver)
+    done = run(FAILS_DURING_A_HOOK.format(hooked="weight", seconds=0.2), driver)
     assert (done.stdout, done.stderr) == ("finished", "")
 
 
+@pytest.mark.parametrize("driver", ["host", "sim3"])
+def test_exit_waits_for_what_a_failed_pass_queues_late(driver):
+    script = FAILS_DURING_A_HOOK.format(hooked="Holder.apply(weight).neg()", seconds=0.2)
+    done = run(SLOW_TO_FREE + script, driver)
+    assert (done.stdout, done.stderr) == ("finished" * 2, "")
+
+
+def test_exit_waits_with_compiled_autograd_left_on():
+    before = """
+        from torch._dynamo import compiled_autograd
+
+        def compiler(graph):
+            os.write(1, b"compiled")
+            return graph
+    """
+    after = """
+        context = compiled_autograd._enable(compiler)
+        context.__enter__()
+    """
+    script = FAILS_DURING_A_HOOK.format(hooked="weight", seconds=0.5)
+    done = run("".join(map(textwrap.dedent, (before, script, after))), "sim3")
+    assert done.stdout == "finished"
+
+
+def test_exit_wakes_no_thread_of_an_unused_device():
+    """A woken thread selects its index on every backend, which on CUDA makes a context."""
+    script = """
+        import atexit, pathlib, time
+
+        def state_of(name):
+            tasks = pathlib.Path("/proc/self/task").iterdir()
+            [task] = [task for task in tasks if (task / "comm").read_text().strip() == name]
+            lines = (task / "status").read_text().splitlines()
+            return [line for line in lines if line.startswith(("State", "voluntary_ctxt"))]
+
+        def settled(name):
+            before, now = None, state_of(name)
+            while now != before or "sleeping" not in now[0]:
+                time.sleep(0.05)
+                before, now = now, state_of(name)
+            return now
+
+        atexit.register(lambda: print(settled("pt_autograd_0") == asleep))  # Runs after Tenon's.
+        import torch, torch_tenon
+
+        torch.ones(2, device="tenon:1", requires_grad=True).sum().backward()
+        asleep = settled("pt_autograd_0")
+    """
+    assert run_python(script, **DRIVERS["sim3"]).stdout == "True\n"
+
+
 def test_exit_leaves_a_stuck_thread_behind():
-    done = run(FAILS_DURING_A_HOOK.format(seconds=200), "sim3")
+    done = run(FAILS_DURING_A_HOOK.format(hooked="weight", seconds=200), "sim3")
     assert (done.stdout, done.stderr) == ("", "")
