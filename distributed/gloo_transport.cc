@@ -1,6 +1,8 @@
 // Gloo's waits cannot be ended, so other threads do them, and are abandoned on an abort. Its
 // work may then still go on, so it gets copies and never the caller's tensors.
+#include <ATen/EmptyTensor.h>
 #include <ATen/ThreadLocalState.h>
+#include <c10/core/InferenceMode.h>
 
 #include <condition_variable>
 #include <cstring>
@@ -31,7 +33,11 @@ void CopyBytes(const at::Tensor& to, const at::Tensor& from) {
   if (to.numel() != 0) std::memcpy(to.mutable_data_ptr(), from.const_data_ptr(), to.nbytes());
 }
 
-at::Tensor BlankLike(const at::Tensor& flat) { return at::empty(flat.sizes(), flat.options()); }
+// Gloo writes it outside inference mode, and frees it without the GIL, so Python never sees it.
+at::Tensor BlankLike(const at::Tensor& flat) {
+  const c10::InferenceMode ordinary(false);
+  return at::Tensor(at::detail::empty_cpu(flat.sizes(), flat.scalar_type()));
+}
 
 at::Tensor CopyOf(const at::Tensor& flat) {
   at::Tensor copy = BlankLike(flat);
@@ -98,6 +104,7 @@ class GlooTransport final : public Transport {
         if (!message.is_send) deliveries.emplace_back(given, data[0]);
         const int tag = message.tag == kOwnTag ? std::numeric_limits<int>::max() : message.tag;
         if (message.source != nullptr) sources.emplace_back(works.size(), message.source);
+        const at::ThreadLocalStateGuard blank(BlankState());
         works.push_back(message.is_send                    ? gloo_->send(data, message.peer, tag)
                         : message.peer == TENON_ANY_SOURCE ? gloo_->recvAnysource(data, tag)
                                                            : gloo_->recv(data, message.peer, tag));
@@ -129,15 +136,14 @@ class GlooTransport final : public Transport {
   // Returns the work, and the tensor in which it will leave the bytes for `result`.
   std::pair<c10::intrusive_ptr<c10d::Work>, at::Tensor> Start(const Step& step,
                                                               const at::Tensor& result) {
-    const at::ThreadLocalStateGuard blank(BlankState());
     const bool broadcasts = step.primitive == Primitive::kBroadcast;
+    const bool in_place = broadcasts || step.primitive == Primitive::kAllReduce;
     std::vector<at::Tensor> in = {
         CopyOf(broadcasts ? result : Flat(step.in, result.scalar_type()))};
-    if (broadcasts) return {gloo_->broadcast(in, {.rootRank = step.root}), in[0]};
-    if (step.primitive == Primitive::kAllReduce) {
-      return {gloo_->allreduce(in, {.reduceOp = ToGloo(step.reduction.op)}), in[0]};
-    }
-    at::Tensor out = BlankLike(result);
+    at::Tensor out = in_place ? in[0] : BlankLike(result);
+    const at::ThreadLocalStateGuard blank(BlankState());
+    if (broadcasts) return {gloo_->broadcast(in, {.rootRank = step.root}), out};
+    if (in_place) return {gloo_->allreduce(in, {.reduceOp = ToGloo(step.reduction.op)}), out};
     return {gloo_->_allgather_base(out, in[0]), out};
   }
 

@@ -1,6 +1,7 @@
 """How a group starts, waits and ends."""
 
 import os
+import re
 import subprocess
 import sys
 import time
@@ -10,7 +11,9 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.parallel import DistributedDataParallel
+from torch.profiler import ProfilerActivity, profile
 
 from tests import ranks
 from tests.distributed.training import assert_like_one_process, build, train, weights
@@ -84,17 +87,33 @@ def hook_outlives_an_abandoned_call(rank, world, wait):
     if rank == 1:
         return None
     set_timeout(0.5)
-    with torch.autograd.graph.saved_tensors_hooks(hook, hook):
-        assert "all_reduce #2" in failure_of(WAITS[wait])
+    # A send or a receive keeps the caller's state only for the profiler.
+    with profile(activities=[ProfilerActivity.CPU]), saved_tensors_hooks(hook, hook):
+        assert re.search(r"(all_reduce|recv) #\d", failure_of(WAITS[wait]))
     hook = weakref.ref(hook)
     return hook() is not None
 
 
-@pytest.mark.parametrize(("driver", "wait"), [("host", "cpu"), ("sim1", "all_reduce")])
+@pytest.mark.parametrize(
+    ("driver", "wait"), [("host", "cpu"), ("sim1", "all_reduce"), ("sim1", "recv")]
+)
 def test_gloo_keeps_none_of_the_callers_python_objects(driver, wait):
     """Its threads could free one while Python shuts down, which aborts the process."""
     with ranks.Ranks(2, driver) as pair:
         assert pair.run(hook_outlives_an_abandoned_call, wait)[0] is False
+
+
+def largest_profiled_allocation(rank, world):
+    with torch.inference_mode():
+        tensor = torch.ones(12345)
+        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+            dist.all_reduce(tensor)
+    assert tensor.eq(world).all()
+    return max(event.nbytes() for event in profiler.profiler.kineto_results.events())
+
+
+def test_the_profiler_sees_the_copy_that_gloo_gets():
+    assert ranks.run(largest_profiled_allocation, world=2, driver="host") == [12345 * 4] * 2
 
 
 def shared_files(rank, world):
