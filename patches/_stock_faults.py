@@ -50,6 +50,15 @@ def _power_sgd_hook(stock: _Stock, state: Any, bucket: dist.GradBucket) -> Any:
     return future
 
 
+def _byteswap(stock: _Stock, self: torch.UntypedStorage, dtype: torch.dtype) -> None:
+    if self.device.type != "tenon":
+        stock(self, dtype)
+        return
+    on_cpu = self.cpu()
+    stock(on_cpu, dtype)
+    self.copy_(on_cpu)
+
+
 def _dlpack_device(stock: _Stock, self: torch.Tensor) -> Any:
     if self.device.type != "tenon" or torch.overrides.has_torch_function_unary(self):
         return stock(self)

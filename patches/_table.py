@@ -116,6 +116,12 @@ TABLE = (
         ),
     ),
     Patch(
+        "byteswap",
+        "Stock swaps a storage's bytes through its pointer, which is wrong behind queued work and "
+        "crashes on memory that the host cannot address.",
+        (Target(("torch.storage:_StorageBase.byteswap",), "self, dtype", _stock_faults._byteswap),),
+    ),
+    Patch(
         "gather",
         "Ranks may send different shapes, and a slot of the wrong shape raises on every rank.",
         (

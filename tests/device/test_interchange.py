@@ -55,6 +55,14 @@ def test_duplicates_are_apart_and_on_the_same_device(duplicate):
     assert_matches(twin, ramp(3, 4).t())
 
 
+@pytest.mark.parametrize("dtype", [torch.int16, torch.int64, torch.complex64])
+def test_byteswap_matches_numpy(dtype):
+    want = ramp(3, 4).to(dtype)
+    got = want.to("tenon:1").clone()
+    got.untyped_storage().byteswap(dtype)
+    assert got.cpu().numpy().tobytes() == want.numpy().byteswap().tobytes()
+
+
 def test_printing():
     assert repr(put(torch.tensor([1.5, -2.0]))) == "tensor([ 1.5000, -2.0000], device='tenon:0')"
     assert f"{put(torch.tensor(2.5)):.2f}" == "2.50"
