@@ -122,26 +122,30 @@ def test_exit_waits_with_compiled_autograd_left_on():
 def test_exit_wakes_no_thread_of_an_unused_device():
     """A woken thread selects its index on every backend, which on CUDA makes a context."""
     script = """
-        import atexit, pathlib, time
+        import atexit, contextlib, pathlib, time
 
-        def state_of(name):
-            tasks = pathlib.Path("/proc/self/task").iterdir()
-            [task] = [task for task in tasks if (task / "comm").read_text().strip() == name]
-            lines = (task / "status").read_text().splitlines()
-            return [line for line in lines if line.startswith(("State", "voluntary_ctxt"))]
+        def find(name):
+            while True:  # A thread names itself some time after it starts, and others may end.
+                for task in pathlib.Path("/proc/self/task").iterdir():
+                    with contextlib.suppress(OSError):
+                        if (task / "comm").read_text().strip() == name:
+                            return task
+                time.sleep(0.05)
 
-        def settled(name):
-            before, now = None, state_of(name)
+        def settled(task):
+            before, now = None, [""]
             while now != before or "sleeping" not in now[0]:
                 time.sleep(0.05)
-                before, now = now, state_of(name)
+                lines = (task / "status").read_text().splitlines()
+                before, now = now, [x for x in lines if x.startswith(("State", "voluntary_ctxt"))]
             return now
 
-        atexit.register(lambda: print(settled("pt_autograd_0") == asleep))  # Runs after Tenon's.
+        atexit.register(lambda: print(settled(unused) == asleep))  # Runs after Tenon's.
         import torch, torch_tenon
 
         torch.ones(2, device="tenon:1", requires_grad=True).sum().backward()
-        asleep = settled("pt_autograd_0")
+        unused = find("pt_autograd_0")
+        asleep = settled(unused)
     """
     assert run_python(script, **DRIVERS["sim3"]).stdout == "True\n"
 
