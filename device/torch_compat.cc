@@ -3,19 +3,43 @@
 #include <ATen/ops/empty.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/engine.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <filesystem>
+#include <fstream>
 #include <future>
+#include <set>
+#include <string>
 #include <thread>
 #include <utility>
 
 namespace tenon {
 namespace {
 
-// Names a protected member, which the engine sets when it counts the devices.
+// Names protected members, which the engine sets when it counts the devices.
 struct EngineView : torch::autograd::Engine {
   static constexpr auto kThreadPool = &EngineView::thread_pool_shared_;
+  static constexpr auto kDeviceQueues = &EngineView::device_ready_queues_;
 };
+
+const pid_t kLoadedBy = getpid();
+
+// A device's thread takes the GIL once as it starts, and names itself after that. A forked child
+// may have none of them.
+bool ThreadsAreStarting() {
+  std::error_code error;
+  const std::filesystem::directory_iterator tasks("/proc/self/task", error);
+  if (error || getpid() != kLoadedBy) return false;
+  std::set<std::string> names;
+  for (const auto& task : tasks) {
+    std::string name;
+    std::ifstream(task.path() / "comm") >> name;
+    if (name.starts_with("pt_autograd_")) names.insert(name);
+  }
+  const auto& engine = torch::autograd::Engine::get_default_engine();
+  return names.size() < (engine.*EngineView::kDeviceQueues).size();
+}
 
 // It needs no memory and no kernel. A device's thread takes the latest node first, and a new
 // thread's first view counts as the earliest, so it waits behind all that is queued.
@@ -47,10 +71,13 @@ bool AutogradHasStarted() {
 
 void AwaitAutogradThreads(const std::vector<c10::DeviceIndex>& devices,
                           std::chrono::milliseconds limit) {
-  if (devices.empty() || !AutogradHasStarted()) return;
+  if (!AutogradHasStarted()) return;
+  const auto deadline = std::chrono::steady_clock::now() + limit;
+  while (ThreadsAreStarting() && std::chrono::steady_clock::now() < deadline) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
   // Left on, it would hand the passes to Python's compiler.
   torch::autograd::Engine::set_compiled_autograd(nullptr);
-  const auto deadline = std::chrono::steady_clock::now() + limit;
   // The first round outlasts the running nodes, and the second what they queued on any device.
   if (RunEmptyPasses(devices, deadline)) RunEmptyPasses(devices, deadline);
 }

@@ -28,8 +28,8 @@ bool IsLazy(const auto& storage) {
 // Autograd counts devices once, at the process's first backward pass.
 bool AutogradHasStarted();
 
-// For exit. Waits until autograd's thread for each of `devices` has let go of its earlier work, but
-// no longer than `limit`. Those threads may need the GIL for that. Name no unused device: its
+// For exit. Waits until all of autograd's threads have started, and those of `devices` have let go
+// of their work, but no longer than `limit`. Both may need the GIL. Name no unused device: its
 // thread would select that index on every backend, which on CUDA makes a context.
 void AwaitAutogradThreads(const std::vector<c10::DeviceIndex>& devices,
                           std::chrono::milliseconds limit);
