@@ -133,7 +133,9 @@ void BindDevice(py::module_ module) {
   module.def("autograd_has_started", AutogradHasStarted);
   module.def("await_autograd_threads", [] {
     const py::gil_scoped_release no_gil;
-    if (!InBadFork()) AwaitAutogradThreads(DevicesInUse(), std::chrono::seconds(2));
+    // A forked child cannot reach the devices, but a pass on its CPU still starts their threads.
+    AwaitAutogradThreads(InBadFork() ? std::vector<c10::DeviceIndex>() : DevicesInUse(),
+                         std::chrono::seconds(2));
   });
   module.def("register", [](const std::string& driver_path, const std::string& refusal) {
     RegisterDevice(driver_path, refusal);

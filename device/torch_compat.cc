@@ -3,7 +3,6 @@
 #include <ATen/ops/empty.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/engine.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <filesystem>
@@ -23,14 +22,11 @@ struct EngineView : torch::autograd::Engine {
   static constexpr auto kDeviceQueues = &EngineView::device_ready_queues_;
 };
 
-const pid_t kLoadedBy = getpid();
-
-// A device's thread takes the GIL once as it starts, and names itself after that. A forked child
-// may have none of them.
+// A device's thread takes the GIL once as it starts, and names itself after that.
 bool ThreadsAreStarting() {
   std::error_code error;
   const std::filesystem::directory_iterator tasks("/proc/self/task", error);
-  if (error || getpid() != kLoadedBy) return false;
+  if (error) return false;
   std::set<std::string> names;
   for (const auto& task : tasks) {
     std::string name;
@@ -73,13 +69,14 @@ void AwaitAutogradThreads(const std::vector<c10::DeviceIndex>& devices,
                           std::chrono::milliseconds limit) {
   if (!AutogradHasStarted()) return;
   const auto deadline = std::chrono::steady_clock::now() + limit;
-  while (ThreadsAreStarting() && std::chrono::steady_clock::now() < deadline) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
-  }
   // Left on, it would hand the passes to Python's compiler.
   torch::autograd::Engine::set_compiled_autograd(nullptr);
   // The first round outlasts the running nodes, and the second what they queued on any device.
   if (RunEmptyPasses(devices, deadline)) RunEmptyPasses(devices, deadline);
+  // Last, because a thread that was renamed makes this take all the time that is left.
+  while (ThreadsAreStarting() && std::chrono::steady_clock::now() < deadline) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
 }
 
 }  // namespace tenon

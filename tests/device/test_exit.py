@@ -153,3 +153,27 @@ def test_exit_wakes_no_thread_of_an_unused_device():
 def test_exit_leaves_a_stuck_thread_behind():
     done = run(FAILS_DURING_A_HOOK.format(hooked="weight", seconds=200), "sim3")
     assert (done.stdout, done.stderr) == ("", "")
+
+
+@pytest.mark.parametrize("driver", ["host", "sim3"])
+def test_a_forked_child_exits_with_all_its_threads_started(driver):
+    script = """
+        import atexit, os, pathlib
+
+        def report():  # Runs after Tenon's.
+            tasks = pathlib.Path("/proc/self/task").iterdir()
+            names = {(task / "comm").read_text() for task in tasks}
+            print(sum(name.startswith("pt_autograd_") for name in names) == devices)
+
+        atexit.register(report)
+        import sys, torch, torch_tenon
+
+        devices = torch.tenon.device_count()
+        torch.ones(2, device="tenon:1")
+        if os.fork() != 0:
+            os._exit(os.waitstatus_to_exitcode(os.wait()[1]))
+        sys.setswitchinterval(100)  # Keeps the GIL from threads that are starting.
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        torch.ones(2, requires_grad=True).sum().backward()
+    """
+    assert run_python(script, **DRIVERS[driver]).stdout == "True\n"
