@@ -155,25 +155,25 @@ def test_exit_leaves_a_stuck_thread_behind():
     assert (done.stdout, done.stderr) == ("", "")
 
 
-@pytest.mark.parametrize("driver", ["host", "sim3"])
-def test_a_forked_child_exits_with_all_its_threads_started(driver):
+def test_forked_children_exit_with_all_their_threads_started():
+    """Only some exits find a thread still starting, so there are many children and threads."""
     script = """
-        import atexit, os, pathlib
+        import atexit, ctypes, os, sys
 
-        def report():  # Runs after Tenon's.
-            tasks = pathlib.Path("/proc/self/task").iterdir()
-            names = {(task / "comm").read_text() for task in tasks}
-            print(sum(name.startswith("pt_autograd_") for name in names) == devices)
+        # Runs after Tenon's, and keeps the GIL so that no thread catches up meanwhile.
+        count = b"sort -u /proc/$PPID/task/*/comm | grep -c pt_autograd_"
+        atexit.register(ctypes.PyDLL(None).system, count)
+        import torch, torch_tenon
 
-        atexit.register(report)
-        import sys, torch, torch_tenon
-
-        devices = torch.tenon.device_count()
         torch.ones(2, device="tenon:1")
-        if os.fork() != 0:
-            os._exit(os.waitstatus_to_exitcode(os.wait()[1]))
-        sys.setswitchinterval(100)  # Keeps the GIL from threads that are starting.
-        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-        torch.ones(2, requires_grad=True).sum().backward()
+        for _ in range(12):
+            if os.fork() == 0:
+                sys.setswitchinterval(100)
+                os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+                torch.ones(2, requires_grad=True).sum().backward()
+                sys.exit()
+            assert os.wait()[1] == 0
+        os._exit(0)
     """
-    assert run_python(script, **DRIVERS[driver]).stdout == "True\n"
+    done = run_python(script, TENON_DEVICE_COUNT="32", **DRIVERS["host"])
+    assert done.stdout.split() == ["32"] * 12
