@@ -73,8 +73,9 @@ struct Arithmetic {
                         other.scalar_type() != at::kBool &&
                         (dtype == at::kFloat || dtype == at::kDouble) &&
                         (self.dim() > 0 || other.unsafeGetTensorImpl()->is_wrapped_number());
-    const bool takes = (dtype == at::kFloat || dtype == at::kDouble || dtype == at::kBFloat16 ||
-                        dtype == at::kHalf) &&
+    // With a factor, the 16-bit kernels round twice.
+    const bool narrow = (dtype == at::kBFloat16 || dtype == at::kHalf) && (alpha.equal(1) && ...);
+    const bool takes = (dtype == at::kFloat || dtype == at::kDouble || narrow) &&
                        IsReady(self, self) && (number || IsReady(other, self));
     if (!takes) {
       std::vector<c10::IValue> stack{self, other, alpha...};

@@ -4,6 +4,9 @@
 
 #include <c10/util/FunctionRef.h>
 
+#include <span>
+#include <string_view>
+
 #include "ops/signature.h"
 
 namespace tenon {
@@ -13,7 +16,13 @@ namespace tenon {
 using Workaround = void (*)(const Signature& signature, Stack& stack,
                             c10::function_ref<void()> run);
 
-// For most operators it only calls `run`.
+struct WorkaroundRow {
+  std::string_view op;
+  Workaround workaround;
+};
+// For an operator that `table` lacks, it only calls `run`.
+Workaround FindWorkaround(std::span<const WorkaroundRow> table, std::string_view op);
+
 Workaround WorkaroundFor(const Signature& signature);
 
 }  // namespace tenon

@@ -104,22 +104,6 @@ class Arguments {
   std::vector<Composite> composites_;
 };
 
-// Replaces each tensor in `value`. A list is rebuilt, since the caller may share it.
-template <typename Convert>
-void ConvertTensors(c10::IValue& value, const Convert& convert) {
-  if (value.isTensor()) {
-    if (value.toTensor().defined()) value = convert(value.toTensor());
-  } else if (value.isTensorList() || value.isOptionalTensorList()) {
-    c10::impl::GenericList converted(value.toList().elementType());
-    converted.reserve(value.toListRef().size());
-    for (c10::IValue element : value.toListRef()) {
-      ConvertTensors(element, convert);
-      converted.push_back(std::move(element));
-    }
-    value = converted;
-  }
-}
-
 void MaterializeParts(const at::Tensor& tensor) {
   if (!tensor.is_sparse()) {
     if (tensor.has_storage()) Materialize(tensor);
@@ -154,7 +138,7 @@ void RunOnCpu(const Signature& signature, OpCounter& counter, Stream stream, Sta
       if (value.toDevice().type() == kTenon) value = c10::Device(c10::kCPU);
     } else {
       const Access access = parameter.written ? Access::kReadWrite : Access::kRead;
-      ConvertTensors(value, [&](const at::Tensor& each) { return arguments.ToHost(each, access); });
+      value = MapTensors(value, [&](const at::Tensor& each) { return arguments.ToHost(each, access); });
     }
   }
   arguments.mirror.Load();
@@ -167,7 +151,7 @@ void RunOnCpu(const Signature& signature, OpCounter& counter, Stream stream, Sta
   }
   arguments.Commit();
   for (c10::IValue& result : std::span(stack).last(signature.results.size())) {
-    ConvertTensors(result, [&](const at::Tensor& each) {
+    result = MapTensors(result, [&](const at::Tensor& each) {
       const at::Tensor returned = arguments.ToDevice(each);
       return destination.has_value() ? returned.to(*destination) : returned;
     });

@@ -6,6 +6,7 @@
 #include <ATen/ops/baddbmm.h>
 #include <ATen/ops/bmm.h>
 #include <ATen/ops/cat.h>
+#include <ATen/ops/convolution.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/mm.h>
 #include <ATen/ops/sigmoid_backward.h>
@@ -203,6 +204,15 @@ Tensor BatchNormBackwardApply(const Tensor& grad_out, const Tensor& input, const
   return (grad * ByChannel(Gain(invstd, weight), input)).to(input.scalar_type());
 }
 
+// ---- Depthwise convolution.
+
+Tensor Depthwise(const Tensor& input, const Tensor& weight, at::IntArrayRef kernel_size,
+                 const std::optional<Tensor>& bias, at::IntArrayRef stride, at::IntArrayRef padding,
+                 at::IntArrayRef dilation) {
+  return at::convolution(input, weight, bias, stride, padding, dilation, /*transposed=*/false,
+                         at::DimVector(kernel_size.size(), 0), /*groups=*/input.size(1));
+}
+
 // ---- Products of 16-bit matrices with a float32 result.
 
 void CheckResultDtype(const Tensor& a, const Tensor& b, at::ScalarType result) {
@@ -261,6 +271,8 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("batch_norm_gather_stats_with_counts", GatherStatsWithCounts);
   m.impl("batch_norm_backward_reduce", BatchNormBackwardReduce);
   m.impl("batch_norm_backward_elemt", BatchNormBackwardApply);
+  m.impl("_conv_depthwise2d", Depthwise);
+  m.impl("conv_depthwise3d", Depthwise);
   WithOutOverload<BatchNormApply>(m, "batch_norm_elemt", "batch_norm_elemt.out");
   WithOutOverload<ProductAs<at::_ops::mm::call>>(m, "mm.dtype", "mm.dtype_out");
   WithOutOverload<ProductAs<at::_ops::bmm::call>>(m, "bmm.dtype", "bmm.dtype_out");

@@ -10,6 +10,7 @@
 #include "device/allocator.h"
 #include "device/registration.h"
 #include "device/segments.h"
+#include "device/shared_bytes.h"
 #include "ops/tensors.h"
 
 namespace tenon {
@@ -45,6 +46,16 @@ Place Start(const c10::Storage& storage) {
   return {storage.device(), const_cast<void*>(storage.data())};
 }
 
+// A CPU pointer that keeps the bytes of `device` alive, and where they are.
+c10::DataPtr CoOwnerOf(const c10::Storage& device) {
+  c10::StorageImpl& impl = *device.unsafeGetStorageImpl();
+  // Sharing would give a copy-on-write storage other bytes.
+  auto* owner = new c10::Storage(
+      IsLazy(impl) ? c10::Storage(c10::impl::cow::lazy_clone_storage(impl)) : ShareBytes(device));
+  return {const_cast<void*>(device.data()), owner,
+          [](void* each) { delete static_cast<c10::Storage*>(each); }, c10::kCPU};
+}
+
 }  // namespace
 
 void Mirror::Index::Add(const void* key, size_t position) {
@@ -66,6 +77,18 @@ const size_t* Mirror::Index::Find(const void* key) const {
 }
 
 Mirror::Mirror(Stream stream) : stream_(stream), borrows_(UseDriver().host_addressable) {}
+
+// NOLINTNEXTLINE(bugprone-exception-escape): it allocates only a few words.
+Mirror::~Mirror() {
+  if (!borrows_) return;
+  tensors_.clear();
+  for (const StoragePair& pair : storages_) {
+    const void* data = pair.host.data();
+    if (pair.host.use_count() > 1 && data != nullptr && data == pair.device.data()) {
+      pair.host.set_data_ptr_noswap(CoOwnerOf(pair.device));
+    }
+  }
+}
 
 const Mirror::StoragePair& Mirror::Pair(c10::Storage device, c10::Storage host) {
   index_.Add(device.unsafeGetStorageImpl(), storages_.size());

@@ -23,6 +23,10 @@ enum class Access { kRead, kReadWrite, kOverwrite };
 class Mirror {
  public:
   explicit Mirror(Stream stream);
+  Mirror(const Mirror&) = delete;
+  Mirror& operator=(const Mirror&) = delete;
+  // Borrowed bytes that the kernel has kept a tensor of get that tensor as an owner too.
+  ~Mirror();
 
   bool borrows() const { return borrows_; }
   int64_t bytes_moved() const { return bytes_moved_; }

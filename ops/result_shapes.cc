@@ -5,8 +5,6 @@
 
 #include <string_view>
 
-#include "ops/named_call.h"
-
 namespace tenon {
 namespace {
 
@@ -57,15 +55,6 @@ c10::IValue OnMeta(const c10::IValue& value) {
 
 }  // namespace
 
-c10::IValue MapTensors(const c10::IValue& value,
-                       c10::function_ref<at::Tensor(const at::Tensor&)> change) {
-  if (value.isTensor() && value.toTensor().defined()) return change(value.toTensor());
-  if (!value.isList()) return value;
-  c10::impl::GenericList list(value.toList().elementType());
-  for (const c10::IValue& element : value.toListRef()) list.push_back(MapTensors(element, change));
-  return list;
-}
-
 std::optional<Stack> ResultShapes::For(std::span<const c10::IValue> arguments) {
   std::string key;
   AppendBytes(key, c10::get_default_dtype_as_scalartype());
@@ -77,7 +66,7 @@ std::optional<Stack> ResultShapes::For(std::span<const c10::IValue> arguments) {
     if (const auto found = known_.find(key); found != known_.end()) return found->second;
   }
   // Inferring takes the GIL, and so may freeing a tensor that Python has seen: hold no lock.
-  std::optional<Stack> shapes = Infer(arguments);
+  std::optional<Stack> shapes = InferResults(op_, arguments);
   decltype(known_) forgotten;
   const std::lock_guard lock(mutex_);
   if (known_.size() >= kMostRemembered) forgotten.swap(known_);
@@ -85,15 +74,15 @@ std::optional<Stack> ResultShapes::For(std::span<const c10::IValue> arguments) {
   return shapes;
 }
 
-std::optional<Stack> ResultShapes::Infer(std::span<const c10::IValue> arguments) const {
+std::optional<Stack> InferResults(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments) {
   Stack stack, written;
-  for (const c10::IValue& argument : arguments) {
-    const bool writes = Writes(op_.schema().arguments()[stack.size()]);
-    stack.push_back(OnMeta(argument));
-    if (writes) written.push_back(stack.back());
-  }
   try {
-    op_.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::Meta), &stack);
+    for (const c10::IValue& argument : arguments) {
+      const c10::AliasInfo* alias = op.schema().arguments()[stack.size()].alias_info();
+      stack.push_back(OnMeta(argument));
+      if (alias != nullptr && alias->isWrite()) written.push_back(stack.back());
+    }
+    op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::Meta), &stack);
   } catch (const std::exception& error) {
     if (std::string_view(error.what()).starts_with("KeyboardInterrupt")) throw;
     return std::nullopt;  // The next route raises ATen's own error, if there is one.

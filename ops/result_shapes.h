@@ -15,25 +15,23 @@
 
 namespace tenon {
 
+// Meta tensors, or lists of them: the arguments that the operator writes as it leaves them, or else
+// its results. Empty if the arguments are wrong, or the shapes depend on their values.
+std::optional<Stack> InferResults(const c10::OperatorHandle& op,
+                                  std::span<const c10::IValue> arguments);
+
 class ResultShapes {
  public:
   explicit ResultShapes(c10::OperatorHandle op) : op_(std::move(op)) {}
 
-  // Meta tensors, or lists of them: the arguments that the operator writes as it leaves them, or
-  // else its results. Empty if the arguments are wrong, or the shapes depend on their values.
+  // InferResults, remembered.
   std::optional<Stack> For(std::span<const c10::IValue> arguments);
 
  private:
-  std::optional<Stack> Infer(std::span<const c10::IValue> arguments) const;
-
   c10::OperatorHandle op_;
   std::mutex mutex_;
   std::unordered_map<std::string, std::optional<Stack>> known_;
 };
-
-// `value`, with `change` applied to each defined tensor, in lists too.
-c10::IValue MapTensors(const c10::IValue& value,
-                       c10::function_ref<at::Tensor(const at::Tensor&)> change);
 
 }  // namespace tenon
 

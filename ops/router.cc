@@ -20,6 +20,7 @@
 #include "ops/kernel_call.h"
 #include "ops/named_kernels.h"
 #include "ops/widen.h"
+#include "ops/widen_in_parts.h"
 
 namespace tenon {
 namespace {
@@ -73,12 +74,6 @@ auto& Adapters() {
   return adapters;
 }
 
-// "add" for "add.Tensor", "add_.Tensor" and "add.out".
-std::string FamilyOf(std::string_view op) {
-  op = op.substr(0, op.find('.'));
-  return std::string(op.ends_with('_') ? op.substr(0, op.size() - 1) : op);
-}
-
 std::optional<DispatchKey> CompositeKey(const c10::OperatorHandle& op) {
   for (const DispatchKey key :
        {DispatchKey::CompositeExplicitAutogradNonFunctional, DispatchKey::CompositeExplicitAutograd,
@@ -95,6 +90,8 @@ class Routes {
       : signature_(op.schema()),
         counter_(OpCounter::Of(signature_.name)),
         next_(next),
+        widen_rule_(signature_),
+        in_parts_(InPartsFor(signature_)),
         workaround_(WorkaroundFor(signature_)),
         adapter_(std::move(adapter)) {}
 
@@ -111,12 +108,11 @@ class Routes {
       op.callBoxedForDispatchKey(next_, stack);
       return;
     }
-    RunOnCpu(signature_, counter_, Stream::Current(device.index()), stack, [&] {
-      workaround_(signature_, stack, [&] {
-        RunWidenedIfNeeded(signature_, stack,
-                           [&] { op.redispatchBoxed(c10::DispatchKeySet(next_), &stack); });
-      });
-    });
+    const auto kernel = [&] { op.redispatchBoxed(c10::DispatchKeySet(next_), &stack); };
+    const auto corrected = [&] { workaround_(signature_, stack, kernel); };
+    const auto widened = [&] { RunWidenedIfNeeded(op, signature_, widen_rule_, stack, corrected); };
+    RunOnCpu(signature_, counter_, Stream::Current(device.index()), stack,
+             [&] { in_parts_(signature_, stack, widened); });
   }
 
  private:
@@ -141,7 +137,8 @@ class Routes {
   Signature signature_;
   OpCounter& counter_;
   DispatchKey next_;
-  Workaround workaround_;
+  WidenRule widen_rule_;
+  Workaround in_parts_, workaround_;
   Adapter adapter_;
 };
 
@@ -184,12 +181,18 @@ void CpuKernelAsItIs(const c10::OperatorHandle& op, Stack* stack) {
   op.redispatchBoxed(c10::DispatchKeySet(cpu_key), stack);
 }
 
-// The composite kernels of torch.fft refuse 16 bits on any device but CUDA, before any route is
-// reached. Running above autograd keeps the conversions differentiable.
+// Composite kernels that refuse 16 bits on any device but CUDA, as torch.fft's do, or that keep a
+// long sum in them between two of their parts.
+bool NeedsWideParts(const std::string& name) {
+  constexpr std::string_view kFamilies[] = {"ctc_loss", "logsumexp"};
+  return name.starts_with("fft_") || std::ranges::count(kFamilies, FamilyOf(name)) != 0;
+}
+
+// An implicit composite runs above autograd, which keeps the conversions differentiable.
 void WidenedComposite(const c10::OperatorHandle& op, Stack* stack) {
-  RunWidenedIfNeeded(Signature(op.schema()), *stack, [&] {
-    op.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, *stack);
-  });
+  const Signature signature(op.schema());
+  RunWidenedIfNeeded(op, signature, WidenRule(signature), *stack,
+                     [&] { op.callBoxedForDispatchKey(*CompositeKey(op), *stack); });
 }
 
 GeneralRoute CpuRouteOf(const char* op) {
@@ -239,17 +242,17 @@ void RegisterByName() {
     const c10::OperatorHandle op = *dispatcher.findOp(full_name);
     if (op.hasKernelForDispatchKey(DispatchKey::PrivateUse1)) continue;
     const std::string name = c10::toString(full_name).substr(std::strlen("aten::"));
-    if (name.starts_with("fft_") && CompositeKey(op) == DispatchKey::CompositeImplicitAutograd) {
-      for (torch::Library* each : {&library, &autograd}) {
-        each->impl(name.c_str(), torch::CppFunction::makeFromBoxedFunction<WidenedComposite>());
-      }
+    const std::optional<DispatchKey> composite = CompositeKey(op);
+    if (NeedsWideParts(name) && composite.has_value()) {
+      const auto widened = [] { return torch::CppFunction::makeFromBoxedFunction<WidenedComposite>(); };
+      library.impl(name.c_str(), widened());
+      if (composite == DispatchKey::CompositeImplicitAutograd) autograd.impl(name.c_str(), widened());
       continue;
     }
     Adapter adapter;
     if (auto entry = adapters.extract(name); entry && DriverHas(entry.mapped().needs)) {
       adapter = std::move(entry.mapped().adapter);
     }
-    const std::optional<DispatchKey> composite = CompositeKey(op);
     const bool on_cpu = op.hasKernelForDispatchKey(DispatchKey::CPU) ||
                         std::ranges::count(kCompositesForCpuOnly, name) != 0;
     // A structured operator's composite kernel reaches the adapter of its out= overload.

@@ -60,8 +60,25 @@ bool IsWritten(const c10::Argument& argument) {
 
 }  // namespace
 
+std::string FamilyOf(std::string_view op) {
+  op = op.substr(0, op.find('.'));
+  return std::string(op.ends_with('_') ? op.substr(0, op.size() - 1) : op);
+}
+
+c10::IValue MapTensors(const c10::IValue& value,
+                       c10::function_ref<at::Tensor(const at::Tensor&)> change) {
+  if (value.isTensor() && value.toTensor().defined()) return change(value.toTensor());
+  if (!value.isList() || value.isIntList()) return value;
+  c10::impl::GenericList list(value.toList().elementType());
+  list.reserve(value.toListRef().size());
+  for (const c10::IValue& element : value.toListRef()) list.push_back(MapTensors(element, change));
+  return list;
+}
+
 Signature::Signature(const c10::FunctionSchema& schema)
     : name(c10::toString(schema.operator_name())) {
+  constexpr std::string_view kAten = "aten::";
+  if (name.starts_with(kAten)) family = FamilyOf(name.substr(kAten.size()));
   const std::vector<c10::Argument>& arguments = schema.arguments();
   for (const c10::Argument& argument : arguments) {
     const OperatorArgument key(schema.name(), argument.name());
@@ -69,7 +86,9 @@ Signature::Signature(const c10::FunctionSchema& schema)
     if (type == "Tensor" && Lists(kFillValues, key)) fill_value = int(parameters.size());
     parameters.push_back({.name = argument.name(),
                           .written = IsWritten(argument) || Lists(kWrittenUnannounced, key),
+                          .is_out = argument.is_out(),
                           .is_generator = type.starts_with("Generator"),
+                          .is_dtype = argument.real_type()->str().starts_with("ScalarType"),
                           .may_be_on_cpu = type == "Tensor?[]" || Lists(kMayBeOnCpu, key)});
   }
   for (const c10::Argument& result : schema.returns()) {
@@ -77,8 +96,19 @@ Signature::Signature(const c10::FunctionSchema& schema)
       return IsWritten(result) && IsWritten(argument) &&
              argument.alias_info()->beforeSets() == result.alias_info()->beforeSets();
     });
+    is_view |= result.alias_info() != nullptr && !IsWritten(result);
     results.push_back(same != arguments.end() ? int(same - arguments.begin()) : -1);
   }
+}
+
+int Signature::PositionOf(std::string_view parameter) const {
+  const auto found = std::ranges::find(parameters, parameter, &Parameter::name);
+  return found != parameters.end() ? int(found - parameters.begin()) : -1;
+}
+
+c10::IValue* Signature::Find(Stack& stack, std::string_view parameter) const {
+  const int position = PositionOf(parameter);
+  return position >= 0 ? &ArgumentsOn(stack)[position] : nullptr;
 }
 
 bool Signature::BringValueToSelf(std::span<c10::IValue> arguments) const {

@@ -1,156 +1,228 @@
 #include "ops/widen.h"
 
 #include <ATen/core/Tensor.h>
-#include <ATen/ops/sum.h>
+#include <c10/util/flat_hash_map.h>
 
 #include <algorithm>
 #include <string_view>
 #include <utility>
 
+#include "ops/result_shapes.h"
+
 namespace tenon {
 namespace {
 
 using at::ScalarType;
+using at::Tensor;
+using Arguments = std::span<const c10::IValue>;
+
+bool Is16Bit(ScalarType dtype) {
+  const ScalarType real = c10::toRealValueType(dtype);
+  return real == at::kHalf || real == at::kBFloat16;
+}
+
+bool Holds16Bits(Arguments values) {
+  bool found = false;
+  for (const c10::IValue& value : values) {
+    ForEachTensor(value, [&](const Tensor& tensor) { found |= Is16Bit(tensor.scalar_type()); });
+  }
+  return found;
+}
 
 // Tensors of dtype `from` become `to`, and so do their complex counterparts.
 struct Widening {
-  ScalarType from, to;
-  bool narrows_results = true;
-  // An argument that must change with the tensors.
-  std::optional<std::pair<size_t, c10::IValue>> argument;
+  ScalarType from, to = at::kFloat;
+  // The dtypes of the results' tensors, in order. Those past its end are narrowed.
+  std::vector<ScalarType> results;
+  int cleared_flag = -1;  // A bool argument that must be false for the wider tensors.
 
   ScalarType Wide(ScalarType dtype) const {
     if (from == at::kHalf && dtype == at::kComplexHalf) return at::kComplexFloat;
     return dtype == from ? to : dtype;
   }
-  ScalarType Narrow(ScalarType dtype) const {
-    if (from == at::kHalf && dtype == at::kComplexFloat) return at::kComplexHalf;
-    return dtype == to ? from : dtype;
+  ScalarType Result(size_t position, ScalarType dtype) const {
+    if (dtype != to && dtype != at::kComplexFloat) return dtype;
+    if (position < results.size()) return results[position];
+    if (dtype == to) return from;
+    return from == at::kHalf ? at::kComplexHalf : dtype;
   }
 };
 
-bool Is(const Signature& signature, std::string_view op) {
-  const std::string_view name = signature.name;
-  return name.substr(0, name.find('.')) == op;
-}
-
-// The few calls that are known to need it, and whose errors would not say so.
-std::optional<Widening> KnownWidening(const Signature& signature,
-                                      std::span<const c10::IValue> given) {
+// The calls for which only CUDA has a kernel.
+std::optional<Widening> WideningForCudasDtypes(const Signature& signature, Arguments given) {
+  if (given.empty() || !given[0].isTensor() || !given[0].toTensor().defined()) return {};
   const ScalarType dtype = given[0].toTensor().scalar_type();
   if (dtype == at::kFloat) {
     const bool to_half = given.size() > 3 && signature.parameters[3].name == "input_dtype" &&
                          given[3].toScalarType() == at::kHalf;
-    if (to_half) return Widening{at::kHalf, at::kFloat, true, {{3, at::kFloat}}};
+    if (to_half) return Widening{at::kHalf};
   } else if (dtype == at::kHalf) {
     const bool to_float =
         given.size() > 2 && signature.parameters[2].name == "half_to_float" && given[2].toBool();
-    if (to_float) return Widening{at::kHalf, at::kFloat, false, {{2, false}}};
+    if (to_float) return Widening{at::kHalf, at::kFloat, {at::kFloat}, 2};
   } else if (dtype == at::kBool) {
-    if (Is(signature, "aten::abs")) return Widening{at::kBool, at::kByte};
-    if (Is(signature, "aten::trace")) return Widening{at::kBool, at::kLong, false};
-  } else if (at::isIntegralType(dtype, /*includeBool=*/false) && Is(signature, "aten::histc")) {
+    if (signature.family == "abs") return Widening{at::kBool, at::kByte};
+    if (signature.family == "trace") return Widening{at::kBool, at::kLong, {at::kLong}};
+  } else if (at::isIntegralType(dtype, /*includeBool=*/false) && signature.family == "histc") {
     return Widening{dtype, at::kDouble};
   }
-  return std::nullopt;
+  return {};
 }
 
-// Empty also where both widths are among the arguments: nothing says which the results should have.
-std::optional<Widening> WideningOf16Bits(std::span<const c10::IValue> given) {
-  std::optional<Widening> widening;
-  for (const c10::IValue& value : given) {
-    if (!value.isTensor() || !value.toTensor().defined()) continue;
-    const at::Tensor& tensor = value.toTensor();
-    const ScalarType real = c10::toRealValueType(tensor.scalar_type());
-    if (real == at::kHalf || real == at::kBFloat16) {
-      widening = Widening{real, at::kFloat};
-    } else if (tensor.dim() > 0 && at::isFloatingType(real)) {
-      return std::nullopt;
+// The floating dtypes among a call's arguments, without their complex halves.
+struct Floats {
+  void Add(ScalarType dtype) {
+    const ScalarType real = c10::toRealValueType(dtype);
+    if (!at::isFloatingType(real)) return;
+    if (!Is16Bit(real)) {
+      has_wider = true;
+    } else if (narrow.value_or(real) == real) {
+      narrow = real;
+    } else {
+      has_both = true;
     }
+  }
+  bool empty() const { return !narrow.has_value() && !has_wider; }
+
+  std::optional<ScalarType> narrow;
+  bool has_wider = false, has_both = false;
+};
+
+// As in type promotion, 0-dim inputs count only where there are no others.
+Floats FloatsOf(const Signature& signature, Arguments given) {
+  Floats inputs, zero_dim;
+  for (size_t i = 0; i < given.size(); ++i) {
+    if (signature.parameters[i].is_out) continue;
+    ForEachTensor(given[i], [&](const Tensor& tensor) {
+      if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return;
+      (tensor.dim() > 0 ? inputs : zero_dim).Add(tensor.scalar_type());
+    });
+  }
+  Floats floats = inputs.empty() ? zero_dim : inputs;
+  const int dtype = signature.PositionOf("dtype");
+  const bool converts = dtype >= 0 && signature.parameters[dtype].is_dtype;
+  // A reduction converts its input to `dtype`, or else to out's.
+  if (converts && (!given[dtype].isNone() || signature.parameters.back().is_out)) floats = {};
+  for (size_t i = 0; i < given.size(); ++i) {
+    const Parameter& parameter = signature.parameters[i];
+    if (parameter.is_dtype && !given[i].isNone()) floats.Add(given[i].toScalarType());
+    if (!parameter.is_out) continue;
+    ForEachTensor(given[i], [&](const Tensor& out) { floats.Add(out.scalar_type()); });
+  }
+  return floats;
+}
+
+std::optional<Widening> WideningOfMixed(const Signature& signature, const WidenRule& rule,
+                                        Arguments given, ScalarType narrow) {
+  Widening widening{narrow};
+  for (const std::string_view name : rule.result_dtypes()) {
+    const int source = signature.PositionOf(name);
+    const bool is_given = source >= 0 && given[source].isTensor() && given[source].toTensor().defined();
+    widening.results.push_back(is_given ? given[source].toTensor().scalar_type() : at::kFloat);
+  }
+  // 16-bit parameters with a wider input are an error, which the kernel raises.
+  if (!rule.result_dtypes()[0].empty() && widening.results[0] != narrow) return {};
+  return widening;
+}
+
+// Another library's operator may return any dtypes, and its meta kernel says which.
+std::optional<Widening> WideningOfTraced(const Stack& traced, ScalarType narrow) {
+  if (!Holds16Bits(traced)) return {};
+  Widening widening{narrow};
+  for (const c10::IValue& result : traced) {
+    ForEachTensor(result, [&](const Tensor& each) { widening.results.push_back(each.scalar_type()); });
   }
   return widening;
 }
 
-// ATen has no error type for a missing dtype, only these wordings. CUDA refuses linear algebra in
-// 16 bits too, since the answers would mean little.
-bool LacksOnly16Bits(const Signature& signature, const c10::Error& error) {
-  const auto says = [&](std::string_view text) {
-    return error.msg().find(text) != std::string::npos;
-  };
-  return (says("not implemented for '") || says("doesn't support tensors of type") ||
-          says("Unsupported dtype")) &&
-         (says("Half") || says("BFloat16")) && signature.name.find("linalg") == std::string::npos;
-}
-
-void RunWidened(const Signature& signature, const Widening& widening, const Stack& arguments,
-                Stack& stack, c10::function_ref<void()> run) {
-  Stack widened = arguments;
-  for (c10::IValue& value : widened) {
-    if (!value.isTensor() || !value.toTensor().defined()) continue;
-    value = value.toTensor().to(widening.Wide(value.toTensor().scalar_type()));
-  }
-  if (widening.argument.has_value()) widened[widening.argument->first] = widening.argument->second;
-  const size_t base = stack.size();
-  std::ranges::copy(widened, std::back_inserter(stack));
-  run();
-  for (size_t i = 0; i < arguments.size(); ++i) {
-    if (!signature.parameters[i].written || widened[i].is(arguments[i])) continue;
-    arguments[i].toTensor().resize_(widened[i].toTensor().sizes()).copy_(widened[i].toTensor());
-  }
-  for (size_t i = 0; i < signature.results.size(); ++i) {
-    c10::IValue& result = stack[base + i];
-    if (signature.results[i] >= 0) {
-      result = arguments[signature.results[i]];
-    } else if (widening.narrows_results && result.isTensor() && result.toTensor().defined()) {
-      result = result.toTensor().to(widening.Narrow(result.toTensor().scalar_type()));
+std::optional<Widening> WideningOf16Bits(const c10::OperatorHandle& op, const Signature& signature,
+                                         const WidenRule& rule, Arguments given) {
+  const Floats floats = FloatsOf(signature, given);
+  if (!floats.narrow.has_value() || floats.has_both) return {};
+  if (!rule.result_dtypes().empty()) return WideningOfMixed(signature, rule, given, *floats.narrow);
+  if (signature.family.empty() && !op.schema().is_mutable()) {
+    if (const std::optional<Stack> traced = InferResults(op, given)) {
+      return WideningOfTraced(*traced, *floats.narrow);
     }
   }
+  // The kernel promotes such a call to the wider dtype by itself, or refuses it.
+  if (floats.has_wider) return {};
+  return Widening{*floats.narrow};
 }
 
-// No wider dtype helps here, but the sum of what is not NaN is an ordinary one.
-at::Tensor ComplexNansum(std::span<const c10::IValue> given) {
-  const at::Tensor& x = given[0].toTensor();
-  const auto dims = given[1].isNone() ? std::vector<int64_t>() : given[1].toIntVector();
-  const auto dtype = given[3].toOptional<ScalarType>();
-  const ScalarType wide = x.scalar_type() == at::kComplexHalf ? at::kComplexFloat : x.scalar_type();
-  const at::Tensor sum =
-      at::sum(x.to(wide).masked_fill(x.to(wide).isnan(), 0), dims, given[2].toBool())
-          .to(dtype.value_or(x.scalar_type()));
-  return given.size() > 4 ? given[4].toTensor().resize_(sum.sizes()).copy_(sum) : sum;
+// An expanded tensor stays one: it may be far larger than its storage.
+Tensor Converted(const Tensor& tensor, ScalarType dtype) {
+  if (tensor.layout() != at::kStrided || tensor.is_nested() || tensor.numel() == 0 ||
+      std::ranges::count(tensor.strides(), 0) == 0) {
+    return tensor.to(dtype);
+  }
+  at::DimVector stored(tensor.sizes());
+  for (int64_t d = 0; d < tensor.dim(); ++d) {
+    if (tensor.stride(d) == 0) stored[d] = 1;
+  }
+  return tensor.as_strided(stored, tensor.strides()).to(dtype).expand(tensor.sizes());
+}
+
+void WriteBack(const Tensor& original, const Tensor& wide) {
+  if (original.layout() == at::kStrided && !original.is_nested() &&
+      original.sizes() != wide.sizes()) {
+    original.resize_(wide.sizes());
+    if (wide.is_non_overlapping_and_dense()) original.as_strided_(wide.sizes(), wide.strides());
+  }
+  original.copy_(wide);
+}
+
+void RunWidened(const Signature& signature, const Widening& widening, Stack& stack,
+                c10::function_ref<void()> run) {
+  const std::span<c10::IValue> on_stack = signature.ArgumentsOn(stack);
+  const Stack given(on_stack.begin(), on_stack.end());
+  const size_t base = stack.size() - given.size();
+  // A tensor that is passed twice gets one copy.
+  ska::flat_hash_map<const c10::TensorImpl*, Tensor> copies;
+  const auto copy_of = [&](const Tensor& tensor) {
+    const ScalarType dtype = widening.Wide(tensor.scalar_type());
+    if (dtype == tensor.scalar_type()) return tensor;
+    Tensor& copy = copies[tensor.unsafeGetTensorImpl()];
+    if (!copy.defined()) copy = Converted(tensor, dtype);
+    return copy;
+  };
+  for (size_t i = 0; i < given.size(); ++i) {
+    const bool is_dtype = signature.parameters[i].is_dtype && !given[i].isNone();
+    on_stack[i] = is_dtype ? widening.Wide(given[i].toScalarType()) : MapTensors(given[i], copy_of);
+  }
+  if (widening.cleared_flag >= 0) on_stack[widening.cleared_flag] = false;
+  run();
+  for (size_t i = 0; i < given.size(); ++i) {
+    if (!signature.parameters[i].written) continue;
+    ForEachTensor(given[i], [&](const Tensor& original) {
+      if (const Tensor wide = copy_of(original); !wide.is_same(original)) WriteBack(original, wide);
+    });
+  }
+  copies.clear();
+  for (size_t i = 0, position = 0; i < signature.results.size(); ++i) {
+    c10::IValue& result = stack[base + i];
+    if (signature.results[i] >= 0) {
+      result = given[signature.results[i]];
+      continue;
+    }
+    // A gradient that was not asked for keeps its place in the list of dtypes.
+    if (!signature.family.empty()) position = i;
+    result = MapTensors(result, [&](const Tensor& wide) {
+      return wide.to(widening.Result(position++, wide.scalar_type()));
+    });
+  }
 }
 
 }  // namespace
 
-void RunWidenedIfNeeded(const Signature& signature, Stack& stack, c10::function_ref<void()> run) {
-  const std::span<c10::IValue> given = signature.ArgumentsOn(stack);
-  const size_t base = stack.size() - given.size();
-  if (given.empty() || !given[0].isTensor() || !given[0].toTensor().defined()) {
-    run();
-    return;
+void RunWidenedIfNeeded(const c10::OperatorHandle& op, const Signature& signature,
+                        const WidenRule& rule, Stack& stack, c10::function_ref<void()> run) {
+  const Arguments given = signature.ArgumentsOn(stack);
+  std::optional<Widening> widening = WideningForCudasDtypes(signature, given);
+  if (!widening.has_value() && !rule.Keeps16Bits(given)) {
+    widening = WideningOf16Bits(op, signature, rule, given);
   }
-  if (given[0].toTensor().is_complex() && Is(signature, "aten::nansum")) {
-    at::Tensor sum = ComplexNansum(given);
-    stack.resize(base);
-    stack.emplace_back(std::move(sum));
-    return;
-  }
-  const std::optional<Widening> known = KnownWidening(signature, given);
-  const std::optional<Widening> widening = known.has_value() ? known : WideningOf16Bits(given);
-  if (!widening.has_value()) {
-    run();
-    return;
-  }
-  const Stack arguments(given.begin(), given.end());
-  if (!known.has_value()) {
-    try {
-      run();
-      return;
-    } catch (const c10::Error& error) {
-      if (!LacksOnly16Bits(signature, error)) throw;
-    }
-  }
-  stack.resize(base);
-  RunWidened(signature, *widening, arguments, stack, run);
+  widening.has_value() ? RunWidened(signature, *widening, stack, run) : run();
 }
 
 }  // namespace tenon

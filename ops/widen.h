@@ -1,17 +1,22 @@
-// CUDA has kernels for dtypes that the CPU lacks, such as 16-bit FFTs and 3-D pooling. Libraries
-// assume them of any other device, so those calls run in a wider dtype.
+// Runs a call of a CPU kernel in a wider dtype, and rounds its results once.
+//
+// That is the default for 16-bit floats: widen_rules.h has the exceptions. It also gives the device
+// the few other dtypes for which only CUDA has a kernel.
 #ifndef TENON_OPS_WIDEN_H_
 #define TENON_OPS_WIDEN_H_
 
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/FunctionRef.h>
 
 #include "ops/signature.h"
+#include "ops/widen_rules.h"
 
 namespace tenon {
 
-// `run` replaces the arguments on `stack` with the results. If it has no kernel for their dtype and
-// CUDA would, it runs on wider copies and the results are converted back.
-void RunWidenedIfNeeded(const Signature& signature, Stack& stack, c10::function_ref<void()> run);
+// `run` replaces the arguments on `stack` with the results. This does too, but may give `run` wider
+// copies of them.
+void RunWidenedIfNeeded(const c10::OperatorHandle& op, const Signature& signature,
+                        const WidenRule& rule, Stack& stack, c10::function_ref<void()> run);
 
 }  // namespace tenon
 

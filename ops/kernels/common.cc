@@ -12,8 +12,13 @@ namespace tenon {
 namespace {
 
 // With a 16-bit common dtype ATen rounds each operand to it, except for these.
-bool StaysWide(int op, size_t position, const Input& input) {
+bool StaysWide(int op, ScalarType dtype, size_t position, const Input& input) {
   const bool single = input.constant.has_value() || input.tensor.numel() == 1;
+  const bool arithmetic = op == TENON_ADD || op == TENON_MUL || op == TENON_DIV;
+  if (arithmetic && (input.constant.has_value() || input.tensor.is_cpu()) &&
+      Fits(input.constant.has_value() ? *input.constant : input.tensor.item(), dtype)) {
+    return true;
+  }
   return ((op == TENON_MUL || op == TENON_DIV) && position == 1 && single) ||
          (op == TENON_LERP && position == 2 && input.constant.has_value()) ||
          (op == TENON_WHERE && position == 0);
@@ -108,13 +113,20 @@ bool Map(int op, ScalarType dtype, const Tensor& out, Inputs inputs,
   if (std::ranges::any_of(inputs, missing) || !IsIn(dtype, kAnyDtype)) return false;
   if (out.numel() == 0) return true;
   if (!Writable(out)) return false;
+  // The kernel would convert from float32 to out's dtype, and so skip the rounding to `dtype`.
+  if (at::isReducedFloatingType(dtype) && out.dtype() != dtype && out.dtype() != at::kBool) {
+    const Tensor narrow = NewTensor(out, out.sizes(), dtype);
+    if (!Map(op, dtype, narrow, inputs, alpha)) return false;
+    out.copy_(narrow);
+    return true;
+  }
   KernelCall call(out.device());
   const TenonTensor* result = call.Out(out);
   c10::SmallVector<Input, 3> prepared;
   std::array<const TenonOperand*, 3> operands{};
   for (const Input& given : inputs) {
     const size_t position = prepared.size();
-    const bool rounds = at::isReducedFloatingType(dtype) && !StaysWide(op, position, given);
+    const bool rounds = at::isReducedFloatingType(dtype) && !StaysWide(op, dtype, position, given);
     const Input& input =
         prepared.emplace_back(Prepared(given, out, rounds ? std::optional(dtype) : std::nullopt));
     operands[position] = call.Keep(TenonOperand{

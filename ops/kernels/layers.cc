@@ -58,8 +58,9 @@ struct Rows {
 
 // Returns the result, the mean (if `centred`) and rstd.
 std::optional<Three> Normalise(const Rows& rows, const Tensor& input, const Tensor& weight,
-                               const Tensor& bias, double epsilon, bool centred, ScalarType stats) {
-  const Tensor out = NewIf(true, input), rstd = NewTensor(input, rows.stats_shape, stats);
+                               const Tensor& bias, double epsilon, bool centred) {
+  const Tensor out = NewIf(true, input);
+  const Tensor rstd = NewTensor(input, rows.stats_shape, at::toOpMathType(input.scalar_type()));
   const Tensor mean = NewIf(centred, rstd);
   const Tensor in = rows.Matrix(input), scale = Rows::Vector(weight), shift = Rows::Vector(bias);
   KernelCall call(input.device());
@@ -100,21 +101,20 @@ std::optional<Three> NormaliseBackward(const Rows& rows, const Tensor& grad, con
   return ran ? std::optional(grads) : std::nullopt;
 }
 
-// The dtype of a layer norm's parameters and statistics: the input's, or float32 for a 16-bit one.
-std::optional<ScalarType> ParameterDtype(const Tensor& input, const Integers& shape,
-                                         const Tensor& weight, const Tensor& bias) {
-  for (const ScalarType dtype : {input.scalar_type(), at::toOpMathType(input.scalar_type())}) {
-    if (IsAbsentOr(weight, shape, dtype) && IsAbsentOr(bias, shape, dtype)) return dtype;
-  }
-  return {};
+// A layer norm's parameters have the input's dtype, or float32 for a 16-bit one.
+bool ParametersFit(const Tensor& input, const Integers& shape, const Tensor& weight,
+                   const Tensor& bias) {
+  const auto have = [&](ScalarType dtype) {
+    return IsAbsentOr(weight, shape, dtype) && IsAbsentOr(bias, shape, dtype);
+  };
+  return have(input.scalar_type()) || have(at::toOpMathType(input.scalar_type()));
 }
 
 std::optional<Three> LayerNorm(const Tensor& input, const Integers& shape, const Tensor& weight,
                                const Tensor& bias, double epsilon) {
   const auto rows = Rows::Of(input, shape);
-  const auto dtype = ParameterDtype(input, shape, weight, bias);
-  if (!rows || !dtype) return {};
-  return Normalise(*rows, input, weight, bias, epsilon, /*centred=*/true, *dtype);
+  if (!rows || !ParametersFit(input, shape, weight, bias)) return {};
+  return Normalise(*rows, input, weight, bias, epsilon, /*centred=*/true);
 }
 
 std::optional<Three> LayerNormBackward(const Tensor& grad, const Tensor& input,
@@ -122,7 +122,7 @@ std::optional<Three> LayerNormBackward(const Tensor& grad, const Tensor& input,
                                        const Tensor& rstd, const Tensor& weight, const Tensor& bias,
                                        std::array<bool, 3> wanted) {
   const auto rows = Rows::Of(input, shape);
-  if (!rows || !ParameterDtype(input, shape, weight, bias)) return {};
+  if (!rows || !ParametersFit(input, shape, weight, bias)) return {};
   return NormaliseBackward(*rows, grad, input, mean, rstd, weight, bias, wanted);
 }
 
@@ -134,7 +134,7 @@ std::optional<Two> RmsNorm(const Tensor& input, const Integers& shape, const Ten
   const double smallest = wide == at::kFloat ? std::numeric_limits<float>::epsilon()
                                              : std::numeric_limits<double>::epsilon();
   const auto results =
-      Normalise(*rows, input, weight, {}, epsilon.value_or(smallest), /*centred=*/false, wide);
+      Normalise(*rows, input, weight, {}, epsilon.value_or(smallest), /*centred=*/false);
   if (!results) return {};
   return Two(std::get<0>(*results), std::get<2>(*results));
 }

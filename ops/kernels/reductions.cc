@@ -187,14 +187,8 @@ bool LossTakes(const Tensor& self, const Tensor& target, const Tensor& weight, i
          0 <= reduction && reduction < at::Reduction::END;
 }
 
-bool Loss(const Tensor& self, const Tensor& target, const Tensor& weight, int64_t reduction,
-          int64_t ignore_index, Tensor out, Tensor total_weight) {
-  if (!LossTakes(self, target, weight, reduction)) return false;
-  meta::nll_loss_forward_outf(self, target, weight, reduction, ignore_index, out, total_weight);
-  if (!Writable(out, {self, target, weight}) ||
-      !Writable(total_weight, {self, target, weight, out})) {
-    return false;
-  }
+bool RunLoss(const Tensor& self, const Tensor& target, const Tensor& weight, int64_t reduction,
+             int64_t ignore_index, const Tensor& out, const Tensor& total_weight) {
   const ScalarType wide = at::toOpMathType(self.scalar_type());
   const Tensor rows =
       reduction == at::Reduction::None ? out : NewTensor(self, target.sizes(), wide);
@@ -218,11 +212,32 @@ bool Loss(const Tensor& self, const Tensor& target, const Tensor& weight, int64_
   return true;
 }
 
+bool LossInto(const Tensor& self, const Tensor& target, const Tensor& weight, int64_t reduction,
+              int64_t ignore_index, Tensor out, Tensor total_weight) {
+  if (!LossTakes(self, target, weight, reduction)) return false;
+  meta::nll_loss_forward_outf(self, target, weight, reduction, ignore_index, out, total_weight);
+  return Writable(out, {self, target, weight}) &&
+         Writable(total_weight, {self, target, weight, out}) &&
+         RunLoss(self, target, weight, reduction, ignore_index, out, total_weight);
+}
+
+// The total weight stays in float32, as on the CPU's routes: float16 counts only to 65,504.
+std::optional<std::tuple<Tensor, Tensor>> Loss(const Tensor& self, const Tensor& target,
+                                               const Tensor& weight, int64_t reduction,
+                                               int64_t ignore_index) {
+  Tensor out = self.new_empty({0}), narrow_total = self.new_empty({});
+  if (!LossTakes(self, target, weight, reduction)) return {};
+  meta::nll_loss_forward_outf(self, target, weight, reduction, ignore_index, out, narrow_total);
+  const Tensor total = NewTensor(self, {}, at::toOpMathType(self.scalar_type()));
+  if (!RunLoss(self, target, weight, reduction, ignore_index, out, total)) return {};
+  return std::tuple(out, total);
+}
+
 bool LossBackward(const Tensor& grad, const Tensor& self, const Tensor& target,
                   const Tensor& weight, int64_t reduction, int64_t ignore_index,
                   const Tensor& total_weight, Tensor out) {
   if (!LossTakes(self, target, weight, reduction) || grad.dtype() != self.dtype() ||
-      total_weight.dtype() != self.dtype() || total_weight.dim() != 0) {
+      !total_weight.is_floating_point() || total_weight.dim() != 0) {
     return false;
   }
   meta::nll_loss_backward_outf(grad, self, target, weight, reduction, ignore_index, total_weight,
@@ -239,7 +254,7 @@ bool LossBackward(const Tensor& grad, const Tensor& self, const Tensor& target,
                                                  .grad_in = grad_in});
 }
 
-const AdapterTable kLoss(TENON_KERNEL(loss), {{"nll_loss_forward.output", Typed(Loss)}});
+const AdapterTable kLoss(TENON_KERNEL(loss), {{"nll_loss_forward", Typed(Loss)}, {"nll_loss_forward.output", Typed(LossInto)}});
 const AdapterTable kLossBackward(TENON_KERNEL(loss_backward),
                                  {{"nll_loss_backward.grad_input", Typed(LossBackward)}});
 

@@ -1,13 +1,23 @@
-// CUDA's attention and depthwise convolution operators, which libraries such as context parallelism
-// call by name, in terms of those that have routes.
+// How scaled_dot_product_attention reaches a fused kernel.
+//
+// torch hands a plugin's calls to its "overrideable" operator. But DTensor, context parallelism and
+// the FLOP counter know only CUDA's operators, so that one is expressed, above autograd, in CUDA's
+// flash and efficient attention. Their results have the shapes and layouts that tracing expects.
+// They in turn call the one fused operator that has routes, which is named for the CPU.
 #include <ATen/Context.h>
+#include <ATen/ExpandUtils.h>
 #include <ATen/SDPBackend.h>
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/native/transformers/attention.h>
 #include <ATen/ops/_fused_sdp_choice_native.h>
+#include <ATen/ops/_scaled_dot_product_efficient_attention.h>
+#include <ATen/ops/_scaled_dot_product_flash_attention.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward.h>
-#include <ATen/ops/convolution.h>
+#include <ATen/ops/empty_like.h>
+#include <c10/core/InferenceMode.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/library.h>
 
 #include <tuple>
@@ -15,11 +25,28 @@
 namespace tenon {
 namespace {
 
+using at::SDPBackend;
 using at::Tensor;
+using Results = std::tuple<Tensor, Tensor, Tensor, Tensor, c10::SymInt, c10::SymInt, Tensor, Tensor, Tensor>;
+
+constexpr int64_t kLogsumexpAlignment = 32;
 
 struct IgnoreWarnings final : c10::WarningHandler {
   void process(const c10::Warning& /*warning*/) override {}
 };
+
+SDPBackend FusedBackendFor(at::TensorList tensors) {
+  // Tracing takes the logsumexp of CUDA's operators for float32, and CUDA has none for float64.
+  if (tensors[0].scalar_type() == at::kDouble) return SDPBackend::math;
+  // vmap can loop over the CPU's operator, and not over the overrideable one.
+  for (const Tensor& tensor : tensors) {
+    if (tensor.key_set().has(c10::DispatchKey::FuncTorchBatched)) return SDPBackend::flash_attention;
+  }
+  // With autograd out of the way, a subclass would be asked for the overrideable one itself.
+  const bool bypassed = c10::InferenceMode::is_enabled() || tensors[0].is_inference();
+  return bypassed && at::areAnyTensorSubclassLike(tensors) ? SDPBackend::efficient_attention
+                                                           : SDPBackend::overrideable;
+}
 
 // The CPU's chooser looks only at shapes and strides. But a script may allow nothing except one of
 // CUDA's fused backends, which take calls that the CPU's does not. Those get the math one.
@@ -27,8 +54,10 @@ int64_t ChooseAttention(const Tensor& query, const Tensor& key, const Tensor& va
                         const std::optional<Tensor>& mask, double dropout_p, bool causal,
                         std::optional<double> scale, bool grouped) {
   const auto choose = [&] {
-    return at::native::_fused_sdp_choice_cpp(query, key, value, mask, dropout_p, causal, scale,
-                                             grouped);
+    const auto cpus = static_cast<SDPBackend>(at::native::_fused_sdp_choice_cpp(query, key, value, mask, dropout_p, causal, scale,
+                                             grouped));
+    const bool fused = cpus == SDPBackend::flash_attention;
+    return static_cast<int64_t>(fused ? FusedBackendFor({query, key, value, mask.value_or(query)}) : cpus);
   };
   const at::Context& context = at::globalContext();
   const bool any_fused = context.userEnabledFlashSDP() || context.userEnabledMemEfficientSDP() ||
@@ -39,7 +68,7 @@ int64_t ChooseAttention(const Tensor& query, const Tensor& key, const Tensor& va
   try {
     return choose();
   } catch (const c10::Error&) {
-    return static_cast<int64_t>(at::SDPBackend::math);
+    return static_cast<int64_t>(SDPBackend::math);
   }
 }
 
@@ -83,24 +112,34 @@ std::tuple<Tensor, Tensor, Tensor> AttendBackward(const Tensor& grad_out, const 
 }
 
 // Stands for the random state, of which there is none without dropout.
-Tensor NoState(const Tensor& like) { return like.new_zeros({}, at::kLong); }
+Tensor NoState(const Tensor& like, at::IntArrayRef shape, at::ScalarType dtype) {
+  return like.new_empty(shape, like.options().dtype(dtype));
+}
 
-std::tuple<Tensor, Tensor, Tensor, Tensor, c10::SymInt, c10::SymInt, Tensor, Tensor, Tensor> Flash(
-    const Tensor& query, const Tensor& key, const Tensor& value, double dropout_p, bool causal,
+// `x`, with the strides that empty_like gives for `model`.
+Tensor LaidOutLike(const Tensor& x, const Tensor& model) {
+  const std::vector<int64_t> strides = at::infer_dense_strides(model.sizes(), model.strides());
+  for (int64_t d = 0; d < x.dim(); ++d) {
+    if (x.size(d) > 1 && x.stride(d) != strides[d]) return at::empty_like(model).copy_(x);
+  }
+  return x;
+}
+
+Results Flash(const Tensor& query, const Tensor& key, const Tensor& value, double dropout_p, bool causal,
     bool /*return_debug_mask*/, std::optional<double> scale) {
   // CUDA's kernel aligns such a mask to the last key, and the CPU's to the first.
   TORCH_CHECK_NOT_IMPLEMENTED(!causal || query.size(-2) == key.size(-2),
                               "Causal flash attention needs as many queries as keys on the tenon ",
                               "device, but got ", query.size(-2), " and ", key.size(-2), ".");
   auto [out, logsumexp] = Attend(query, key, value, std::nullopt, dropout_p, causal, scale);
-  return {out,
-          logsumexp,
+  return {LaidOutLike(out, query),
+          logsumexp.contiguous(),
           Tensor(),
           Tensor(),
           query.size(-2),
           key.size(-2),
-          NoState(query),
-          NoState(query),
+          NoState(query, {2}, at::kUInt64),
+          NoState(query, {}, at::kUInt64),
           query.new_empty({0})};
 }
 
@@ -109,7 +148,9 @@ std::tuple<Tensor, Tensor, Tensor> FlashBackward(
     const Tensor& out, const Tensor& logsumexp, const Tensor& /*cum_seq_q*/,
     const Tensor& /*cum_seq_k*/, int64_t /*max_q*/, int64_t /*max_k*/, double /*dropout_p*/,
     bool causal, const Tensor& /*seed*/, const Tensor& /*offset*/, std::optional<double> scale) {
-  return AttendBackward(grad_out, query, key, value, std::nullopt, out, logsumexp, causal, scale);
+  const auto [of_query, of_key, of_value] =
+      AttendBackward(grad_out, query, key, value, std::nullopt, out, logsumexp, causal, scale);
+  return {LaidOutLike(of_query, query), LaidOutLike(of_key, key), LaidOutLike(of_value, value)};
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor> Efficient(const Tensor& query, const Tensor& key,
@@ -117,8 +158,15 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> Efficient(const Tensor& query, const 
                                                      const std::optional<Tensor>& bias,
                                                      bool /*compute_logsumexp*/, double dropout_p,
                                                      bool causal, std::optional<double> scale) {
-  return std::tuple_cat(Attend(query, key, value, bias, dropout_p, causal, scale),
-                        std::tuple(NoState(query), NoState(query)));
+  auto [out, logsumexp] = Attend(query, key, value, bias, dropout_p, causal, scale);
+  // CUDA pads it, and compiled graphs check for that. Context parallelism, which passes no bias,
+  // could not merge padded ones.
+  const int64_t length = query.size(2), alignment = bias.has_value() && bias->defined() ? kLogsumexpAlignment : 1;
+  const Tensor padded = logsumexp.new_empty(
+      {query.size(0), query.size(1), (length + alignment - 1) / alignment * alignment});
+  padded.narrow(2, 0, length).copy_(logsumexp);
+  return {out.transpose(1, 2).contiguous().transpose(1, 2), padded, NoState(query, {}, at::kLong),
+          NoState(query, {}, at::kLong)};
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor> EfficientBackward(
@@ -130,15 +178,38 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> EfficientBackward(
       !wanted[3], "Fused attention gives no gradient for its bias on the ",
       "tenon device. Use torch.nn.functional.scaled_dot_product_attention.");
   return std::tuple_cat(
-      AttendBackward(grad_out, query, key, value, bias, out, logsumexp, causal, scale),
+      AttendBackward(grad_out, query, key, value, bias, out, logsumexp.slice(2, 0, query.size(2)), causal, scale),
       std::tuple(Tensor()));
 }
 
-Tensor Depthwise(const Tensor& input, const Tensor& weight, at::IntArrayRef kernel_size,
-                 const std::optional<Tensor>& bias, at::IntArrayRef stride, at::IntArrayRef padding,
-                 at::IntArrayRef dilation) {
-  return at::convolution(input, weight, bias, stride, padding, dilation, /*transposed=*/false,
-                         at::DimVector(kernel_size.size(), 0), /*groups=*/input.size(1));
+// ---- The overrideable operator. Its tensors may be subclasses, with symbolic sizes.
+
+// DTensor shards a bias along with the batch or the heads, so it needs those dimensions in full.
+// Inductor would store such an expansion, so a traced bias keeps its size.
+Tensor BiasOfScores(const Tensor& bias, const Tensor& query) {
+  const Tensor scores = bias.dim() == 2 ? bias.unsqueeze(0).unsqueeze(0) : bias;
+  if (c10::impl::TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::FAKE)) return scores;
+  return scores.expand_symint({query.sym_size(0), query.sym_size(1), query.sym_size(2), -1});
+}
+
+Results Overrideable(const Tensor& query, const Tensor& key, const Tensor& value,
+                     const std::optional<Tensor>& bias, double dropout_p, bool causal,
+                     bool /*return_debug_mask*/, std::optional<double> scale) {
+  const c10::SymInt queries = query.sym_size(-2), keys = key.sym_size(-2);
+  const bool has_bias = bias.has_value() && bias->defined();
+  if (!has_bias && (!causal || TORCH_GUARD_OR_FALSE(queries.sym_eq(keys)))) {
+    return at::_scaled_dot_product_flash_attention(query, key, value, dropout_p, causal, false, scale);
+  }
+  const Tensor added = has_bias ? *bias : query.new_zeros_symint({1, keys});
+  const auto [out, logsumexp, seed, offset] = at::_scaled_dot_product_efficient_attention(
+      query, key, value, BiasOfScores(added, query), true, dropout_p, causal, scale);
+  return {query.is_contiguous_or_false() ? out.contiguous() : out,
+          logsumexp.slice_symint(2, 0, queries),
+          Tensor(), Tensor(), queries, keys, seed, offset, Tensor()};
+}
+
+TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, m) {
+  m.impl("_scaled_dot_product_fused_attention_overrideable", Overrideable);
 }
 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
@@ -147,8 +218,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("_scaled_dot_product_flash_attention_backward", FlashBackward);
   m.impl("_scaled_dot_product_efficient_attention", Efficient);
   m.impl("_scaled_dot_product_efficient_attention_backward", EfficientBackward);
-  m.impl("_conv_depthwise2d", Depthwise);
-  m.impl("conv_depthwise3d", Depthwise);
+  m.impl("_scaled_dot_product_fused_attention_overrideable", Overrideable);
 }
 
 }  // namespace
