@@ -6,6 +6,7 @@
 #include <torch/csrc/Generator.h>
 
 #include <chrono>
+#include <cstring>
 #include <string>
 #include <vector>
 
@@ -117,6 +118,15 @@ py::object DriverInfo() {
                   "has_collectives"_a = driver->collectives.create != nullptr);
 }
 
+// Whether a random fill may take a position for each element, where the CPU's kernels take one.
+bool DrawsByElement() {
+  const TenonKernels& kernels = UseDriver().kernels;
+  for (const auto* named = kernels.named; named != nullptr && *named != nullptr; ++named) {
+    if (std::strstr((*named)->schema, "Generator") != nullptr) return true;
+  }
+  return kernels.random != nullptr;
+}
+
 py::dict DeviceProperties(c10::DeviceIndex device) {
   device = ResolveDevice(device);
   const TenonDeviceInfo& info = FindDriver()->devices[device];
@@ -164,6 +174,12 @@ void BindDevice(py::module_ module) {
 
   module.def("default_generator", [](c10::DeviceIndex device) {
     return py::reinterpret_steal<py::object>(THPGenerator_Wrap(DefaultGenerator(device)));
+  });
+
+  module.def("draws_by_element", DrawsByElement);
+  module.def("draw_cpu_generator", [](const py::handle& generator) {
+    const at::Generator source = THPGenerator_Unwrap(generator.ptr());
+    return py::reinterpret_steal<py::object>(THPGenerator_Wrap(DrawCpuGenerator(source, source.device().index())));
   });
 
   module.def("memory_snapshot", MemorySnapshot);

@@ -40,8 +40,15 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
 
   c10::DeviceCapability getDeviceCapability(c10::Device /*device*/) const override {
     c10::DeviceCapability capability;
-    auto& has = capability.capability_data.supported_scalar_types;
-    has.has_QInt8 = has.has_QUInt8 = has.has_QInt32 = has.has_QUInt4x2 = has.has_QUInt2x4 = 0;
+    capability.capability_data.capability_bits = 0;
+    for (int code = 0; code < c10::NumScalarTypes; ++code) {
+      // The others are quantized, or placeholders and packed formats that nothing converts.
+      const auto dtype = static_cast<c10::ScalarType>(code);
+      const bool usable = c10::isIntegralType(dtype, /*includeBool=*/true) ||
+                          c10::isComplexType(dtype) ||
+                          (c10::isFloatingType(dtype) && dtype != c10::kFloat4_e2m1fn_x2);
+      if (usable) capability.capability_data.capability_bits |= uint64_t{1} << code;
+    }
     return capability;
   }
 

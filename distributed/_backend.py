@@ -98,13 +98,18 @@ def _connect(backend: Any, store: dist.Store, name: str, timeout: timedelta) -> 
         )
 
 
-def _create(options: Any, _backend_options: Any) -> Any:
+def _make_group(store: dist.Store, name: str, rank: int, world: int, timeout: timedelta) -> Any:
     _device.init()
-    name, rank, world = options.group_id, options.group_rank, options.group_size
-    backend = ProcessGroupTenon(name, rank, world, options.timeout)
-    store, _ = meet(options.store, name, rank, world, options.timeout)
-    _connect(backend, store, name, options.timeout)
+    backend = ProcessGroupTenon(name, rank, world, timeout)
+    store, _ = meet(store, name, rank, world, timeout)
+    _connect(backend, store, name, timeout)
     return backend
+
+
+def _create(options: Any, _backend_options: Any) -> Any:
+    return _make_group(
+        options.store, options.group_id, options.group_rank, options.group_size, options.timeout
+    )
 
 
 def _close_all() -> None:
@@ -119,5 +124,6 @@ def _close_all() -> None:
             backend._disconnect("was closed at exit")
 
 
+ProcessGroupTenon._set_group_maker(_make_group)
 dist.Backend.register_backend("tenon", _create, extended_api=True, devices=["cpu", "tenon"])
 atexit.register(_close_all)

@@ -44,7 +44,7 @@ def _reset_fsdp2(model: Any, group: dist.ProcessGroup) -> None:
     root = model._get_fsdp_state()
     if not root._is_root:
         return
-    shards = [each for state in root._state_ctx.all_states for each in state._fsdp_param_groups]
+    shards = [each for state in root._state_ctx.all_states for each in _param_groups(state)]
     names = ("shard_process_group", "replicate_process_group")
     infos = [info for each in shards for info in (each.mesh_info, each.post_forward_mesh_info)]
     own = any(getattr(info, name, None) is group for info in infos for name in names)
@@ -54,10 +54,42 @@ def _reset_fsdp2(model: Any, group: dist.ProcessGroup) -> None:
         # The reset would wait for it, and so raise its failure again.
         each._all_gather_result = None
         for parameter in each.fsdp_params:
-            parameter.unsharded_accumulated_grad = None
+            # Newer versions have a property here, for the gradient below.
+            if "unsharded_accumulated_grad" in vars(parameter):
+                parameter.unsharded_accumulated_grad = None
             if hasattr(parameter, "_unsharded_param"):
                 parameter._unsharded_param.grad = None
-    model.reset_iter_state()
+    if hasattr(model, "reset_iter_state"):
+        model.reset_iter_state()
+    else:
+        _reset_early_fsdp2(root, shards)
+
+
+def _param_groups(state: Any) -> list[Any]:
+    """In torch 2.11, a module has at most one."""
+    if hasattr(state, "_fsdp_param_groups"):
+        return list(state._fsdp_param_groups)
+    return [state._fsdp_param_group] if state._fsdp_param_group else []
+
+
+def _reset_early_fsdp2(root: Any, shards: list[Any]) -> None:
+    """Before torch 2.13, FSDP2 has no reset of its own."""
+    from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
+
+    # The buffers that are dropped below may be in use on FSDP's side streams.
+    root._device_handle.synchronize(root._device)
+    streams, step = root._comm_ctx, root._state_ctx
+    streams.all_gather_state = streams.reduce_scatter_state = None
+    streams.reduce_scatter_states, streams.post_forward_order = [], []
+    step.iter_forward_root, step.post_backward_final_callback_queued = None, False
+    for state in step.all_states:
+        state._training_state = TrainingState.IDLE
+        state._modules_to_run_forward.clear()
+    for each in shards:
+        each._training_state, each._post_forward_indices = TrainingState.IDLE, []
+        each._post_reduce_event = each._reshard_after_forward_event = None
+        each._all_reduce_state = each._partial_reduce_output = None
+        each._to_sharded()
 
 
 def _reset_fsdp1(root: Any, group: dist.ProcessGroup) -> None:

@@ -7,17 +7,37 @@
 #include "distributed/process_group.h"
 
 namespace tenon {
+namespace {
+
+// split_group copies a backend's options, which torch's own base class does not allow.
+struct CopyableOptions final : c10d::Backend::Options {
+  explicit CopyableOptions(const Options& options) : Options(options.backend, options.timeout) {}
+};
+
+}  // namespace
 
 void BindDistributed(pybind11::module_ module) {
   using py::literals::operator""_a;
   using Group = ProcessGroupTenon;
   const py::call_guard<py::gil_scoped_release> no_gil;
+  py::class_<CopyableOptions, Group::Options, c10::intrusive_ptr<CopyableOptions>>(module, "Options")
+      .def("__deepcopy__", [](const CopyableOptions& options, const py::dict& /*memo*/) {
+        return c10::make_intrusive<CopyableOptions>(options);
+      });
   py::class_<Group, c10d::Backend, c10::intrusive_ptr<Group>>(std::move(module),
                                                               "ProcessGroupTenon")
       .def(py::init([](const std::string& name, int rank, int world, Milliseconds timeout) {
         return c10::make_intrusive<Group>(Membership{name, rank, world, timeout});
       }))
-      .def_property_readonly("options", &Group::getBackendOptions)
+      .def_property_readonly("options", [](Group& group) { return c10::make_intrusive<CopyableOptions>(*group.getBackendOptions()); })
+      .def_static("_set_group_maker",
+                  [](const std::function<c10::intrusive_ptr<Group>(const Group::StorePtr&, std::string, int, int, Milliseconds)>& make) {
+                    Group::SetGroupMaker([make](const Group::StorePtr& store, const Membership& group) {
+                      return make(store, group.name, group.rank, group.world, group.timeout);
+                    });
+                  })
+      // new_group calls it on the ranks that it leaves out. Only NCCL's splits involve those.
+      .def("perform_nocolor_split", [](const Group& /*group*/, const py::object& /*device*/) {})
       .def("_connect", &Group::Connect, no_gil)
       .def(
           "_flush", [](Group& group) { return group.Flush(Patience::kFull); }, no_gil)

@@ -74,9 +74,14 @@ std::vector<Message> DeliverOwn(std::vector<Message> messages, int rank) {
   return messages;
 }
 
+// Never destroyed, since it holds a Python function.
+ProcessGroupTenon::GroupMaker& make_group = *new ProcessGroupTenon::GroupMaker;
+
 }  // namespace
 
 // ---- The group's life
+
+void ProcessGroupTenon::SetGroupMaker(GroupMaker maker) { make_group = std::move(maker); }
 
 ProcessGroupTenon::ProcessGroupTenon(Membership group)
     : Backend(group.rank, group.world), group_(std::move(group)) {}
@@ -112,6 +117,24 @@ std::string ProcessGroupTenon::Connect(const StorePtr& store, c10::DeviceIndex d
   for (const auto& channel : fresh) channel->watchdog()->set_timeout(timeout_);
   batch_.reset();
   return refusal;
+}
+
+c10::intrusive_ptr<c10d::Backend> ProcessGroupTenon::split(
+    const StorePtr& store, const std::vector<int>& ranks,
+    const c10::intrusive_ptr<Options>& options) {
+  for (const int rank : ranks) CheckRank("split_group", rank, size_);
+  const auto own = std::ranges::find(ranks, rank_);
+  if (own == ranks.end()) return nullptr;
+  std::unique_lock lock(mutex_);
+  // torch asks once for each kind of device, with one store, and one backend serves them all.
+  if (auto child = child_.lock(); child && child_store_.lock() == store) return child;
+  lock.unlock();
+  c10::intrusive_ptr<Backend> child = make_group(store, {options->group_name, int(own - ranks.begin()),
+                                        int(ranks.size()), options->timeout});
+  lock.lock();
+  child_ = child;
+  child_store_ = store;
+  return child;
 }
 
 ProcessGroupTenon::Channels ProcessGroupTenon::channels() const {

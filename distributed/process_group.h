@@ -10,6 +10,7 @@
 #include <string>
 #include <thread>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/Store.hpp>
 #include <vector>
 
 #include "device/torch_compat.h"
@@ -25,6 +26,10 @@ class ProcessGroupTenon final : public c10d::Backend {
   // Makes a Gloo backend of the same ranks. It is given a name that no other has, and a timeout.
   using GlooMaker =
       std::function<c10::intrusive_ptr<c10d::Backend>(const std::string&, Milliseconds)>;
+
+  // Makes a connected group on each of its ranks. They meet through the store.
+  using GroupMaker = std::function<c10::intrusive_ptr<ProcessGroupTenon>(const StorePtr&, Membership)>;
+  static void SetGroupMaker(GroupMaker maker);
 
   explicit ProcessGroupTenon(Membership group);
   ~ProcessGroupTenon() override;
@@ -50,6 +55,12 @@ class ProcessGroupTenon final : public c10d::Backend {
   void waitForPendingWorks() override { Flush(Patience::kFull); }
   void shutdown() override;
   void abort() override { Abandon("was aborted"); }
+
+  // The child is a new group, which the driver is offered afresh: it needs nothing of its parent's
+  // connections. Null on a rank that is not in `ranks`.
+  bool supportsSplitting() const override { return true; }
+  c10::intrusive_ptr<Backend> split(const StorePtr& store, const std::vector<int>& ranks,
+                                    const c10::intrusive_ptr<Options>& options) override;
 
   bool supportsCoalescing() const override { return true; }
   void startCoalescing() override;
@@ -113,6 +124,9 @@ class ProcessGroupTenon final : public c10d::Backend {
   mutable std::mutex mutex_;
   Channels channels_;
   Milliseconds timeout_ = group_.timeout;
+  // The latest split, and the store that it was given.
+  c10::weak_intrusive_ptr<Backend> child_{c10::intrusive_ptr<Backend>()};
+  c10::weak_intrusive_ptr<c10d::Store> child_store_{StorePtr()};
   // Between startCoalescing and endCoalescing.
   c10::intrusive_ptr<TenonWork> batch_;
   std::thread::id batcher_;

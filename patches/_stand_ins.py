@@ -1,4 +1,4 @@
-"""Makers of what takes the place of a property or a class, for targets that substitute."""
+"""Makers of what takes the place of a property, a class or another object."""
 
 import functools
 from collections.abc import Callable
@@ -6,6 +6,16 @@ from typing import Any
 
 _Function = Callable[..., Any]
 _CAN_BE_SUBCLASSED = 1 << 10
+
+
+class Overlay:
+    """Has the given attributes, and otherwise those of `base`."""
+
+    def __init__(self, base: Any, /, **attributes: Any) -> None:
+        vars(self).update(attributes, _base=base)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._base, name)
 
 
 def _property(replacement: _Function, stock: Any) -> property:

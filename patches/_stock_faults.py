@@ -1,13 +1,17 @@
 """Replacements for what stock torch gets wrong on any plugin's device."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_leaves
 from torch.utils.dlpack import DLDeviceType
 
 from torch_tenon import _device
+
+from ._stand_ins import Overlay
 
 _Stock = Callable[..., Any]
 
@@ -27,27 +31,52 @@ def _new_process_group(
     return stock(group_size, group_rank, global_ranks_in_group, backend, *args, **kwargs)
 
 
-def _barrier(
-    stock: _Stock,
-    group: Any = None,
-    async_op: bool = False,
-    device_ids: list[int] | None = None,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    """Stock takes `device_ids` for the accelerator's, even if the group does not serve that."""
-    chosen = dist.group.WORLD if group is None else group
-    if isinstance(chosen, dist.ProcessGroup) and torch.device("tenon") not in chosen._device_types:
-        device_ids = None
-    return stock(group, async_op, device_ids, *args, **kwargs)
+def _barrier(stock: _Stock, group: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """Stock sends a barrier to the accelerator, even if the group does not serve that."""
+    chosen: Any = dist.group.WORLD if group is None else group
+    if not isinstance(chosen, dist.ProcessGroup) or torch.device("tenon") in chosen._device_types:
+        return stock(group, *args, **kwargs)
+
+    def barrier(opts: Any) -> Any:
+        if opts.device.type == "tenon":
+            kinds = [each.type for each in chosen._device_types]
+            kind = "cuda" if "cuda" in kinds and torch.cuda.is_available() else "cpu"
+            opts.device = torch.device(kind if kind in kinds or not kinds else kinds[0], opts.device.index)
+        return chosen.barrier(opts=opts)
+
+    return stock(Overlay(chosen, barrier=barrier), *args, **kwargs)
 
 
-def _power_sgd_hook(stock: _Stock, state: Any, bucket: dist.GradBucket) -> Any:
-    """The freed memory is the current stream's, so that waits before it can reuse any."""
-    future = stock(state, bucket)
-    if bucket.buffer().device.type == "tenon" and state.iter >= state.start_powerSGD_iter:
-        future.wait()
-    return future
+def _check_comm_hook(stock: _Stock, self: Any, hook: Any) -> None:
+    """Stock knows the bfloat16 hooks by their names. Its other checks still apply."""
+    if self.device_type == "tenon" and getattr(hook, "__name__", "").startswith("bf16_compress"):
+        hook = functools.update_wrapper(functools.partial(hook), hook)
+        hook.__name__ = "hook"
+    stock(self, hook)
+
+
+def _stage(stock: _Stock, self: Any, state_dict: Any, **kwargs: Any) -> Any:
+    with torch._C.DisableTorchFunctionSubclass():
+        devices = {each.device for each in tree_leaves(state_dict) if torch.is_tensor(each)}
+    # The tensors may also be inside objects that only the stager looks into.
+    indices = {each.index for each in devices if each.type == "tenon"}
+    if _device.is_initialized():
+        for index in {*indices, _device.current_device()}:
+            _device.current_stream(index).synchronize()
+    if indices and not any(each.type == "cuda" for each in devices):
+        # It would register the memory with CUDA, which does nothing for this device.
+        self._state_dict_stager.pin_memory = False
+    return stock(self, state_dict, **kwargs)
+
+
+def _fast_path_switch(stock: Callable[[], bool]) -> Callable[[], bool]:
+    """A plain function, because TorchScript compiles the layers that call it."""
+
+    @functools.wraps(stock)
+    def get_fastpath_enabled() -> bool:
+        return stock() and not torch.is_autocast_enabled("tenon")
+
+    return get_fastpath_enabled
 
 
 def _byteswap(stock: _Stock, self: torch.UntypedStorage, dtype: torch.dtype) -> None:

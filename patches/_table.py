@@ -5,18 +5,19 @@ from torch_tenon.amp._scalers import _ShardedGradScaler
 from torch_tenon.distributed import _overrides
 
 from . import (
-    _accelerate,
     _compiler,
+    _beside_a_gpu,
     _cuda_table,
+    _dtensor_random,
+    _hugging_face_table,
     _rpc_backends,
-    _safetensors,
     _stock_faults,
-    _transformers,
 )
 from ._patch import Patch, Target
-from ._stand_ins import as_property
 
 _SHARDED_SCALER = "torch.distributed.fsdp.sharded_grad_scaler:ShardedGradScaler"
+_POWER_SGD = "torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook"
+_DDP = "torch.nn.parallel.distributed:DistributedDataParallel"
 _C10D = "torch.distributed.distributed_c10d"
 
 
@@ -89,7 +90,7 @@ TABLE = (
     ),
     Patch(
         "barrier",
-        "Once a plugin is loaded, stock's barrier with device_ids fails on a Gloo group.",
+        "Once a plugin is loaded, stock sends other backends' barriers to its device, where they fail.",
         (
             Target(
                 _distributed("barrier"), "group, async_op, device_ids, ...", _stock_faults._barrier
@@ -175,15 +176,65 @@ TABLE = (
     ),
     Patch(
         "power_sgd",
-        "Stock frees tensors that its callbacks' streams have yet to read, and waits for those "
-        "only on CUDA.",
+        "Stock frees tensors that its callbacks' streams have yet to read. It waits for those "
+        "only on CUDA, and beside a GPU it asks CUDA to wait for this device.",
+        tuple(
+            Target((f"{_POWER_SGD}:{hook}",), "state, bucket", _beside_a_gpu._power_sgd_hook)
+            for hook in ("powerSGD_hook", "batched_powerSGD_hook")
+        ),
+    ),
+    Patch(
+        "bf16_hooks",
+        "DDP allows its bfloat16 hooks only with NCCL or XCCL.",
+        (Target((f"{_DDP}._check_comm_hook",), "self, hook", _stock_faults._check_comm_hook),),
+    ),
+    Patch(
+        "ddp_device",
+        "Beside a GPU, DDP takes a device with no index for the one that is current on CUDA.",
+        (Target((f"{_DDP}.__init__",), "self, module, device_ids, output_device, ...", _beside_a_gpu._initialize_ddp),),
+    ),
+    Patch(
+        "new_subgroups",
+        "Stock's default size is the number of CUDA devices.",
+        (Target(_distributed("new_subgroups"), "group_size, group, ...", _beside_a_gpu._new_subgroups),),
+    ),
+    Patch(
+        "split_group",
+        "In torch 2.11, stock splits only a group's CUDA backend.",
+        (Target((*_distributed("split_group"), "torch.distributed.device_mesh:split_group"), "parent_pg, ...", _beside_a_gpu._split_group),),
+    ),
+    Patch(
+        "checkpoint_writer",
+        "Beside a GPU, stock brings only CUDA's tensors to the CPU, and fails on the others.",
         (
             Target(
-                ("torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook:powerSGD_hook",),
-                "state, bucket",
-                _stock_faults._power_sgd_hook,
+                ("torch.distributed.checkpoint.filesystem:_write_files_from_queue",),
+                "create_stream, file_queue, result_queue, planner, transforms, inflight_threshhold, ...",
+                _beside_a_gpu._write_files,
             ),
         ),
+    ),
+    Patch(
+        "checkpoint_stager",
+        "Stock's stager copies on a stream of its own without waiting for the caller's, and so "
+        "saves stale values.",
+        (Target(("torch.distributed.checkpoint.staging:DefaultStager.stage",), "self, state_dict, kwargs", _stock_faults._stage),),
+    ),
+    Patch(
+        "dtensor_random",
+        "Stock lets uneven shards share random numbers, and gives all offloaded shards the same.",
+        (
+            Target(
+                ("torch.distributed.tensor._random:OffsetBasedRNGTracker._distribute_region",),
+                "self, spec, generator",
+                _dtensor_random._distribute_region,
+            ),
+        ),
+    ),
+    Patch(
+        "attention_fast_path",
+        "In eval mode, torch.nn's attention layers leave their fused path only for CUDA's autocast.",
+        (Target(("torch.backends.mha:get_fastpath_enabled",), "...", _stock_faults._fast_path_switch, substitutes=True),),
     ),
     Patch(
         "verify_params_across_processes",
@@ -270,145 +321,6 @@ TABLE = (
             ),
         ),
     ),
-    Patch(
-        "accelerate",
-        "Accelerate's devices are a fixed list. Without this it picks the CPU, and its ranks train "
-        "separate models.",
-        (
-            Target(
-                ("accelerate:PartialState._prepare_backend",),
-                "self, cpu, ...",
-                _accelerate._prepare_backend,
-            ),
-            Target(("accelerate:PartialState.set_device",), "self", _accelerate._set_device),
-            Target(
-                ("accelerate:PartialState.default_device",),
-                "...",
-                as_property(_accelerate._default_device),
-                substitutes=True,
-            ),
-            Target(
-                ("accelerate:state.AcceleratorState.mixed_precision",),
-                "...",
-                as_property(_accelerate._mixed_precision),
-                substitutes=True,
-            ),
-            Target(
-                ("accelerate:FullyShardedDataParallelPlugin.__post_init__",),
-                "self",
-                _accelerate._configure_fsdp,
-            ),
-        ),
-    ),
-    Patch(
-        "accelerator",
-        "Accelerator takes float16 and saves the device's RNG state. It raises where a patch does "
-        "not fit, or ranks would train apart.",
-        (Target(("accelerate:Accelerator.__init__",), "self, ...", _accelerate._initialize),),
-    ),
-    Patch(
-        "accelerate_memory",
-        "Accelerate counts and frees only the memory of devices that it knows, so "
-        'device_map="auto" would choose the CPU.',
-        (
-            Target(
-                (
-                    "accelerate:utils.modeling.get_max_memory",
-                    "accelerate.utils:get_max_memory",
-                    "transformers.integrations.accelerate:accelerate_max_memory",
-                ),
-                "max_memory",
-                _accelerate._max_memory,
-                optional=True,
-            ),
-            Target(
-                (
-                    "accelerate.utils.memory:clear_device_cache",
-                    "accelerate.utils.modeling:clear_device_cache",
-                    "accelerate.hooks:clear_device_cache",
-                    "transformers.trainer:clear_device_cache",
-                ),
-                "...",
-                _accelerate._clear_device_cache,
-                optional=True,
-            ),
-        ),
-    ),
-    Patch(
-        "training_arguments",
-        "On one rank the Trainer would move the model to the CPU, and it would refuse bfloat16.",
-        (
-            Target(
-                ("transformers.training_args:TrainingArguments._setup_devices.func",),
-                "self",
-                _transformers._setup_devices,
-            ),
-            Target(
-                ("transformers.training_args:is_torch_bf16_gpu_available",),
-                "...",
-                _transformers._has_bfloat16,
-            ),
-        ),
-    ),
-    Patch(
-        "trainer",
-        "Checkpoints hold the device's RNG state, so that a resumed run repeats its dropout.",
-        (
-            Target(
-                ("transformers.trainer:Trainer._save_rng_state",),
-                "self, output_dir",
-                _transformers._save_rng_state,
-            ),
-            Target(
-                ("transformers.trainer:Trainer._load_rng_state",),
-                "self, checkpoint",
-                _transformers._load_rng_state,
-            ),
-        ),
-    ),
-    Patch(
-        "device_map",
-        'As with "cuda", device_map="tenon" means the device of the local rank.',
-        (
-            Target(
-                (
-                    "transformers.integrations.accelerate:check_and_set_device_map",
-                    "transformers.modeling_utils:check_and_set_device_map",
-                ),
-                "device_map",
-                _transformers._choose_device_map,
-                optional=True,
-            ),
-        ),
-    ),
-    Patch(
-        "pipeline",
-        "A pipeline with no device, or with an index, would run on the CPU.",
-        (
-            Target(
-                ("transformers.pipelines.base:Pipeline.__init__",),
-                "self, model, ...",
-                _transformers._initialize_pipeline,
-            ),
-        ),
-    ),
-    Patch(
-        "safetensors",
-        "Its parser of device names refuses Tenon's.",
-        (
-            Target(
-                (
-                    "safetensors:safe_open",
-                    "safetensors.torch:safe_open",
-                    "accelerate.utils.modeling:safe_open",
-                    "accelerate.utils.offload:safe_open",
-                ),
-                "...",
-                _safetensors._safe_open,
-                substitutes=True,
-                optional=True,
-            ),
-        ),
-    ),
+    *_hugging_face_table.ROWS,
     *_cuda_table.ROWS,
 )

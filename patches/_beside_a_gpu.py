@@ -1,0 +1,73 @@
+"""Replacements for the parts of torch that ask for CUDA before they look at their tensors.
+
+With a CUDA build of torch, that goes wrong on any machine that has a GPU beside the device.
+"""
+
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from torch_tenon import _device
+from torch_tenon.distributed._backend import backend_of
+
+from ._stand_ins import Overlay
+
+_Stock = Callable[..., Any]
+
+
+def _seeing(function: _Stock, **attributes: Any) -> _Stock:
+    """A copy of torch's `function`, for which alone the module `torch` has those attributes."""
+    plain = inspect.unwrap(function)
+    names = {**plain.__globals__, "torch": Overlay(torch, **attributes)}
+    copy = types.FunctionType(plain.__code__, names, None, plain.__defaults__, plain.__closure__)
+    copy.__kwdefaults__ = plain.__kwdefaults__
+    return copy
+
+
+def _write_files(stock: _Stock, *args: Any, **kwargs: Any) -> Any:
+    """With nothing in flight, stock copies each tensor from whichever device it is on."""
+    call = inspect.signature(stock).bind(*args, **kwargs)
+    if _device.is_available() and torch._utils._get_available_device_type() != "tenon":
+        call.arguments["inflight_threshhold"] = 0
+    return stock(*call.args, **call.kwargs)
+
+
+def _power_sgd_hook(stock: _Stock, state: Any, bucket: dist.GradBucket) -> Any:
+    if bucket.buffer().device.type != "tenon":
+        return stock(state, bucket)
+    if torch.cuda.is_available():
+        stock = _seeing(stock, cuda=Overlay(torch.cuda, is_available=lambda: False))
+    future = stock(state, bucket)
+    # The freed memory is the current stream's, so that waits before it can reuse any.
+    if state.iter >= state.start_powerSGD_iter:
+        future.wait()
+    return future
+
+
+def _initialize_ddp(stock: _Stock, *args: Any, **kwargs: Any) -> None:
+    def indexed(device: Any) -> Any:
+        unindexed = isinstance(device, str | torch.device) and str(device) == "tenon"
+        return torch.device("tenon", _device.current_device()) if unindexed else device
+
+    call = inspect.signature(stock).bind(*args, **kwargs)
+    if isinstance(devices := call.arguments.get("device_ids"), list | tuple):
+        call.arguments["device_ids"] = [*map(indexed, devices)]
+    if "output_device" in call.arguments:
+        call.arguments["output_device"] = indexed(call.arguments["output_device"])
+    stock(*call.args, **call.kwargs)
+
+
+def _new_subgroups(stock: _Stock, group_size: Any = None, group: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if group_size is None and dist.is_initialized() and backend_of(group):
+        group_size = _device.device_count()
+    return stock(group_size, group, *args, **kwargs)
+
+
+def _split_group(stock: _Stock, parent_pg: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if torch.__version__.startswith("2.11.") and dist.is_initialized() and backend_of(parent_pg):
+        stock = _seeing(stock, device=lambda _cuda: torch.device("tenon"))
+    return stock(parent_pg, *args, **kwargs)
