@@ -6,6 +6,7 @@ import importlib
 import json
 import sys
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,31 @@ def _describe_driver() -> dict[str, Any]:
 
 def _describe_plugin() -> dict[str, Any]:
     return {"torch": torch.__version__, "driver": _describe_driver(), "patches": settled_patches()}
+
+
+def _train_and_resume(folder: Path, expect: Callable[[str, torch.Tensor, torch.Tensor], None]) -> None:
+    """What a real job does: a sharded step in mixed precision, and a checkpoint."""
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    def build() -> Any:
+        model = torch.nn.Embedding.from_pretrained(torch.zeros(2, 4), freeze=False).to("tenon")
+        return fully_shard(model, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+
+    mesh = dist.init_device_mesh("tenon", (2,))
+    model, resumed = build(), build()
+    # More uses of one token than a sum in bfloat16 could count.
+    model(torch.tensor([0] * 512 + [1]).to("tenon")).sum().backward()
+    torch.optim.SGD(model.parameters(), lr=1).step()
+    want = torch.tensor([[-512.0], [-1.0]]).expand(2, 4)
+    expect("fsdp", model.weight.full_tensor(), want)
+    try:
+        dcp.save(model.state_dict(), checkpoint_id=folder)
+        dcp.load(resumed.state_dict(), checkpoint_id=folder)
+    except dcp.CheckpointException as error:
+        cause, _ = next(iter(error.failures.values()))
+        raise RuntimeError(f"the checkpoint failed: {cause}") from None
+    expect("checkpoint", resumed.weight.full_tensor(), want)
 
 
 def _self_test(rank_text: str, store: str) -> dict[str, Any]:
@@ -69,6 +95,10 @@ def _self_test(rank_text: str, store: str) -> dict[str, Any]:
     expect("reduce_scatter", total, 2 * (x + rank))
     dist.broadcast(mine, src=1)
     expect("broadcast", mine, x + 1)
+    ranks: list[Any] = [None, None]
+    dist.all_gather_object(ranks, rank)
+    expect("all_gather_object", torch.tensor(ranks), torch.arange(2))
+    _train_and_resume(Path(store).with_name("checkpoint"), expect)
     dist.destroy_process_group()
     return {"passed": passed, "warnings": [str(notice.message) for notice in notices or ()]}
 

@@ -35,7 +35,9 @@ def _metadata(fields: Iterable[str]) -> str:
 def write_dist_info(folder: Path, requirement: str) -> Path:
     info = folder / f"{_STEM}.dist-info"
     info.mkdir(exist_ok=True)
-    (info / "METADATA").write_text(_metadata([f"Requires-Dist: {requirement}"]), encoding="utf-8")
+    needs = [requirement, *PYPROJECT["tool"]["tenon"]["dependencies"]]
+    metadata = _metadata(f"Requires-Dist: {each}" for each in needs)
+    (info / "METADATA").write_text(metadata, encoding="utf-8")
     return info
 
 
