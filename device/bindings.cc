@@ -179,7 +179,8 @@ void BindDevice(py::module_ module) {
   module.def("draws_by_element", DrawsByElement);
   module.def("draw_cpu_generator", [](const py::handle& generator) {
     const at::Generator source = THPGenerator_Unwrap(generator.ptr());
-    return py::reinterpret_steal<py::object>(THPGenerator_Wrap(DrawCpuGenerator(source, source.device().index())));
+    return py::reinterpret_steal<py::object>(
+        THPGenerator_Wrap(DrawCpuGenerator(source, source.device().index())));
   });
 
   module.def("memory_snapshot", MemorySnapshot);

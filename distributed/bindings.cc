@@ -20,7 +20,8 @@ void BindDistributed(pybind11::module_ module) {
   using py::literals::operator""_a;
   using Group = ProcessGroupTenon;
   const py::call_guard<py::gil_scoped_release> no_gil;
-  py::class_<CopyableOptions, Group::Options, c10::intrusive_ptr<CopyableOptions>>(module, "Options")
+  py::class_<CopyableOptions, Group::Options, c10::intrusive_ptr<CopyableOptions>>(module,
+                                                                                   "Options")
       .def("__deepcopy__", [](const CopyableOptions& options, const py::dict& /*memo*/) {
         return c10::make_intrusive<CopyableOptions>(options);
       });
@@ -29,13 +30,19 @@ void BindDistributed(pybind11::module_ module) {
       .def(py::init([](const std::string& name, int rank, int world, Milliseconds timeout) {
         return c10::make_intrusive<Group>(Membership{name, rank, world, timeout});
       }))
-      .def_property_readonly("options", [](Group& group) { return c10::make_intrusive<CopyableOptions>(*group.getBackendOptions()); })
-      .def_static("_set_group_maker",
-                  [](const std::function<c10::intrusive_ptr<Group>(const Group::StorePtr&, std::string, int, int, Milliseconds)>& make) {
-                    Group::SetGroupMaker([make](const Group::StorePtr& store, const Membership& group) {
-                      return make(store, group.name, group.rank, group.world, group.timeout);
-                    });
-                  })
+      .def_property_readonly(
+          "options",
+          [](Group& group) {
+            return c10::make_intrusive<CopyableOptions>(*group.getBackendOptions());
+          })
+      .def_static(
+          "_set_group_maker",
+          [](const std::function<c10::intrusive_ptr<Group>(const Group::StorePtr&, std::string, int,
+                                                           int, Milliseconds)>& make) {
+            Group::SetGroupMaker([make](const Group::StorePtr& store, const Membership& group) {
+              return make(store, group.name, group.rank, group.world, group.timeout);
+            });
+          })
       // new_group calls it on the ranks that it leaves out. Only NCCL's splits involve those.
       .def("perform_nocolor_split", [](const Group& /*group*/, const py::object& /*device*/) {})
       .def("_connect", &Group::Connect, no_gil)

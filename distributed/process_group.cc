@@ -129,8 +129,8 @@ c10::intrusive_ptr<c10d::Backend> ProcessGroupTenon::split(
   // torch asks once for each kind of device, with one store, and one backend serves them all.
   if (auto child = child_.lock(); child && child_store_.lock() == store) return child;
   lock.unlock();
-  c10::intrusive_ptr<Backend> child = make_group(store, {options->group_name, int(own - ranks.begin()),
-                                        int(ranks.size()), options->timeout});
+  c10::intrusive_ptr<Backend> child = make_group(
+      store, {options->group_name, int(own - ranks.begin()), int(ranks.size()), options->timeout});
   lock.lock();
   child_ = child;
   child_store_ = store;

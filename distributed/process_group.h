@@ -28,7 +28,8 @@ class ProcessGroupTenon final : public c10d::Backend {
       std::function<c10::intrusive_ptr<c10d::Backend>(const std::string&, Milliseconds)>;
 
   // Makes a connected group on each of its ranks. They meet through the store.
-  using GroupMaker = std::function<c10::intrusive_ptr<ProcessGroupTenon>(const StorePtr&, Membership)>;
+  using GroupMaker =
+      std::function<c10::intrusive_ptr<ProcessGroupTenon>(const StorePtr&, Membership)>;
   static void SetGroupMaker(GroupMaker maker);
 
   explicit ProcessGroupTenon(Membership group);

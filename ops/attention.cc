@@ -27,7 +27,8 @@ namespace {
 
 using at::SDPBackend;
 using at::Tensor;
-using Results = std::tuple<Tensor, Tensor, Tensor, Tensor, c10::SymInt, c10::SymInt, Tensor, Tensor, Tensor>;
+using Results =
+    std::tuple<Tensor, Tensor, Tensor, Tensor, c10::SymInt, c10::SymInt, Tensor, Tensor, Tensor>;
 
 constexpr int64_t kLogsumexpAlignment = 32;
 
@@ -40,7 +41,8 @@ SDPBackend FusedBackendFor(at::TensorList tensors) {
   if (tensors[0].scalar_type() == at::kDouble) return SDPBackend::math;
   // vmap can loop over the CPU's operator, and not over the overrideable one.
   for (const Tensor& tensor : tensors) {
-    if (tensor.key_set().has(c10::DispatchKey::FuncTorchBatched)) return SDPBackend::flash_attention;
+    if (tensor.key_set().has(c10::DispatchKey::FuncTorchBatched))
+      return SDPBackend::flash_attention;
   }
   // With autograd out of the way, a subclass would be asked for the overrideable one itself.
   const bool bypassed = c10::InferenceMode::is_enabled() || tensors[0].is_inference();
@@ -54,10 +56,11 @@ int64_t ChooseAttention(const Tensor& query, const Tensor& key, const Tensor& va
                         const std::optional<Tensor>& mask, double dropout_p, bool causal,
                         std::optional<double> scale, bool grouped) {
   const auto choose = [&] {
-    const auto cpus = static_cast<SDPBackend>(at::native::_fused_sdp_choice_cpp(query, key, value, mask, dropout_p, causal, scale,
-                                             grouped));
+    const auto cpus = static_cast<SDPBackend>(at::native::_fused_sdp_choice_cpp(
+        query, key, value, mask, dropout_p, causal, scale, grouped));
     const bool fused = cpus == SDPBackend::flash_attention;
-    return static_cast<int64_t>(fused ? FusedBackendFor({query, key, value, mask.value_or(query)}) : cpus);
+    return static_cast<int64_t>(fused ? FusedBackendFor({query, key, value, mask.value_or(query)})
+                                      : cpus);
   };
   const at::Context& context = at::globalContext();
   const bool any_fused = context.userEnabledFlashSDP() || context.userEnabledMemEfficientSDP() ||
@@ -125,8 +128,8 @@ Tensor LaidOutLike(const Tensor& x, const Tensor& model) {
   return x;
 }
 
-Results Flash(const Tensor& query, const Tensor& key, const Tensor& value, double dropout_p, bool causal,
-    bool /*return_debug_mask*/, std::optional<double> scale) {
+Results Flash(const Tensor& query, const Tensor& key, const Tensor& value, double dropout_p,
+              bool causal, bool /*return_debug_mask*/, std::optional<double> scale) {
   // CUDA's kernel aligns such a mask to the last key, and the CPU's to the first.
   TORCH_CHECK_NOT_IMPLEMENTED(!causal || query.size(-2) == key.size(-2),
                               "Causal flash attention needs as many queries as keys on the tenon ",
@@ -161,7 +164,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> Efficient(const Tensor& query, const 
   auto [out, logsumexp] = Attend(query, key, value, bias, dropout_p, causal, scale);
   // CUDA pads it, and compiled graphs check for that. Context parallelism, which passes no bias,
   // could not merge padded ones.
-  const int64_t length = query.size(2), alignment = bias.has_value() && bias->defined() ? kLogsumexpAlignment : 1;
+  const int64_t length = query.size(2),
+                alignment = bias.has_value() && bias->defined() ? kLogsumexpAlignment : 1;
   const Tensor padded = logsumexp.new_empty(
       {query.size(0), query.size(1), (length + alignment - 1) / alignment * alignment});
   padded.narrow(2, 0, length).copy_(logsumexp);
@@ -177,9 +181,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> EfficientBackward(
   TORCH_CHECK_NOT_IMPLEMENTED(
       !wanted[3], "Fused attention gives no gradient for its bias on the ",
       "tenon device. Use torch.nn.functional.scaled_dot_product_attention.");
-  return std::tuple_cat(
-      AttendBackward(grad_out, query, key, value, bias, out, logsumexp.slice(2, 0, query.size(2)), causal, scale),
-      std::tuple(Tensor()));
+  return std::tuple_cat(AttendBackward(grad_out, query, key, value, bias, out,
+                                       logsumexp.slice(2, 0, query.size(2)), causal, scale),
+                        std::tuple(Tensor()));
 }
 
 // ---- The overrideable operator. Its tensors may be subclasses, with symbolic sizes.
@@ -188,7 +192,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> EfficientBackward(
 // Inductor would store such an expansion, so a traced bias keeps its size.
 Tensor BiasOfScores(const Tensor& bias, const Tensor& query) {
   const Tensor scores = bias.dim() == 2 ? bias.unsqueeze(0).unsqueeze(0) : bias;
-  if (c10::impl::TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::FAKE)) return scores;
+  if (c10::impl::TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::FAKE))
+    return scores;
   return scores.expand_symint({query.sym_size(0), query.sym_size(1), query.sym_size(2), -1});
 }
 
@@ -198,14 +203,21 @@ Results Overrideable(const Tensor& query, const Tensor& key, const Tensor& value
   const c10::SymInt queries = query.sym_size(-2), keys = key.sym_size(-2);
   const bool has_bias = bias.has_value() && bias->defined();
   if (!has_bias && (!causal || TORCH_GUARD_OR_FALSE(queries.sym_eq(keys)))) {
-    return at::_scaled_dot_product_flash_attention(query, key, value, dropout_p, causal, false, scale);
+    return at::_scaled_dot_product_flash_attention(query, key, value, dropout_p, causal, false,
+                                                   scale);
   }
   const Tensor added = has_bias ? *bias : query.new_zeros_symint({1, keys});
   const auto [out, logsumexp, seed, offset] = at::_scaled_dot_product_efficient_attention(
       query, key, value, BiasOfScores(added, query), true, dropout_p, causal, scale);
   return {query.is_contiguous_or_false() ? out.contiguous() : out,
           logsumexp.slice_symint(2, 0, queries),
-          Tensor(), Tensor(), queries, keys, seed, offset, Tensor()};
+          Tensor(),
+          Tensor(),
+          queries,
+          keys,
+          seed,
+          offset,
+          Tensor()};
 }
 
 TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, m) {

@@ -122,9 +122,11 @@ void BlockwiseNorm(const Signature& signature, Stack& stack, c10::function_ref<v
     return run();
   }
   const double p = given[1].isNone() ? 2 : given[1].toScalar().toDouble();
-  const bool in_float32 = dtype == nullptr || dtype->isNone() || dtype->toScalarType() == at::kFloat;
+  const bool in_float32 =
+      dtype == nullptr || dtype->isNone() || dtype->toScalarType() == at::kFloat;
   // A sum of powers, unlike a norm, takes 0 to the power 0.
-  if (!std::isfinite(p) || !in_float32 || (p == 0 && signature.family == "linalg__powsum")) return run();
+  if (!std::isfinite(p) || !in_float32 || (p == 0 && signature.family == "linalg__powsum"))
+    return run();
   const auto listed = dims != nullptr && dims->isList() ? dims->toDimVector() : at::DimVector();
   const auto is_listed = at::dim_list_to_bitset(listed, x.dim());
   std::vector<int64_t> reduced;
@@ -157,18 +159,40 @@ void BlockwiseNorm(const Signature& signature, Stack& stack, c10::function_ref<v
 
 // BLAS's dot product drifts too, by 0.01% at 64Mi terms.
 void BlockwiseDot(const Signature& signature, Stack& stack, c10::function_ref<void()> run) {
-  constexpr int64_t kTerms = 1 << 20;
+  constexpr int64_t kTerms = 1 << 16;
   const std::span<c10::IValue> given = signature.ArgumentsOn(stack);
   const Tensor x = given[0].toTensor(), y = given[1].toTensor();
-  if (given.size() != 2 || x.dim() != 1 || x.numel() <= kTerms || x.sizes() != y.sizes() || x.dtype() != at::kFloat) {
+  if (given.size() != 2 || x.dim() != 1 || x.numel() <= kTerms || x.sizes() != y.sizes() ||
+      x.dtype() != at::kFloat) {
     return run();
   }
   double total = 0;
   for (int64_t start = 0; start < x.numel(); start += kTerms) {
-    total += x.slice(0, start, start + kTerms).dot(y.slice(0, start, start + kTerms)).item<double>();
+    total +=
+        x.slice(0, start, start + kTerms).dot(y.slice(0, start, start + kTerms)).item<double>();
   }
   stack.pop_back();
   stack.back() = x.new_full({}, total);
+}
+
+// With channels last, batch norm sums a channel in one float32. With 4Mi values, as in a ResNet's
+// first layer, its results are 0.15% off. Its first `images` arguments have the input's shape.
+template <int images>
+void WithChannelsFirst(const Signature& signature, Stack& stack, c10::function_ref<void()> run) {
+  constexpr int64_t kMostTerms = 1 << 18;
+  const std::span<c10::IValue> given = signature.ArgumentsOn(stack);
+  const Tensor& input = given[images - 1].toTensor();
+  const at::MemoryFormat format = input.suggest_memory_format();
+  const c10::IValue* training = signature.Find(stack, "training");
+  if (format == at::MemoryFormat::Contiguous || input.dtype() == at::kDouble ||
+      input.numel() <= kMostTerms * input.size(1) || signature.parameters.back().is_out ||
+      (training != nullptr && !training->toBool())) {
+    return run();
+  }
+  for (c10::IValue& image : given.first(images)) image = image.toTensor().contiguous();
+  run();
+  c10::IValue& result = stack[stack.size() - signature.results.size()];
+  result = MapTensors(result, [&](const Tensor& image) { return image.contiguous(format); });
 }
 
 // ---- The rest
@@ -216,6 +240,11 @@ constexpr WorkaroundRow kWorkarounds[] = {
     {"aten::linalg_vector_norm", BlockwiseNorm},
     {"aten::linalg__powsum", BlockwiseNorm},
     {"aten::norm", BlockwiseNorm},
+    {"aten::native_batch_norm", WithChannelsFirst<1>},
+    {"aten::_native_batch_norm_legit", WithChannelsFirst<1>},
+    {"aten::_batch_norm_with_update", WithChannelsFirst<1>},
+    {"aten::native_batch_norm_backward", WithChannelsFirst<2>},
+    {"aten::batch_norm_backward", WithChannelsFirst<2>},
     {"aten::dot", BlockwiseDot},
     {"aten::vdot", BlockwiseDot},
     {"aten::_embedding_bag_backward", ScaledByFrequency},

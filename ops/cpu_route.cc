@@ -138,7 +138,8 @@ void RunOnCpu(const Signature& signature, OpCounter& counter, Stream stream, Sta
       if (value.toDevice().type() == kTenon) value = c10::Device(c10::kCPU);
     } else {
       const Access access = parameter.written ? Access::kReadWrite : Access::kRead;
-      value = MapTensors(value, [&](const at::Tensor& each) { return arguments.ToHost(each, access); });
+      value =
+          MapTensors(value, [&](const at::Tensor& each) { return arguments.ToHost(each, access); });
     }
   }
   arguments.mirror.Load();

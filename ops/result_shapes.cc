@@ -74,7 +74,8 @@ std::optional<Stack> ResultShapes::For(std::span<const c10::IValue> arguments) {
   return shapes;
 }
 
-std::optional<Stack> InferResults(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments) {
+std::optional<Stack> InferResults(const c10::OperatorHandle& op,
+                                  std::span<const c10::IValue> arguments) {
   Stack stack, written;
   try {
     for (const c10::IValue& argument : arguments) {

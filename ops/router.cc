@@ -184,7 +184,8 @@ void CpuKernelAsItIs(const c10::OperatorHandle& op, Stack* stack) {
 // Composite kernels that refuse 16 bits on any device but CUDA, as torch.fft's do, or that keep a
 // long sum in them between two of their parts.
 bool NeedsWideParts(const std::string& name) {
-  constexpr std::string_view kFamilies[] = {"ctc_loss", "logsumexp"};
+  constexpr std::string_view kFamilies[] = {"cdist", "conv_tbc", "ctc_loss", "logsumexp",
+                                            "nanmean"};
   return name.starts_with("fft_") || std::ranges::count(kFamilies, FamilyOf(name)) != 0;
 }
 
@@ -244,9 +245,12 @@ void RegisterByName() {
     const std::string name = c10::toString(full_name).substr(std::strlen("aten::"));
     const std::optional<DispatchKey> composite = CompositeKey(op);
     if (NeedsWideParts(name) && composite.has_value()) {
-      const auto widened = [] { return torch::CppFunction::makeFromBoxedFunction<WidenedComposite>(); };
+      const auto widened = [] {
+        return torch::CppFunction::makeFromBoxedFunction<WidenedComposite>();
+      };
       library.impl(name.c_str(), widened());
-      if (composite == DispatchKey::CompositeImplicitAutograd) autograd.impl(name.c_str(), widened());
+      if (composite == DispatchKey::CompositeImplicitAutograd)
+        autograd.impl(name.c_str(), widened());
       continue;
     }
     Adapter adapter;

@@ -1,5 +1,6 @@
 #include "ops/widen.h"
 
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/core/Tensor.h>
 #include <c10/util/flat_hash_map.h>
 
@@ -35,6 +36,7 @@ struct Widening {
   // The dtypes of the results' tensors, in order. Those past its end are narrowed.
   std::vector<ScalarType> results;
   int cleared_flag = -1;  // A bool argument that must be false for the wider tensors.
+  bool only_vectors = false;
 
   ScalarType Wide(ScalarType dtype) const {
     if (from == at::kHalf && dtype == at::kComplexHalf) return at::kComplexFloat;
@@ -114,10 +116,11 @@ Floats FloatsOf(const Signature& signature, Arguments given) {
 
 std::optional<Widening> WideningOfMixed(const Signature& signature, const WidenRule& rule,
                                         Arguments given, ScalarType narrow) {
-  Widening widening{narrow};
+  Widening widening{.from = narrow, .only_vectors = rule.KeepsImages(signature, given)};
   for (const std::string_view name : rule.result_dtypes()) {
     const int source = signature.PositionOf(name);
-    const bool is_given = source >= 0 && given[source].isTensor() && given[source].toTensor().defined();
+    const bool is_given =
+        source >= 0 && given[source].isTensor() && given[source].toTensor().defined();
     widening.results.push_back(is_given ? given[source].toTensor().scalar_type() : at::kFloat);
   }
   // 16-bit parameters with a wider input are an error, which the kernel raises.
@@ -130,7 +133,8 @@ std::optional<Widening> WideningOfTraced(const Stack& traced, ScalarType narrow)
   if (!Holds16Bits(traced)) return {};
   Widening widening{narrow};
   for (const c10::IValue& result : traced) {
-    ForEachTensor(result, [&](const Tensor& each) { widening.results.push_back(each.scalar_type()); });
+    ForEachTensor(result,
+                  [&](const Tensor& each) { widening.results.push_back(each.scalar_type()); });
   }
   return widening;
 }
@@ -150,10 +154,15 @@ std::optional<Widening> WideningOf16Bits(const c10::OperatorHandle& op, const Si
   return Widening{*floats.narrow};
 }
 
+bool IsStrided(const Tensor& tensor) {
+  return tensor.layout() == at::kStrided && !tensor.is_nested();
+}
+
 // An expanded tensor stays one: it may be far larger than its storage.
 Tensor Converted(const Tensor& tensor, ScalarType dtype) {
-  if (tensor.layout() != at::kStrided || tensor.is_nested() || tensor.numel() == 0 ||
-      std::ranges::count(tensor.strides(), 0) == 0) {
+  // Only a composite kernel gets tensors that are traced, or followed by autograd.
+  if (!IsStrided(tensor) || at::isTensorSubclassLike(tensor) || tensor.requires_grad() ||
+      tensor.numel() == 0 || std::ranges::count(tensor.strides(), 0) == 0) {
     return tensor.to(dtype);
   }
   at::DimVector stored(tensor.sizes());
@@ -164,10 +173,8 @@ Tensor Converted(const Tensor& tensor, ScalarType dtype) {
 }
 
 void WriteBack(const Tensor& original, const Tensor& wide) {
-  if (original.layout() == at::kStrided && !original.is_nested() &&
-      original.sizes() != wide.sizes()) {
-    original.resize_(wide.sizes());
-    if (wide.is_non_overlapping_and_dense()) original.as_strided_(wide.sizes(), wide.strides());
+  if (IsStrided(original) && original.sym_sizes() != wide.sym_sizes()) {
+    original.resize__symint(wide.sym_sizes(), wide.suggest_memory_format());
   }
   original.copy_(wide);
 }
@@ -181,7 +188,7 @@ void RunWidened(const Signature& signature, const Widening& widening, Stack& sta
   ska::flat_hash_map<const c10::TensorImpl*, Tensor> copies;
   const auto copy_of = [&](const Tensor& tensor) {
     const ScalarType dtype = widening.Wide(tensor.scalar_type());
-    if (dtype == tensor.scalar_type()) return tensor;
+    if (dtype == tensor.scalar_type() || (widening.only_vectors && tensor.dim() > 1)) return tensor;
     Tensor& copy = copies[tensor.unsafeGetTensorImpl()];
     if (!copy.defined()) copy = Converted(tensor, dtype);
     return copy;
@@ -219,7 +226,7 @@ void RunWidenedIfNeeded(const c10::OperatorHandle& op, const Signature& signatur
                         const WidenRule& rule, Stack& stack, c10::function_ref<void()> run) {
   const Arguments given = signature.ArgumentsOn(stack);
   std::optional<Widening> widening = WideningForCudasDtypes(signature, given);
-  if (!widening.has_value() && !rule.Keeps16Bits(given)) {
+  if (!widening.has_value() && !rule.Keeps16Bits(signature, given)) {
     widening = WideningOf16Bits(op, signature, rule, given);
   }
   widening.has_value() ? RunWidened(signature, *widening, stack, run) : run();

@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/core/stack.h>
 #include <ATen/ops/_unique.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 
 #include <algorithm>
@@ -13,6 +14,7 @@ namespace tenon {
 namespace {
 
 using at::Tensor;
+using IndexList = c10::List<std::optional<Tensor>>;
 using Run = c10::function_ref<void()>;
 
 constexpr int64_t kBagMax = 2;  // The mode of an embedding bag that only compares.
@@ -34,7 +36,8 @@ struct TouchedRows {
     if (old_padding >= 0) all = at::cat({all, all.new_full({1}, old_padding)});
     std::tie(rows, all) = at::_unique(all.to(at::kLong), /*sorted=*/true, /*return_inverse=*/true);
     if (old_padding >= 0) padding = all[-1].item<int64_t>();
-    indices = all.narrow(0, 0, old_indices.numel()).view(old_indices.sizes()).to(old_indices.dtype());
+    indices =
+        all.narrow(0, 0, old_indices.numel()).view(old_indices.sizes()).to(old_indices.dtype());
   }
 
   Tensor rows, indices;
@@ -47,7 +50,8 @@ bool AreFew(const Tensor& indices, int64_t rows) {
 }
 
 bool Sums(const Signature& signature, Stack& stack) {
-  const c10::IValue *mode = signature.Find(stack, "mode"), *sparse = signature.Find(stack, "sparse");
+  const c10::IValue *mode = signature.Find(stack, "mode"),
+                    *sparse = signature.Find(stack, "sparse");
   return (mode == nullptr || mode->toInt() != kBagMax) &&
          (sparse == nullptr || !sparse->toBool() || signature.PositionOf("weight") >= 0);
 }
@@ -85,7 +89,8 @@ void TableGradient(const Signature& signature, Stack& stack, Run run) {
 }
 
 // Runs an in-place operator on the slices `rows` of its first argument.
-void UpdateRows(const Signature& signature, Stack& stack, int64_t dim, const Tensor& rows, Run run) {
+void UpdateRows(const Signature& signature, Stack& stack, int64_t dim, const Tensor& rows,
+                Run run) {
   c10::IValue& self = signature.ArgumentsOn(stack)[0];
   Tensor table = self.toTensor();
   self = table.index_select(dim, rows);
@@ -97,7 +102,8 @@ void IndexAdd(const Signature& signature, Stack& stack, Run run) {
   const std::span<c10::IValue> given = signature.ArgumentsOn(stack);
   const Tensor& self = given[0].toTensor();
   const int64_t dim = given[1].toInt();
-  if (!Is16Bit(self) || self.dim() == 0 || !AreFew(given[2].toTensor(), self.size(dim))) return run();
+  if (!Is16Bit(self) || self.dim() == 0 || !AreFew(given[2].toTensor(), self.size(dim)))
+    return run();
   const TouchedRows touched(given[2].toTensor());
   given[2] = touched.indices;
   UpdateRows(signature, stack, dim, touched.rows, run);
@@ -114,8 +120,20 @@ void IndexPut(const Signature& signature, Stack& stack, Run run) {
   }
   const Tensor& index = list[0].toTensor();
   const TouchedRows touched(index.where(index.ge(0), index.add(self.size(0))));
-  given[1] = c10::List<std::optional<Tensor>>({touched.indices});
+  given[1] = IndexList({touched.indices});
   UpdateRows(signature, stack, 0, touched.rows, run);
+}
+
+// An optimizer's step with an embedding's sparse gradient.
+void AddSparse(const Signature& signature, Stack& stack, Run run) {
+  const std::span<c10::IValue> given = signature.ArgumentsOn(stack);
+  const Tensor &self = given[0].toTensor(), &other = given[1].toTensor();
+  if (!other.is_sparse() || self.is_sparse() || !Is16Bit(self) || other.dtype() != self.dtype() ||
+      other.sizes() != self.sizes() || other.sparse_dim() != 1)
+    return run();
+  const Tensor sums = other.to(at::kFloat).coalesce(), rows = sums.indices()[0];
+  given[1] = sums.values();
+  UpdateRows(signature, stack, 0, rows, run);
 }
 
 // For softmax and its gradient, whose first `tensors` arguments share a shape.
@@ -147,22 +165,40 @@ void RowByRow(const Signature& signature, Stack& stack, Run run) {
   stack.emplace_back(std::move(out));
 }
 
-// The gradient has one element in each row, so one column stands in for all the classes.
-void LossGradient(const Signature& signature, Stack& stack, Run run) {
-  const std::span<c10::IValue> given = signature.ArgumentsOn(stack);
-  const Tensor self = given[1].toTensor(), target = given[2].toTensor();
-  const bool weighted = given[3].isTensor() && given[3].toTensor().defined();
-  if (!Is16Bit(self) || self.dim() != 2 || self.numel() <= kElementsPerPart || weighted ||
-      target.dim() != 1 || target.dtype() != at::kLong) {
-    return run();
+// The negative log likelihood looks at one element in each row, so one column of those stands in
+// for all the classes. Returns their places, or nothing if it has left the arguments alone.
+std::optional<IndexList> PickTargets(const Signature& signature, Stack& stack) {
+  c10::IValue &self = *signature.Find(stack, "self"), &target = *signature.Find(stack, "target");
+  c10::IValue& ignore_index = *signature.Find(stack, "ignore_index");
+  const c10::IValue& weight = *signature.Find(stack, "weight");
+  const Tensor &x = self.toTensor(), &labels = target.toTensor();
+  if (!Is16Bit(x) || x.dim() != 2 || x.numel() <= kElementsPerPart || labels.dtype() != at::kLong ||
+      labels.sizes() != x.sizes().slice(0, 1) ||
+      (weight.isTensor() && weight.toTensor().defined())) {
+    return {};
   }
-  const Tensor ignored = target.eq(given[5].toInt());
-  given[1] = self.narrow(1, 0, 1);
-  given[2] = ignored.to(at::kLong);
-  given[5] = 1;
+  const Tensor ignored = labels.eq(ignore_index.toInt()), classes = labels.masked_fill(ignored, 0);
+  // The kernel names a target that is out of range.
+  if (classes.lt(0).logical_or(classes.ge(x.size(1))).any().item<bool>()) return {};
+  const IndexList places({at::arange(x.size(0)), classes});
+  self = x.index(places).unsqueeze(1);
+  target = ignored.to(at::kLong);
+  ignore_index = 1;
+  return places;
+}
+
+void Loss(const Signature& signature, Stack& stack, Run run) {
+  PickTargets(signature, stack);
   run();
-  stack.back() = self.new_zeros(self.sizes())
-                     .scatter_(1, target.masked_fill(ignored, 0).unsqueeze(1), stack.back().toTensor());
+}
+
+void LossGradient(const Signature& signature, Stack& stack, Run run) {
+  const Tensor self = signature.Find(stack, "self")->toTensor();
+  const std::optional<IndexList> places = PickTargets(signature, stack);
+  run();
+  if (!places.has_value()) return;
+  stack.back() =
+      self.new_zeros(self.sizes()).index_put_(*places, stack.back().toTensor().squeeze(1));
 }
 
 constexpr WorkaroundRow kInParts[] = {
@@ -172,17 +208,21 @@ constexpr WorkaroundRow kInParts[] = {
     {"aten::_embedding_bag_backward", TableGradient},
     {"aten::_embedding_bag_dense_backward", TableGradient},
     {"aten::embedding_dense_backward", TableGradient},
+    {"aten::add_.Tensor", AddSparse},
     {"aten::index_add_", IndexAdd},
     {"aten::_index_put_impl_", IndexPut},
     {"aten::_softmax", RowByRow<1>},
     {"aten::_log_softmax", RowByRow<1>},
     {"aten::_softmax_backward_data", RowByRow<2>},
     {"aten::_log_softmax_backward_data", RowByRow<2>},
+    {"aten::nll_loss_forward", Loss},
     {"aten::nll_loss_backward", LossGradient},
 };
 
 }  // namespace
 
-Workaround InPartsFor(const Signature& signature) { return FindWorkaround(kInParts, signature.name); }
+Workaround InPartsFor(const Signature& signature) {
+  return FindWorkaround(kInParts, signature.name);
+}
 
 }  // namespace tenon

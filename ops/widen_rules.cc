@@ -1,6 +1,7 @@
 #include "ops/widen_rules.h"
 
 #include <ATen/core/Tensor.h>
+#include <ATen/native/ConvUtils.h>
 
 #include <algorithm>
 #include <array>
@@ -108,6 +109,25 @@ bool SurvivesRounding(const c10::IValue& operand, const c10::IValue& partner) {
   return value == (dtype == at::kHalf ? float{at::Half(value)} : float{at::BFloat16(value)});
 }
 
+// oneDNN's kernels add in float32, and with bfloat16 instructions they are twice as fast as its
+// float32 ones. ATen's own, which it chooses for some shapes, add in 16 bits.
+bool HasBfloat16Convolution(const Signature& signature, std::span<const c10::IValue> arguments) {
+#ifdef __x86_64__
+  const bool has_instructions = __builtin_cpu_supports("avx512bf16") != 0;
+#else
+  const bool has_instructions = false;
+#endif
+  const auto given = [&](std::string_view name) { return arguments[signature.PositionOf(name)]; };
+  const at::Tensor input = given("input").toTensor();
+  if (!has_instructions || input.dtype() != at::kBFloat16) return false;
+  const auto list = [&](std::string_view name) { return given(name).toSymIntVector(); };
+  const at::native::ConvBackend backend = at::native::select_conv_backend(
+      input, given("weight").toTensor(), {}, list("stride"), list("padding"), list("dilation"),
+      given("transposed").toBool(), list("output_padding"), given("groups").toInt(), {});
+  return backend == at::native::ConvBackend::Mkldnn ||
+         backend == at::native::ConvBackend::MkldnnTranspose;
+}
+
 }  // namespace
 
 WidenRule::WidenRule(const Signature& signature)
@@ -120,19 +140,38 @@ WidenRule::WidenRule(const Signature& signature)
   } else if (Lists(kRoundOnce, family) && signature.PositionOf("rounding_mode") < 0) {
     kind_ = Kind::kRoundsOnce;
     scales_ = family == "mul" || family == "div";
+  } else if (family == "convolution" || family == "convolution_backward") {
+    kind_ = Kind::kConvolution;
+  } else if (family == "native_batch_norm" || family == "native_batch_norm_backward") {
+    kind_ = Kind::kBatchNorm;
   }
   const auto* mixed = std::ranges::find(kMixed, family, &MixedOperator::family);
   if (mixed != std::end(kMixed)) result_dtypes_ = mixed->result_dtypes;
 }
 
-bool WidenRule::Keeps16Bits(std::span<const c10::IValue> arguments) const {
-  if (kind_ == Kind::kUnknown) return false;
+// Given float32 parameters, and images that are dense in one layout, the kernels add in float32.
+bool WidenRule::KeepsImages(const Signature& signature,
+                            std::span<const c10::IValue> arguments) const {
+  if (kind_ != Kind::kBatchNorm) return false;
+  const c10::IValue& weight = arguments[signature.PositionOf("weight")];
+  const at::Tensor &first = arguments[0].toTensor(),
+                   &input = arguments[signature.PositionOf("input")].toTensor();
+  const at::MemoryFormat format = input.suggest_memory_format();
+  return weight.isTensor() && weight.toTensor().defined() && input.is_contiguous(format) &&
+         first.is_contiguous(format) && first.suggest_memory_format() == format;
+}
+
+bool WidenRule::Keeps16Bits(const Signature& signature,
+                            std::span<const c10::IValue> arguments) const {
+  if (kind_ == Kind::kUnknown || kind_ == Kind::kBatchNorm) return false;
   if (kind_ == Kind::kNeedsItsDtype) return true;
-  // Few kernels take these at all.
-  const auto is_complex_half = [](const c10::IValue& value) {
-    return value.isTensor() && value.toTensor().dtype() == at::kComplexHalf;
+  if (kind_ == Kind::kConvolution) return HasBfloat16Convolution(signature, arguments);
+  // Few kernels take complex halves at all, and a sparse tensor may hold duplicates to be added.
+  const auto is_unusual = [](const c10::IValue& value) {
+    if (!value.isTensor() || !value.toTensor().defined()) return false;
+    return value.toTensor().dtype() == at::kComplexHalf || value.toTensor().is_sparse();
   };
-  if (std::ranges::any_of(arguments, is_complex_half)) return false;
+  if (std::ranges::any_of(arguments, is_unusual)) return false;
   if (kind_ == Kind::kExact) return accumulate_ < 0 || !arguments[accumulate_].toBool();
   if (alpha_ >= 0 && !arguments[alpha_].toScalar().equal(1)) return false;
   // Products and quotients do keep a second operand at its own precision.

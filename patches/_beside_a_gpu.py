@@ -61,7 +61,9 @@ def _initialize_ddp(stock: _Stock, *args: Any, **kwargs: Any) -> None:
     stock(*call.args, **call.kwargs)
 
 
-def _new_subgroups(stock: _Stock, group_size: Any = None, group: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _new_subgroups(
+    stock: _Stock, group_size: Any = None, group: Any = None, *args: Any, **kwargs: Any
+) -> Any:
     if group_size is None and dist.is_initialized() and backend_of(group):
         group_size = _device.device_count()
     return stock(group_size, group, *args, **kwargs)

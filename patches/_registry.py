@@ -141,12 +141,14 @@ class Registry:
                 sys.meta_path.insert(0, self._watcher)
             modules = set()
             for name in self._chosen(names):
-                if self._states[name][0] != "applied" and (
-                    names or not self._rows[name].patch.group
-                ):
-                    module = self._rows[name].patch.module
-                    self._states[name] = ("waiting", f"for the import of {module}")
-                    modules.add(module)
+                patch = self._rows[name].patch
+                if self._states[name][0] == "applied" or (patch.group and not names):
+                    continue
+                if patch.applies_to(torch.__version__):
+                    self._states[name] = ("waiting", f"for the import of {patch.module}")
+                    modules.add(patch.module)
+                else:
+                    self._states[name] = ("inapplicable", f"to torch {torch.__version__}")
         for module in modules & sys.modules.keys():
             # Waits for a thread that is still running the module, so it must not hold the lock.
             importlib.import_module(module)
@@ -160,9 +162,6 @@ class Registry:
 
     def _install(self, row: Installation) -> None:
         patch = row.patch
-        if not patch.applies_to(torch.__version__):
-            self._states[patch.name] = ("inapplicable", f"to torch {torch.__version__}")
-            return
         try:
             row.apply()
         except MisfitError as misfit:

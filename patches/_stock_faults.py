@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.dlpack import DLDeviceType
 
 from torch_tenon import _device
@@ -41,7 +41,9 @@ def _barrier(stock: _Stock, group: Any = None, *args: Any, **kwargs: Any) -> Any
         if opts.device.type == "tenon":
             kinds = [each.type for each in chosen._device_types]
             kind = "cuda" if "cuda" in kinds and torch.cuda.is_available() else "cpu"
-            opts.device = torch.device(kind if kind in kinds or not kinds else kinds[0], opts.device.index)
+            opts.device = torch.device(
+                kind if kind in kinds or not kinds else kinds[0], opts.device.index
+            )
         return chosen.barrier(opts=opts)
 
     return stock(Overlay(chosen, barrier=barrier), *args, **kwargs)
@@ -69,12 +71,24 @@ def _stage(stock: _Stock, self: Any, state_dict: Any, **kwargs: Any) -> Any:
     return stock(self, state_dict, **kwargs)
 
 
+def _adjust_loss_options(stock: _Stock, *args: Any, **kwargs: Any) -> Any:
+    """The CPU's choices need nothing that the device lacks."""
+    args, kwargs = tree_map_only(
+        torch.device, lambda d: torch.device("cpu") if d.type == "tenon" else d, (args, kwargs)
+    )
+    return stock(*args, **kwargs)
+
+
 def _fast_path_switch(stock: Callable[[], bool]) -> Callable[[], bool]:
     """A plain function, because TorchScript compiles the layers that call it."""
 
     @functools.wraps(stock)
     def get_fastpath_enabled() -> bool:
-        return stock() and not torch.is_autocast_enabled("tenon")
+        # Dynamo traces the original only under its own name, which is now this function's.
+        wanted = (
+            torch.backends.mha._is_fastpath_enabled if torch.compiler.is_compiling() else stock()
+        )
+        return wanted and not torch.is_autocast_enabled("tenon")
 
     return get_fastpath_enabled
 

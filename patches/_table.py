@@ -5,8 +5,8 @@ from torch_tenon.amp._scalers import _ShardedGradScaler
 from torch_tenon.distributed import _overrides
 
 from . import (
-    _compiler,
     _beside_a_gpu,
+    _compiler,
     _cuda_table,
     _dtensor_random,
     _hugging_face_table,
@@ -16,7 +16,6 @@ from . import (
 from ._patch import Patch, Target
 
 _SHARDED_SCALER = "torch.distributed.fsdp.sharded_grad_scaler:ShardedGradScaler"
-_POWER_SGD = "torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook"
 _DDP = "torch.nn.parallel.distributed:DistributedDataParallel"
 _C10D = "torch.distributed.distributed_c10d"
 
@@ -90,7 +89,7 @@ TABLE = (
     ),
     Patch(
         "barrier",
-        "Once a plugin is loaded, stock sends other backends' barriers to its device, where they fail.",
+        "With a plugin loaded, stock sends other backends' barriers to its device, and they fail.",
         (
             Target(
                 _distributed("barrier"), "group, async_op, device_ids, ...", _stock_faults._barrier
@@ -178,9 +177,12 @@ TABLE = (
         "power_sgd",
         "Stock frees tensors that its callbacks' streams have yet to read. It waits for those "
         "only on CUDA, and beside a GPU it asks CUDA to wait for this device.",
-        tuple(
-            Target((f"{_POWER_SGD}:{hook}",), "state, bucket", _beside_a_gpu._power_sgd_hook)
-            for hook in ("powerSGD_hook", "batched_powerSGD_hook")
+        (
+            Target(
+                ("torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook:powerSGD_hook",),
+                "state, bucket",
+                _beside_a_gpu._power_sgd_hook,
+            ),
         ),
     ),
     Patch(
@@ -191,17 +193,35 @@ TABLE = (
     Patch(
         "ddp_device",
         "Beside a GPU, DDP takes a device with no index for the one that is current on CUDA.",
-        (Target((f"{_DDP}.__init__",), "self, module, device_ids, output_device, ...", _beside_a_gpu._initialize_ddp),),
+        (
+            Target(
+                (f"{_DDP}.__init__",),
+                "self, module, device_ids, output_device, ...",
+                _beside_a_gpu._initialize_ddp,
+            ),
+        ),
     ),
     Patch(
         "new_subgroups",
         "Stock's default size is the number of CUDA devices.",
-        (Target(_distributed("new_subgroups"), "group_size, group, ...", _beside_a_gpu._new_subgroups),),
+        (
+            Target(
+                _distributed("new_subgroups"),
+                "group_size, group, ...",
+                _beside_a_gpu._new_subgroups,
+            ),
+        ),
     ),
     Patch(
         "split_group",
         "In torch 2.11, stock splits only a group's CUDA backend.",
-        (Target((*_distributed("split_group"), "torch.distributed.device_mesh:split_group"), "parent_pg, ...", _beside_a_gpu._split_group),),
+        (
+            Target(
+                (*_distributed("split_group"), "torch.distributed.device_mesh:split_group"),
+                "parent_pg, ...",
+                _beside_a_gpu._split_group,
+            ),
+        ),
     ),
     Patch(
         "checkpoint_writer",
@@ -209,7 +229,8 @@ TABLE = (
         (
             Target(
                 ("torch.distributed.checkpoint.filesystem:_write_files_from_queue",),
-                "create_stream, file_queue, result_queue, planner, transforms, inflight_threshhold, ...",
+                "create_stream, file_queue, result_queue, planner, transforms, "
+                "inflight_threshhold, ...",
                 _beside_a_gpu._write_files,
             ),
         ),
@@ -218,7 +239,13 @@ TABLE = (
         "checkpoint_stager",
         "Stock's stager copies on a stream of its own without waiting for the caller's, and so "
         "saves stale values.",
-        (Target(("torch.distributed.checkpoint.staging:DefaultStager.stage",), "self, state_dict, kwargs", _stock_faults._stage),),
+        (
+            Target(
+                ("torch.distributed.checkpoint.staging:DefaultStager.stage",),
+                "self, state_dict, kwargs",
+                _stock_faults._stage,
+            ),
+        ),
     ),
     Patch(
         "dtensor_random",
@@ -232,9 +259,30 @@ TABLE = (
         ),
     ),
     Patch(
+        "linear_cross_entropy",
+        "Stock adds up its chunks in 16 bits on any device that it does not know.",
+        (
+            Target(
+                (
+                    "torch.nn.modules.linear_cross_entropy_options:LinearCrossEntropyOptions._adjust",
+                ),
+                "self, num_batches, in_features, num_classes, dtype, device, ...",
+                _stock_faults._adjust_loss_options,
+            ),
+        ),
+        since="2.13",
+    ),
+    Patch(
         "attention_fast_path",
-        "In eval mode, torch.nn's attention layers leave their fused path only for CUDA's autocast.",
-        (Target(("torch.backends.mha:get_fastpath_enabled",), "...", _stock_faults._fast_path_switch, substitutes=True),),
+        "In eval mode, torch.nn's attention layers heed only CUDA's autocast.",
+        (
+            Target(
+                ("torch.backends.mha:get_fastpath_enabled",),
+                "...",
+                _stock_faults._fast_path_switch,
+                substitutes=True,
+            ),
+        ),
     ),
     Patch(
         "verify_params_across_processes",

@@ -20,7 +20,8 @@ from torch_tenon.patches._table import TABLE
 def settled_patches() -> list[dict[str, Any]]:
     """Imports what the patches wait for, which shows whether they fit."""
     for patch in TABLE:
-        if patch.module.partition(".")[0] == "torch" and not patch.group:
+        on_torch = patch.module.partition(".")[0] == "torch" and not patch.group
+        if on_torch and patch.applies_to(torch.__version__):
             importlib.import_module(patch.module)
     return [dataclasses.asdict(status) for status in patches.status()]
 
@@ -39,14 +40,18 @@ def _describe_plugin() -> dict[str, Any]:
     return {"torch": torch.__version__, "driver": _describe_driver(), "patches": settled_patches()}
 
 
-def _train_and_resume(folder: Path, expect: Callable[[str, torch.Tensor, torch.Tensor], None]) -> None:
+def _train_and_resume(
+    folder: Path, expect: Callable[[str, torch.Tensor, torch.Tensor], None]
+) -> None:
     """What a real job does: a sharded step in mixed precision, and a checkpoint."""
     import torch.distributed.checkpoint as dcp
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     def build() -> Any:
         model = torch.nn.Embedding.from_pretrained(torch.zeros(2, 4), freeze=False).to("tenon")
-        return fully_shard(model, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+        return fully_shard(
+            model, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+        )
 
     mesh = dist.init_device_mesh("tenon", (2,))
     model, resumed = build(), build()

@@ -13,14 +13,17 @@ FILES = [
     "amp/test_grad_scaler.py",
     "device",
     "ops/test_aliasing.py",
+    "ops/test_attention.py",
     "ops/test_cpu_defects.py",
     "ops/test_kernels.py",
     "ops/test_kernels_pointwise.py",
     "ops/test_kernels_training.py",
     "ops/test_like_cuda.py",
+    "ops/test_long_sums.py",
     "ops/test_matmul.py",
     "ops/test_routes.py",
     "ops/test_sweep.py",
+    "ops/test_widening.py",
     "patches/test_dlpack.py",
 ]
 

@@ -254,7 +254,8 @@ bool LossBackward(const Tensor& grad, const Tensor& self, const Tensor& target,
                                                  .grad_in = grad_in});
 }
 
-const AdapterTable kLoss(TENON_KERNEL(loss), {{"nll_loss_forward", Typed(Loss)}, {"nll_loss_forward.output", Typed(LossInto)}});
+const AdapterTable kLoss(TENON_KERNEL(loss), {{"nll_loss_forward", Typed(Loss)},
+                                              {"nll_loss_forward.output", Typed(LossInto)}});
 const AdapterTable kLossBackward(TENON_KERNEL(loss_backward),
                                  {{"nll_loss_backward.grad_input", Typed(LossBackward)}});
 

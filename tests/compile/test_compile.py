@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests import ranks
 from tests.docs import blocks
+from tests.ops.attention import attention_inputs
 from tests.support import assert_matches, once, put, ramp, run_python
 
 pytestmark = [once, pytest.mark.timeout(900)]
@@ -103,6 +104,31 @@ def test_one_graph_trains_at_every_shape(on, driver):
     assert ("mm", "staged" if driver == "sim1" else "driver") in used
     fused = not any(op in ("silu", "sigmoid") for op, _ in used)
     assert fused == (driver in ("host", "unified"))
+
+
+def each_kind_of_attention():
+    def attention(query, key, value, **options):
+        return F.scaled_dot_product_attention(query + 1, key, value, **options).flatten(1)
+
+    for kind in ("causal with more keys", "grouped", "boolean mask"):
+        inputs, options = attention_inputs(kind)
+        ours = [put(x).requires_grad_() for x in inputs]
+        given = {name: put(x) if torch.is_tensor(x) else x for name, x in options.items()}
+        compiled = torch.compile(attention, fullgraph=True, dynamic=False)
+        got = compiled(*ours, **given)
+        want = attention(*[x.requires_grad_() for x in inputs], **options)
+        assert_matches(got, want, **CLOSE)
+        got.square().sum().backward()
+        want.square().sum().backward()
+        for x, reference in zip(ours, inputs, strict=True):
+            assert_matches(x.grad, reference.grad, **CLOSE)
+    with torch.inference_mode():
+        assert_matches(compiled(*ours, **given), want, **CLOSE)
+
+
+@EVERY_DRIVER
+def test_attention_has_the_shapes_and_layouts_that_were_traced(on, driver):
+    on(driver, each_kind_of_attention)
 
 
 def where_inductor_expects_a_gpu():

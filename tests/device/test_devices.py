@@ -142,3 +142,13 @@ def test_copies_between_devices_convert_and_keep_layout():
     target[1:, 1::2].copy_(source[0, :3])
     want[1:, 1::2].copy_(ramp(3))
     assert_matches(target, want)
+
+
+@pytest.mark.filterwarnings("ignore:Complex.* support is experimental")
+def test_the_capability_lists_the_dtypes_that_can_be_used():
+    supported = torch.accelerator.get_device_capability()["supported_dtypes"]
+    assert {torch.bool, torch.uint16, torch.bfloat16, torch.float8_e5m2, torch.complex64} <= set(
+        supported
+    )
+    for dtype in supported:
+        assert torch.ones(2, device="tenon").to(dtype).to(torch.complex64).tolist() == [1, 1]

@@ -1,5 +1,7 @@
 """Each kind of parallel training gives the weights of one CPU process on the full batch."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,9 +9,15 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed import pipelining
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FullyShardedDataParallel,
+    MixedPrecisionPolicy,
+    fully_shard,
+)
 from torch.distributed.tensor import distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -24,6 +32,7 @@ from tests.distributed.training import (
     sgd,
     train,
     weights,
+    whole,
 )
 from tests.support import once
 
@@ -130,6 +139,12 @@ def ddp_with_a_hook(rank, world, name, bucket_mib):
     model = DistributedDataParallel(build().to("tenon"), bucket_cap_mb=bucket_mib)
     if name == "fp16":
         model.register_comm_hook(None, default_hooks.fp16_compress_hook)
+    elif name == "bf16":
+        model.register_comm_hook(None, default_hooks.bf16_compress_hook)
+    elif name == "bf16 wrapper":
+        model.register_comm_hook(
+            None, default_hooks.bf16_compress_wrapper(default_hooks.allreduce_hook)
+        )
     else:
         # At full rank the compression loses nothing.
         state = powerSGD_hook.PowerSGDState(
@@ -137,15 +152,17 @@ def ddp_with_a_hook(rank, world, name, bucket_mib):
         )
         model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
     train(model, rank, world, steps=range(4))
-    assert name == "fp16" or state.p_memory_dict
+    assert name != "powersgd" or state.p_memory_dict
     return weights(model)
 
 
-@pytest.mark.parametrize("hook", ["fp16", "powersgd"])
+@pytest.mark.parametrize(
+    ("hook", "error"), [("fp16", 1e-3), ("bf16", 8e-3), ("bf16 wrapper", 8e-3), ("powersgd", 1e-4)]
+)
 @each_driver
-def test_ddp_comm_hooks(driver, hook):
+def test_ddp_comm_hooks(driver, hook, error):
     results = run(ddp_with_a_hook, hook, 1e-4, driver=driver)
-    assert_like_one_process(results, steps=range(4), rtol=0, atol=1e-3 if hook == "fp16" else 1e-4)
+    assert_like_one_process(results, steps=range(4), rtol=0, atol=error)
 
 
 def with_batch_norm():
@@ -235,3 +252,39 @@ def test_a_checkpoint_of_two_ranks_resumes_on_one_and_on_three(driver, tmp_path)
     assert_like_one_process(run(save_while_training, tmp_path, driver=driver))
     for world in (1, 3):
         assert_like_one_process(run(resume, tmp_path, world=world, driver=driver))
+
+
+def in_mixed_precision(rank, world, dtype):
+    """Gives each gradient's error. The model has the layers whose gradients are long sums."""
+    model = nn.Sequential(nn.Embedding(5, 8), nn.LayerNorm(8), nn.BatchNorm1d(8), nn.Linear(8, 3))
+    exact, tokens = copy.deepcopy(model).double(), torch.randint(5, (world, 16_384))
+    for part in tokens:
+        (nn.functional.cross_entropy(exact(part), part % 3) / world).backward()
+    shard(model, mp_policy=MixedPrecisionPolicy(dtype, torch.float32))
+    mine = tokens[rank].to("tenon")
+    (nn.functional.cross_entropy(model(mine), mine % 3) * 1024).backward()
+    pairs = [(model[i].weight.grad, exact[i].weight.grad) for i in (0, 2, 3)]
+    return [float((whole(got) / 1024 - want).norm() / want.norm()) for got, want in pairs]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@each_driver
+def test_fsdp_in_mixed_precision_has_float64s_gradients(driver, dtype):
+    for errors in run(in_mixed_precision, dtype, driver=driver):
+        assert max(errors) < 3 * torch.finfo(dtype).eps, errors
+
+
+def save_behind_queued_work(rank, world, folder):
+    weight = torch.zeros(4, device="tenon")
+    stager = DefaultStager(StagingOptions(use_pinned_memory=False, use_shared_memory=False))
+    with torch.tenon.stream(torch.tenon.Stream(priority=-3)):
+        weight.fill_(1)
+        saving = dcp.async_save({"weight": weight}, checkpoint_id=folder, async_stager=stager)
+        saving.upload_completion.result()
+    dcp.load(saved := {"weight": torch.empty(4)}, checkpoint_id=folder)
+    return saved["weight"].tolist()
+
+
+def test_a_background_checkpoint_holds_the_latest_values(tmp_path):
+    slow = {"driver": "sim3", "world": 1, "TENON_SIM_SLOW_PRIORITY_MS": "1000"}
+    assert run(save_behind_queued_work, tmp_path, **slow) == [[1] * 4]

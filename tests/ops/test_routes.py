@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 
@@ -143,3 +145,29 @@ def test_deterministic_mode_keeps_duplicate_indices_from_the_driver():
         torch.use_deterministic_algorithms(False)
     assert not [op for op, route in routes() if "index_add" in op and route == "driver"]
     assert_matches(got, table.index_add(0, index, values))
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.parametrize("keep", [lambda x: x, lambda x: x[1:], torch.Tensor.untyped_storage])
+def test_an_input_that_a_cpu_kernel_keeps_holds_its_values(keep, fails, lazy):
+    kept = []
+
+    def remember(x):
+        kept.append(keep(x))
+        assert not fails
+        return x + 1
+
+    with torch.library._scoped_library("tenon_test", "DEF") as library:
+        library.define("remember(Tensor x) -> Tensor")
+        library.impl("remember", remember, "CPU")
+        x = torch.full((256,), 7, dtype=torch.uint8, device="tenon")
+        x = x._lazy_clone() if lazy else x
+        with pytest.raises(AssertionError) if fails else contextlib.nullcontext():
+            torch.ops.tenon_test.remember(x)
+    x.untyped_storage().resize_(0)
+    others = [torch.full((256,), 1, dtype=torch.uint8, device="tenon") for _ in range(4)]
+    assert set(kept[0].tolist()) == {7}
+    del others, x
+    torch.tenon.empty_cache()
+    assert set(kept[0].tolist()) == {7}

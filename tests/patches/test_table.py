@@ -13,6 +13,7 @@ from torch_tenon.patches._table import TABLE
 
 # Those of Hugging Face and of CUDA scripts have their own tests.
 ROWS = [patch for patch in TABLE if patch.module.split(".")[0] == "torch" and not patch.group]
+ROWS = [patch for patch in ROWS if patch.applies_to(torch.__version__)]
 TARGETS = [target for patch in ROWS for target in patch.targets]
 
 
@@ -36,7 +37,7 @@ def test_every_patch_fits_and_reverts_to_torchs_own_objects():
         for name, stock in values().items():
             assert stock is patched[name].__wrapped__
             if not inspect.isbuiltin(stock):
-                assert stock.__code__.co_filename.startswith(torch.__path__[0])
+                assert inspect.unwrap(stock).__code__.co_filename.startswith(torch.__path__[0])
                 assert inspect.signature(stock) == inspect.signature(patched[name])
     assert all(value is patched[name] for name, value in values().items())
 

@@ -27,6 +27,8 @@ def command(*arguments, **settings):
 def state_at_start(patch):
     if patch.group:
         return f"off (until the group {patch.group} is applied)"
+    if not patch.applies_to(torch.__version__):
+        return f"inapplicable (to torch {torch.__version__})"
     in_torch = patch.module.partition(".")[0] == "torch"
     return "applied" if in_torch else f"waiting (for the import of {patch.module})"
 
@@ -41,7 +43,9 @@ def test_doctor_reports_a_healthy_installation():
         driver = report["drivers"][name]
         assert (driver["name"], driver["usable"], driver["has_collectives"]) == (name, True, True)
         assert len(driver["devices"]) == 2
-    assert {"matmul", "all_reduce", "reduce_scatter"} <= set(report["self_test"]["passed"])
+    assert {"matmul", "all_reduce", "reduce_scatter", "fsdp", "checkpoint"} <= set(
+        report["self_test"]["passed"]
+    )
     assert {patch["name"]: patch["state"] for patch in report["patches"]} == {
         patch.name: state_at_start(patch).split()[0] for patch in TABLE
     }

@@ -1,7 +1,7 @@
-"""Installs Tenon beside PyPI's torch in plain virtual environments, and uses it as a vendor would.
+"""Installs Tenon with pip in new virtual environments, and uses it as a user and a vendor would.
 
-Run it with a Python that is not conda's. It downloads several GB for each version of torch and
-compiles against it, so it is not part of the test run.
+It downloads several GB for each version of torch and compiles against it, so only the checkout's
+version is part of CI. The isolation step needs a Python that is not conda's.
 """
 
 import argparse
@@ -15,19 +15,18 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 OLDEST = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["tenon"]["oldest-torch"]
-CHECKOUT = re.search(r"pytorch=(\d+\.\d+)", (ROOT / "bazel/env/python.txt").read_text())[1]
 # Between them, these also try each way of installing.
-PLAN = [f"{CHECKOUT}:wheel", f"{OLDEST}:git", "newest:source"]
-TESTS = [
-    "tests/device",
-    "tests/distributed/test_newer_torch.py",
-    "tests/distributed/test_overrides.py",
-    "tests/distributed/test_training.py",
-    "tests/patches/test_table.py",
-    "tests/python/test_autoload.py",
+PLAN = ["checkout:wheel", f"{OLDEST}:source", "newest:git"]
+_PACKAGES = (ROOT / "bazel/env/python.txt").read_text()
+TEST_PACKAGES = [
+    *("pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "expecttest"),
+    *(
+        f"{name}=={version}.*"
+        for name, version in re.findall(r"(transformers|accelerate)=(.*)", _PACKAGES)
+    ),
 ]
-SIM = {"TENON_DRIVER": "sim", "TENON_SIM_SLOW_PRIORITY_MS": "100", "TENON_STAGING": "quiet"}
 SMALL = ["--steps=10", "--log-every=1", "--width=64", "--layers=2", "--context=32", "--sample=8"]
+INHERITED = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 MAPPED = """
 import torch
 x = torch.ones(256, 256, device="tenon")
@@ -52,10 +51,14 @@ def run(*command, **options):
     return done.stdout
 
 
+def losses_in(printed):
+    return [float(loss) for loss in re.findall(r"loss (\d+\.\d+)", printed)]
+
+
 class Environment:
     """Each step is a method, which returns what it found."""
 
-    STEPS = ("install", "isolation", "vendor", "example", "tests")
+    STEPS = ("install", "isolation", "resume", "vendor", "example", "tests")
 
     def __init__(self, work, version, route):
         self.work, self.version, self.route = work, version, route
@@ -63,8 +66,7 @@ class Environment:
         self.python = self.prefix / "bin/python"
 
     def pip(self, *arguments):
-        inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-        return run(self.python, "-m", "pip", *arguments, env=inherited)
+        return run(self.python, "-m", "pip", *arguments, env=INHERITED)
 
     def use(self, *arguments, cwd, **settings):
         """Runs Python with nothing of the build on any path."""
@@ -73,19 +75,20 @@ class Environment:
         return run(self.python, *arguments, cwd=cwd, env=settings)
 
     def install(self):
-        if not self.python.exists():
-            run(sys.executable, "-m", "venv", self.prefix)
-        torch = "torch" if self.version == "newest" else f"torch=={self.version}.*"
-        self.pip("install", "--upgrade", torch, "numpy", "pytest", "pytest-timeout")
-        self.pip("uninstall", "--yes", "torch-tenon")
+        """Nothing else goes in, so that a dependency which Tenon fails to declare is missing."""
+        run(sys.executable, "-m", "venv", "--clear", self.prefix, env=INHERITED)
+        if self.version not in ("checkout", "newest"):
+            self.pip("install", "--no-compile", f"torch=={self.version}.*")
         before = self.pip("freeze").splitlines()
         if self.route == "wheel":
-            source = run(ROOT / "dev", "wheel").splitlines()[-1]
+            builder = [] if self.version == "checkout" else [self.python]
+            source = run(ROOT / "dev", "wheel", *builder, env=INHERITED).splitlines()[-1]
         else:
             source = ROOT if self.route == "source" else f"git+{ROOT.as_uri()}"
-        self.pip("install", "--no-cache-dir", source)
-        require(set(before) < set(self.pip("freeze").splitlines()), "it changed other packages")
-        return f"{source} beside {next(line for line in before if line.startswith('torch=='))}"
+        self.pip("install", "--no-compile", source)
+        after = self.pip("freeze").splitlines()
+        require(set(before) < set(after), "it changed other packages")
+        return f"{source} beside {next(line for line in after if line.startswith('torch=='))}"
 
     def isolation(self):
         with tempfile.TemporaryDirectory() as folder:
@@ -100,6 +103,17 @@ class Environment:
         runtimes = [path for path in libraries if re.match(r"lib[gi]?omp", path.name)]
         require(len(runtimes) == 1, f"the OpenMP runtimes are {runtimes}")
         return f"the doctor passes, and none of {len(libraries)} libraries is conda's"
+
+    def resume(self):
+        """The main job: FSDP in bfloat16, with a checkpoint, and then a second run from that."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.use("-m", "torch_tenon", "doctor", cwd=folder)
+            train = [ROOT / "examples/train_fsdp.py", *SMALL, "--precision=bf16"]
+            first, second = (self.use(*train, f"--steps={n}", cwd=folder) for n in (10, 14))
+        require(re.search(r"Resumed from \S*step-10\n", second), f"it did not resume:\n{second}")
+        start, end = losses_in(first)[0], losses_in(second)[-1]
+        require(end < start - 1, f"it did not learn:\n{first}{second}")
+        return f"the doctor passes, and the loss falls from {start} to {end} over two runs"
 
     def vendor(self):
         """The first environment builds the driver, and the others install that same wheel."""
@@ -117,7 +131,7 @@ class Environment:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "train.py").write_bytes((ROOT / "examples/train_fsdp.py").read_bytes())
             printed = self.use("train.py", *SMALL, *arguments, cwd=folder, **settings)
-        losses = [float(loss) for loss in re.findall(r"loss (\d+\.\d+)", printed)]
+        losses = losses_in(printed)
         require(len(losses) == 11 and losses[-1] < losses[0] - 1, f"it did not learn:\n{printed}")
         return losses
 
@@ -131,26 +145,19 @@ class Environment:
         return f"the CPU's losses fall from {want[0]} to {want[-1]}; {', '.join(found)}"
 
     def tests(self):
-        pytest = ["-m", "pytest", "-q", "--tb=short", "-m", "not sweep"]
-        host = self.use(*pytest, *TESTS, cwd=ROOT)
-        sim = self.use(*pytest, "tests/device", cwd=ROOT, **SIM)
-        return f"host: {host.splitlines()[-1]}; sim: {sim.splitlines()[-1]}"
+        """All the Python tests, on host and sim. It adds packages, so it comes last."""
+        self.pip("install", *TEST_PACKAGES)
+        settings = {**INHERITED, "PATH": f"{self.prefix}/bin:{os.environ['PATH']}"}
+        pytest = ["-m", "pytest", "-q", "--tb=short", "--numprocesses=2", "--dist=worksteal"]
+        return run(self.python, *pytest, "-m", "not sweep", cwd=ROOT, env=settings).splitlines()[-1]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
-    add("plan", nargs="*", default=PLAN, metavar="MINOR:ROUTE", help=f"default: {' '.join(PLAN)}")
-    add("--work", type=Path, required=True, metavar="DIR", help="keeps the environments for reuse")
-    add("--steps", nargs="+", choices=Environment.STEPS, default=Environment.STEPS)
-    args = parser.parse_args()
-    for each in args.plan:
-        if not re.fullmatch(r"(\d+\.\d+|newest):(wheel|git|source)", each):
-            parser.error(f"{each!r} is not like {', '.join(PLAN)}")
+def check(plan, steps, work):
+    """Returns the number of steps that failed."""
     failures = 0
-    for each in args.plan:
-        environment = Environment(args.work.resolve(), *each.split(":"))
-        for step in args.steps:
+    for each in plan:
+        environment = Environment(work, *each.split(":"))
+        for step in steps:
             try:
                 print(f"{each} {step}: {getattr(environment, step)()}", flush=True)
             except CheckFailedError as failure:
@@ -158,7 +165,23 @@ def main():
                 failures += 1
                 if step == "install":
                     break
-    return 1 if failures else 0
+    return failures
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("plan", nargs="*", default=PLAN, metavar="TORCH:ROUTE", help=f"default: {' '.join(PLAN)}")
+    add("--work", type=Path, metavar="DIR", help="keeps the environments, for later steps")
+    add("--steps", nargs="+", choices=Environment.STEPS, default=Environment.STEPS)
+    args = parser.parse_args()
+    for each in args.plan:
+        if not re.fullmatch(
+            r"checkout:wheel|newest:(git|source)|\d+\.\d+:(wheel|git|source)", each
+        ):
+            parser.error(f"{each!r} is not like {', '.join(PLAN)}")
+    with tempfile.TemporaryDirectory() as scratch:
+        return 1 if check(args.plan, args.steps, (args.work or Path(scratch)).resolve()) else 0
 
 
 if __name__ == "__main__":

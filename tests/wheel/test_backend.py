@@ -60,11 +60,11 @@ def test_pip_builds_for_the_torch_that_its_isolation_hides(environment):
         environment("2.12.1+cpu"),
         distribution("pip").locate_file("pip/__pip-runner__.py"),
     ]
-    command += ["install", "--no-index", "--dry-run", "--quiet", "--report=-", ROOT]
+    command += ["install", "--no-index", "--no-deps", "--dry-run", "--quiet", "--report=-", ROOT]
     done = subprocess.run(command, env=CLEAN, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     (package,) = json.loads(done.stdout)["install"]
-    assert package["metadata"]["requires_dist"] == ["torch==2.12.*"]
+    assert package["metadata"]["requires_dist"] == ["torch==2.12.*", "numpy"]
 
 
 def test_it_sees_past_an_isolating_virtual_environment(environment, tmp_path):

@@ -27,7 +27,9 @@ TORCH = r"lib(torch|torch_cpu|torch_python|c10)\.so|libgomp\.so\.1"
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     dist = tmp_path_factory.mktemp("dist")
-    settings = {**os.environ, "PYTHONPATH": "", "TENON_BUILD_PREFIX": sys.prefix}
+    settings = {**os.environ, "PYTHONPATH": ""}
+    if Path(sys.prefix, "conda-meta").is_dir():  # The checkout's environment has all that it needs.
+        settings["TENON_BUILD_PREFIX"] = sys.prefix
     build = [sys.executable, "-B", ROOT / "bazel/wheel/tenon_backend.py", dist]
     return subprocess.check_output(build, env=settings, text=True).strip()
 
@@ -49,7 +51,7 @@ def files_of(folder):
 def test_it_requires_its_torch_and_autoloads(site):
     (package,) = importlib.metadata.distributions(path=[str(site)])
     assert (package.name, package.version) == ("torch-tenon", torch_tenon.__version__)
-    assert package.requires == [f"torch=={'.'.join(torch.__version__.split('.')[:2])}.*"]
+    assert package.requires == [f"torch=={'.'.join(torch.__version__.split('.')[:2])}.*", "numpy"]
     assert [entry.group for entry in package.entry_points] == ["torch.backends"]
 
 

@@ -1,0 +1,105 @@
+"""The ways into fused attention, against its definition in float64."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.utils.flop_counter import FlopCounterMode
+
+from tests.ops.attention import KINDS, attend, attention_inputs
+from tests.support import assert_matches, put
+
+in_16_bits = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+LAYOUTS = {
+    "contiguous": lambda x: x,
+    "by position": lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
+}
+
+
+def on_device(options):
+    return {name: put(each) if torch.is_tensor(each) else each for name, each in options.items()}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_results_and_gradients_are_right_and_laid_out_as_traced(kind, layout):
+    inputs, options = attention_inputs(kind)
+
+    def run(inputs, options):
+        inputs = [LAYOUTS[layout](each).requires_grad_() for each in inputs]
+        out = F.scaled_dot_product_attention(*inputs, **options)
+        assert out.stride() == inputs[0].stride()
+        return out, *torch.autograd.grad(out.square().sum(), inputs)
+
+    torch.tenon.reset_op_stats()
+    got = run(map(put, inputs), on_device(options))
+    assert not [row.op for row in torch.tenon.op_stats() if "softmax" in row.op]
+    exact = [each.double().requires_grad_() for each in inputs]
+    want = attend(*exact, **options)
+    for ours, theirs in zip(
+        got, (want, *torch.autograd.grad(want.square().sum(), exact)), strict=True
+    ):
+        assert_matches(ours, theirs.float(), rtol=1e-4, atol=1e-4)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        traced = run(map(put, inputs), on_device(options))
+    assert [each.stride() for each in got] == [each.stride() for each in traced]
+
+
+@pytest.mark.parametrize("kind", ["plain", "boolean mask"])
+def test_inference_mode_and_vmap(kind):
+    inputs, options = attention_inputs(kind)
+    want, ours, options = attend(*inputs, **options), [*map(put, inputs)], on_device(options)
+    with torch.inference_mode():
+        assert_matches(F.scaled_dot_product_attention(*ours, **options), want)
+    mapped = torch.vmap(lambda q: F.scaled_dot_product_attention(q, *ours[1:], **options))
+    assert_matches(mapped(ours[0].expand(2, *ours[0].shape))[1], want)
+
+
+def test_the_flop_counter_sees_attention():
+    x = torch.ones(2, 3, 16, 8, device="tenon")
+    with FlopCounterMode(display=False) as counter:
+        F.scaled_dot_product_attention(x, x, x)
+    assert counter.get_total_flops() == 2 * 2 * (2 * 3 * 16 * 16 * 8)
+
+
+@in_16_bits
+@pytest.mark.parametrize("padded", [False, True])
+def test_an_encoder_in_eval_mode_follows_autocast(dtype, padded):
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    first, encoder, x = (
+        nn.Linear(16, 16),
+        nn.TransformerEncoder(layer, 2).eval(),
+        torch.randn(2, 5, 16),
+    )
+    padding = torch.arange(5) >= torch.tensor([[5], [3]]) if padded else None
+    want = encoder(first(x), src_key_padding_mask=padding)
+    with torch.autocast("tenon", dtype), torch.no_grad():
+        got = encoder.tenon()(
+            first.tenon()(put(x)), src_key_padding_mask=put(padding) if padded else None
+        )
+    assert_matches(got, want, rtol=0.05, atol=0.05)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_multi_head_attention_follows_autocast_and_can_still_be_scripted_and_compiled():
+    attention = nn.MultiheadAttention(16, 2, batch_first=True, device="tenon").eval()
+    x = torch.randn(2, 5, 16, device="tenon")
+    compiled = torch.compile(attention, fullgraph=True, backend="aot_eager")
+    with torch.no_grad():
+        want = attention(x, x, x)[0].cpu()
+        assert_matches(torch.jit.script(attention)(x, x, x)[0], want)
+        with torch.autocast("tenon", torch.bfloat16):
+            for each in (attention, compiled):
+                assert_matches(each(x, x, x)[0], want.bfloat16(), rtol=0.02, atol=0.02)
+
+
+def test_float16_scores_do_not_overflow_in_eval_mode():
+    # Equal tokens get equal weights, however large their scores are.
+    exact = nn.MultiheadAttention(128, 2, batch_first=True).half().double().eval()
+    x = (torch.randn(128) * 1000).half().repeat(1, 4, 1)
+    with torch.no_grad():
+        got = copy.deepcopy(exact).to("tenon", torch.half)(*[put(x)] * 3, need_weights=False)[0]
+    assert_matches(got.double(), exact(*[x.double()] * 3)[0], rtol=0.01, atol=10)
