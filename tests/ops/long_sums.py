@@ -320,7 +320,7 @@ NORMS = {
         lambda x, w, b: norm_with_statistics(channels_last(x), w, b), (1, 2, 64, 64), (2,), (2,)
     ),
     "batch_norm of a view": case(
-        lambda x, w, b: norm_with_statistics(x[..., ::2], w, b), IMAGE, (2,), (2,)
+        lambda x, w, b: norm_with_statistics(x[..., ::2], w, b), (1, 2, 64, 128), (2,), (2,)
     ),
     "batch_norm in eval": case(
         lambda *all: norm_with_statistics(*all, training=False), IMAGE, (2,), (2,)
