@@ -197,6 +197,12 @@ Tensor BiasOfScores(const Tensor& bias, const Tensor& query) {
   return scores.expand_symint({query.sym_size(0), query.sym_size(1), query.sym_size(2), -1});
 }
 
+// Tracing and DTensor take efficient attention's keys and values to have the query's heads.
+Tensor WithEveryHead(const Tensor& x, const Tensor& query) {
+  if (!x.key_set().has(c10::DispatchKey::Python) || x.sym_size(1) == query.sym_size(1)) return x;
+  return x.repeat_interleave_symint(query.sym_size(1) / x.sym_size(1), 1);
+}
+
 Results Overrideable(const Tensor& query, const Tensor& key, const Tensor& value,
                      const std::optional<Tensor>& bias, double dropout_p, bool causal,
                      bool /*return_debug_mask*/, std::optional<double> scale) {
@@ -208,7 +214,8 @@ Results Overrideable(const Tensor& query, const Tensor& key, const Tensor& value
   }
   const Tensor added = has_bias ? *bias : query.new_zeros_symint({1, keys});
   const auto [out, logsumexp, seed, offset] = at::_scaled_dot_product_efficient_attention(
-      query, key, value, BiasOfScores(added, query), true, dropout_p, causal, scale);
+      query, WithEveryHead(key, query), WithEveryHead(value, query), BiasOfScores(added, query),
+      true, dropout_p, causal, scale);
   return {query.is_contiguous_or_false() ? out.contiguous() : out,
           logsumexp.slice_symint(2, 0, queries),
           Tensor(),

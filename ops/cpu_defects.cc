@@ -124,8 +124,8 @@ void BlockwiseNorm(const Signature& signature, Stack& stack, c10::function_ref<v
   const double p = given[1].isNone() ? 2 : given[1].toScalar().toDouble();
   const bool in_float32 =
       dtype == nullptr || dtype->isNone() || dtype->toScalarType() == at::kFloat;
-  // A sum of powers, unlike a norm, takes 0 to the power 0.
-  if (!std::isfinite(p) || !in_float32 || (p == 0 && signature.family == "linalg__powsum"))
+  // A sum of small powers can be finite where the norms are not.
+  if (!std::isfinite(p) || !in_float32 || (p < 1 && signature.family == "linalg__powsum"))
     return run();
   const auto listed = dims != nullptr && dims->isList() ? dims->toDimVector() : at::DimVector();
   const auto is_listed = at::dim_list_to_bitset(listed, x.dim());

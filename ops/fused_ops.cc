@@ -7,7 +7,6 @@
 #include <ATen/ops/bmm.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/convolution.h>
-#include <ATen/ops/cross_entropy_loss_native.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/mm.h>
 #include <ATen/ops/sigmoid_backward.h>
@@ -205,24 +204,6 @@ Tensor BatchNormBackwardApply(const Tensor& grad_out, const Tensor& input, const
   return (grad * ByChannel(Gain(invstd, weight), input)).to(input.scalar_type());
 }
 
-// ---- Cross entropy. With smoothing or probabilities, ATen adds up every row's loss before it
-// divides, which overflows float16. Under autocast those sums are in float32 already.
-
-Tensor CrossEntropy(const Tensor& logits, const Tensor& target, MaybeTensor weight,
-                    int64_t reduction, c10::SymInt ignore_index, double smoothing) {
-  const bool overflows =
-      logits.dtype() == at::kHalf && (!Has(weight) || weight->dtype() == at::kHalf) &&
-      (target.is_floating_point() ? target.dtype() == at::kHalf : smoothing > 0) &&
-      c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutocastPrivateUse1);
-  const auto given = [&](const Tensor& x) { return overflows ? Wide(x) : x; };
-  const Tensor loss = at::native::cross_entropy_loss_symint(
-      given(logits), given(target), Has(weight) ? given(*weight) : weight, reduction,
-      std::move(ignore_index), smoothing);
-  return overflows ? loss.to(at::kHalf) : loss;
-}
-
-TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, m) { m.impl("cross_entropy_loss", CrossEntropy); }
-
 // ---- Depthwise convolution.
 
 Tensor Depthwise(const Tensor& input, const Tensor& weight, at::IntArrayRef kernel_size,
@@ -290,7 +271,6 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("batch_norm_gather_stats_with_counts", GatherStatsWithCounts);
   m.impl("batch_norm_backward_reduce", BatchNormBackwardReduce);
   m.impl("batch_norm_backward_elemt", BatchNormBackwardApply);
-  m.impl("cross_entropy_loss", CrossEntropy);
   m.impl("_conv_depthwise2d", Depthwise);
   m.impl("conv_depthwise3d", Depthwise);
   WithOutOverload<BatchNormApply>(m, "batch_norm_elemt", "batch_norm_elemt.out");

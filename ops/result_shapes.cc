@@ -66,7 +66,10 @@ std::optional<Stack> ResultShapes::For(std::span<const c10::IValue> arguments) {
     if (const auto found = known_.find(key); found != known_.end()) return found->second;
   }
   // Inferring takes the GIL, and so may freeing a tensor that Python has seen: hold no lock.
-  std::optional<Stack> shapes = InferResults(op_, arguments);
+  std::optional<Stack> shapes;
+  if (const std::optional<Inferred> inferred = InferResults(op_, arguments)) {
+    shapes = inferred->written.empty() ? inferred->results : inferred->written;
+  }
   decltype(known_) forgotten;
   const std::lock_guard lock(mutex_);
   if (known_.size() >= kMostRemembered) forgotten.swap(known_);
@@ -74,8 +77,8 @@ std::optional<Stack> ResultShapes::For(std::span<const c10::IValue> arguments) {
   return shapes;
 }
 
-std::optional<Stack> InferResults(const c10::OperatorHandle& op,
-                                  std::span<const c10::IValue> arguments) {
+std::optional<Inferred> InferResults(const c10::OperatorHandle& op,
+                                     std::span<const c10::IValue> arguments) {
   Stack stack, written;
   try {
     for (const c10::IValue& argument : arguments) {
@@ -88,7 +91,7 @@ std::optional<Stack> InferResults(const c10::OperatorHandle& op,
     if (std::string_view(error.what()).starts_with("KeyboardInterrupt")) throw;
     return std::nullopt;  // The next route raises ATen's own error, if there is one.
   }
-  return written.empty() ? stack : written;
+  return Inferred{stack, written};
 }
 
 }  // namespace tenon

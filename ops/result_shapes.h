@@ -15,16 +15,21 @@
 
 namespace tenon {
 
-// Meta tensors, or lists of them: the arguments that the operator writes as it leaves them, or else
-// its results. Empty if the arguments are wrong, or the shapes depend on their values.
-std::optional<Stack> InferResults(const c10::OperatorHandle& op,
-                                  std::span<const c10::IValue> arguments);
+// Meta tensors, or lists of them.
+struct Inferred {
+  Stack results;
+  Stack written;  // The arguments that the operator writes, as it leaves them.
+};
+
+// Empty if the arguments are wrong, or the shapes depend on their values.
+std::optional<Inferred> InferResults(const c10::OperatorHandle& op,
+                                     std::span<const c10::IValue> arguments);
 
 class ResultShapes {
  public:
   explicit ResultShapes(c10::OperatorHandle op) : op_(std::move(op)) {}
 
-  // InferResults, remembered.
+  // The arguments that the operator writes, or else its results, as InferResults gives them.
   std::optional<Stack> For(std::span<const c10::IValue> arguments);
 
  private:

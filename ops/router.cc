@@ -184,8 +184,8 @@ void CpuKernelAsItIs(const c10::OperatorHandle& op, Stack* stack) {
 // Composite kernels that refuse 16 bits on any device but CUDA, as torch.fft's do, or that keep a
 // long sum in them between two of their parts.
 bool NeedsWideParts(const std::string& name) {
-  constexpr std::string_view kFamilies[] = {"cdist", "conv_tbc", "ctc_loss", "logsumexp",
-                                            "nanmean"};
+  constexpr std::string_view kFamilies[] = {"_trilinear", "cdist",     "conv_tbc",
+                                            "ctc_loss",   "logsumexp", "nanmean"};
   return name.starts_with("fft_") || std::ranges::count(kFamilies, FamilyOf(name)) != 0;
 }
 

@@ -1,5 +1,7 @@
 #include "ops/widen.h"
 
+#include <ATen/MemoryOverlap.h>
+#include <ATen/NestedTensorImpl.h>
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/core/Tensor.h>
 #include <c10/util/flat_hash_map.h>
@@ -129,11 +131,13 @@ std::optional<Widening> WideningOfMixed(const Signature& signature, const WidenR
 }
 
 // Another library's operator may return any dtypes, and its meta kernel says which.
-std::optional<Widening> WideningOfTraced(const Stack& traced, ScalarType narrow) {
-  if (!Holds16Bits(traced)) return {};
+std::optional<Widening> WideningOfTraced(const Signature& signature, const Inferred& traced,
+                                         ScalarType narrow) {
+  if (!Holds16Bits(traced.results) && !Holds16Bits(traced.written)) return {};
   Widening widening{narrow};
-  for (const c10::IValue& result : traced) {
-    ForEachTensor(result,
+  for (size_t i = 0; i < traced.results.size(); ++i) {
+    if (signature.results[i] >= 0) continue;
+    ForEachTensor(traced.results[i],
                   [&](const Tensor& each) { widening.results.push_back(each.scalar_type()); });
   }
   return widening;
@@ -144,27 +148,44 @@ std::optional<Widening> WideningOf16Bits(const c10::OperatorHandle& op, const Si
   const Floats floats = FloatsOf(signature, given);
   if (!floats.narrow.has_value() || floats.has_both) return {};
   if (!rule.result_dtypes().empty()) return WideningOfMixed(signature, rule, given, *floats.narrow);
-  if (signature.family.empty() && !op.schema().is_mutable()) {
-    if (const std::optional<Stack> traced = InferResults(op, given)) {
-      return WideningOfTraced(*traced, *floats.narrow);
-    }
+  const bool is_foreign = signature.family.empty();
+  if (const auto traced = is_foreign ? InferResults(op, given) : std::nullopt) {
+    return WideningOfTraced(signature, *traced, *floats.narrow);
   }
   // The kernel promotes such a call to the wider dtype by itself, or refuses it.
   if (floats.has_wider) return {};
+  if (is_foreign && std::ranges::count(signature.results, -1) != 0) {
+    TORCH_WARN_ONCE(
+        signature.name, " has no tenon kernel, so its CPU kernel gets float32 copies of 16-bit ",
+        "tensors. It has no fake kernel either, so its float32 results are taken to be ",
+        *floats.narrow, " ones. If that is wrong, register one of the two.");
+  }
   return Widening{*floats.narrow};
 }
 
-bool IsStrided(const Tensor& tensor) {
-  return tensor.layout() == at::kStrided && !tensor.is_nested();
+// Only a composite kernel gets tensors that are traced, or followed by autograd.
+bool IsPlain(const Tensor& tensor) {
+  return tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.requires_grad() &&
+         !at::isTensorSubclassLike(tensor);
 }
 
-// An expanded tensor stays one: it may be far larger than its storage.
+Tensor BufferOf(const Tensor& nested) {
+  return at::native::get_nested_tensor_impl(nested)->get_unsafe_storage_as_tensor();
+}
+
 Tensor Converted(const Tensor& tensor, ScalarType dtype) {
-  // Only a composite kernel gets tensors that are traced, or followed by autograd.
-  if (!IsStrided(tensor) || at::isTensorSubclassLike(tensor) || tensor.requires_grad() ||
-      tensor.numel() == 0 || std::ranges::count(tensor.strides(), 0) == 0) {
+  if (tensor.dtype() == dtype) return tensor;
+  // ATen converts only contiguous ones.
+  if (tensor.is_nested() && tensor.is_cpu()) {
+    const auto* nested = at::native::get_nested_tensor_impl(tensor);
+    return at::detail::make_tensor<at::native::NestedTensorImpl>(
+        BufferOf(tensor).to(dtype), nested->get_nested_sizes(), nested->get_nested_strides(),
+        nested->get_storage_offsets());
+  }
+  if (!IsPlain(tensor) || tensor.numel() == 0 || std::ranges::count(tensor.strides(), 0) == 0) {
     return tensor.to(dtype);
   }
+  // An expanded tensor stays one: it may be far larger than its storage.
   at::DimVector stored(tensor.sizes());
   for (int64_t d = 0; d < tensor.dim(); ++d) {
     if (tensor.stride(d) == 0) stored[d] = 1;
@@ -173,10 +194,33 @@ Tensor Converted(const Tensor& tensor, ScalarType dtype) {
 }
 
 void WriteBack(const Tensor& original, const Tensor& wide) {
-  if (IsStrided(original) && original.sym_sizes() != wide.sym_sizes()) {
-    original.resize__symint(wide.sym_sizes(), wide.suggest_memory_format());
+  if (original.is_nested()) {
+    BufferOf(original).copy_(BufferOf(wide));
+  } else if (original.is_sparse() && original.sizes() == wide.sizes() &&
+             original._indices().equal(wide._indices())) {
+    // copy_ would give it new values, and leave its aliases with the old.
+    original._values().copy_(wide._values());
+  } else {
+    if (!original.is_sparse() && original.sym_sizes() != wide.sym_sizes()) {
+      original.resize__symint(wide.sym_sizes());
+      if (IsPlain(wide) && wide.is_non_overlapping_and_dense())
+        original.as_strided_(wide.sizes(), wide.strides());
+    }
+    original.copy_(wide);
   }
-  original.copy_(wide);
+}
+
+// An elementwise kernel would refuse these, but sees only copies.
+void CheckOverlap(const Signature& signature, Arguments given) {
+  for (size_t i = 0; i < given.size(); ++i) {
+    if (!signature.parameters[i].written || !given[i].isTensor() || !IsPlain(given[i].toTensor()))
+      continue;
+    for (const c10::IValue& other : given) {
+      ForEachTensor(other, [&](const Tensor& each) {
+        if (IsPlain(each)) at::assert_no_partial_overlap(given[i].toTensor(), each);
+      });
+    }
+  }
 }
 
 void RunWidened(const Signature& signature, const Widening& widening, Stack& stack,
@@ -215,7 +259,7 @@ void RunWidened(const Signature& signature, const Widening& widening, Stack& sta
     // A gradient that was not asked for keeps its place in the list of dtypes.
     if (!signature.family.empty()) position = i;
     result = MapTensors(result, [&](const Tensor& wide) {
-      return wide.to(widening.Result(position++, wide.scalar_type()));
+      return Converted(wide, widening.Result(position++, wide.scalar_type()));
     });
   }
 }
@@ -229,7 +273,9 @@ void RunWidenedIfNeeded(const c10::OperatorHandle& op, const Signature& signatur
   if (!widening.has_value() && !rule.Keeps16Bits(signature, given)) {
     widening = WideningOf16Bits(op, signature, rule, given);
   }
-  widening.has_value() ? RunWidened(signature, *widening, stack, run) : run();
+  if (!widening.has_value()) return run();
+  if (op.hasTag(at::Tag::pointwise)) CheckOverlap(signature, given);
+  RunWidened(signature, *widening, stack, run);
 }
 
 }  // namespace tenon

@@ -20,6 +20,8 @@ constexpr std::string_view kNeedTheirDtype[] = {
     "is_set_to", "resize", "set", "to_mkldnn",
     // They use the dtype's own limits.
     "nan_to_num", "nextafter",
+    // Their results are wider anyway.
+    "bincount", "dequantize",
     // A stored generator state must go on giving the same draws.
     "bernoulli", "cauchy", "exponential", "geometric", "log_normal", "multinomial", "normal",
     "poisson", "random", "randperm", "rrelu_with_noise", "uniform",
@@ -42,11 +44,11 @@ constexpr std::string_view kExact[] = {
     "_aminmax", "_assert_async", "_cummax_helper", "_cummin_helper", "_index_put_impl", "_stack",
     "_to_sparse", "_unique", "_unique2", "abs", "all", "amax", "amin", "aminmax", "any", "argmax",
     "argmin", "bucketize", "cat", "ceil", "channel_shuffle", "clamp", "clamp_max", "clamp_min",
-    "copysign", "count_nonzero", "eq", "equal", "eye", "fill", "flip", "floor", "fmax", "fmin",
-    "gather", "ge", "gt", "hardshrink", "hardshrink_backward", "hardtanh", "hardtanh_backward",
-    "heaviside", "im2col", "index", "index_copy", "index_fill", "index_select", "isin", "isnan",
-    "isneginf", "isposinf", "kthvalue", "le", "logical_and", "logical_not", "logical_or",
-    "logical_xor", "lt", "masked_fill", "masked_scatter", "masked_select", "max",
+    "clone", "copysign", "count_nonzero", "eq", "equal", "eye", "fill", "flip", "floor", "fmax",
+    "fmin", "gather", "ge", "gt", "hardshrink", "hardshrink_backward", "hardtanh",
+    "hardtanh_backward", "heaviside", "im2col", "index", "index_copy", "index_fill", "index_select",
+    "isin", "isnan", "isneginf", "isposinf", "kthvalue", "le", "logical_and", "logical_not",
+    "logical_or", "logical_xor", "lt", "masked_fill", "masked_scatter", "masked_select", "max",
     "max_pool2d_with_indices", "maximum", "median", "min", "minimum", "mode", "nanmedian",
     "narrow_copy", "ne", "neg", "nonzero", "nonzero_static", "pixel_shuffle", "pixel_unshuffle",
     "put", "reflection_pad1d", "reflection_pad2d", "reflection_pad3d", "relu", "replication_pad1d",
@@ -152,7 +154,7 @@ WidenRule::WidenRule(const Signature& signature)
 // Given float32 parameters, and images that are dense in one layout, the kernels add in float32.
 bool WidenRule::KeepsImages(const Signature& signature,
                             std::span<const c10::IValue> arguments) const {
-  if (kind_ != Kind::kBatchNorm) return false;
+  if (kind_ != Kind::kBatchNorm || signature.parameters.back().is_out) return false;
   const c10::IValue& weight = arguments[signature.PositionOf("weight")];
   const at::Tensor &first = arguments[0].toTensor(),
                    &input = arguments[signature.PositionOf("input")].toTensor();

@@ -4,7 +4,6 @@ With a CUDA build of torch, that goes wrong on any machine that has a GPU beside
 """
 
 import inspect
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -14,18 +13,9 @@ import torch.distributed as dist
 from torch_tenon import _device
 from torch_tenon.distributed._backend import backend_of
 
-from ._stand_ins import Overlay
+from ._stand_ins import Overlay, with_globals
 
 _Stock = Callable[..., Any]
-
-
-def _seeing(function: _Stock, **attributes: Any) -> _Stock:
-    """A copy of torch's `function`, for which alone the module `torch` has those attributes."""
-    plain = inspect.unwrap(function)
-    names = {**plain.__globals__, "torch": Overlay(torch, **attributes)}
-    copy = types.FunctionType(plain.__code__, names, None, plain.__defaults__, plain.__closure__)
-    copy.__kwdefaults__ = plain.__kwdefaults__
-    return copy
 
 
 def _write_files(stock: _Stock, *args: Any, **kwargs: Any) -> Any:
@@ -40,7 +30,8 @@ def _power_sgd_hook(stock: _Stock, state: Any, bucket: dist.GradBucket) -> Any:
     if bucket.buffer().device.type != "tenon":
         return stock(state, bucket)
     if torch.cuda.is_available():
-        stock = _seeing(stock, cuda=Overlay(torch.cuda, is_available=lambda: False))
+        no_gpu = Overlay(torch.cuda, is_available=lambda: False)
+        stock = with_globals(stock, torch=Overlay(torch, cuda=no_gpu))
     future = stock(state, bucket)
     # The freed memory is the current stream's, so that waits before it can reuse any.
     if state.iter >= state.start_powerSGD_iter:
@@ -67,9 +58,3 @@ def _new_subgroups(
     if group_size is None and dist.is_initialized() and backend_of(group):
         group_size = _device.device_count()
     return stock(group_size, group, *args, **kwargs)
-
-
-def _split_group(stock: _Stock, parent_pg: Any = None, *args: Any, **kwargs: Any) -> Any:
-    if torch.__version__.startswith("2.11.") and dist.is_initialized() and backend_of(parent_pg):
-        stock = _seeing(stock, device=lambda _cuda: torch.device("tenon"))
-    return stock(parent_pg, *args, **kwargs)

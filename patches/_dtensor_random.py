@@ -28,8 +28,9 @@ def _aligned(positions: int) -> int:
 def _shifts(sizes: _Sizes, spacing: int, total: int) -> list[int]:
     """How far each shard, and then the next draw, must move from stock's offset to overlap none.
 
-    Takes the shards' sizes along each dimension. Where stock's ranges are apart nothing moves, so
-    a resumed run draws what it would have.
+    Takes the shards' sizes along each dimension. Where stock's ranges are apart on this driver,
+    nothing moves, so a resumed run draws what it would have. The operator is not known here, so
+    each is taken to use as many positions as the driver's own kernel does.
     """
     shifts, end, by_element = [], 0, _native.draws_by_element()
     for index, shape in enumerate(itertools.product(*sizes)):

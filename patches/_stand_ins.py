@@ -1,6 +1,8 @@
 """Makers of what takes the place of a property, a class or another object."""
 
 import functools
+import inspect
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +18,15 @@ class Overlay:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._base, name)
+
+
+def with_globals(function: _Function, **names: Any) -> _Function:
+    """A copy of `function`, without its decorators, for which alone those names are changed."""
+    plain = inspect.unwrap(function)
+    seen = {**plain.__globals__, **names}
+    copy = types.FunctionType(plain.__code__, seen, None, plain.__defaults__, plain.__closure__)
+    copy.__kwdefaults__ = plain.__kwdefaults__
+    return copy
 
 
 def _property(replacement: _Function, stock: Any) -> property:

@@ -78,7 +78,7 @@ TABLE = (
     Patch(
         "init_process_group",
         "With no backend named, stock creates Tenon's but marks Gloo as the group's default, and "
-        "DDP then fails.",
+        "DDP then fails. With a device_id, it refuses a Gloo subgroup.",
         (
             Target(
                 (f"{_C10D}:_new_process_group_helper",),
@@ -89,7 +89,7 @@ TABLE = (
     ),
     Patch(
         "barrier",
-        "With a plugin loaded, stock sends other backends' barriers to its device, and they fail.",
+        "Once a plugin is loaded, stock's barrier with device_ids fails on other backends' groups.",
         (
             Target(
                 _distributed("barrier"), "group, async_op, device_ids, ...", _stock_faults._barrier
@@ -214,12 +214,14 @@ TABLE = (
     ),
     Patch(
         "split_group",
-        "In torch 2.11, stock splits only a group's CUDA backend.",
+        "After a new_group that left some out, stock's ranks give a split different names and "
+        "never meet. In torch 2.11 it splits only a group's CUDA backend.",
         (
             Target(
                 (*_distributed("split_group"), "torch.distributed.device_mesh:split_group"),
                 "parent_pg, ...",
-                _beside_a_gpu._split_group,
+                _stock_faults._split_group,
+                bypasses_original=True,
             ),
         ),
     ),

@@ -110,7 +110,7 @@ def each_kind_of_attention():
     def attention(query, key, value, **options):
         return F.scaled_dot_product_attention(query + 1, key, value, **options).flatten(1)
 
-    for kind in ("causal with more keys", "grouped", "boolean mask"):
+    for kind in ("causal with more keys", "grouped", "grouped with a mask"):
         inputs, options = attention_inputs(kind)
         ours = [put(x).requires_grad_() for x in inputs]
         given = {name: put(x) if torch.is_tensor(x) else x for name, x in options.items()}

@@ -28,6 +28,10 @@ def split(rank, world, store, backend, carrier):
     dist.init_process_group(
         backend, f"file://{store}", world_size=world, rank=rank, device_id=device
     )
+    dist.new_group([0])  # From here on, the ranks are in different numbers of groups.
+    gloo = dist.new_group(backend="gloo")
+    assert sum_of_ranks(gloo, "cpu") == 6
+    dist.barrier(gloo)
     mesh = dist.init_device_mesh("tenon", (2, 2), mesh_dim_names=("replicate", "shard"))
     model = train(fully_shard(build(), mesh=mesh), rank, world)
 

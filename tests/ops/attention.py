@@ -7,6 +7,7 @@ KINDS = [
     "causal",
     "causal with more keys",
     "grouped",
+    "grouped with a mask",
     "boolean mask",
     "mask for each head",
 ]
@@ -16,9 +17,9 @@ def attention_inputs(kind):
     """The query, key and value, and the options."""
     queries, keys = 20, 28 if "keys" in kind or "mask" in kind else 20
     query = torch.randn(2, 4, queries, 8)
-    key, value = torch.randn(2, 2, 2 if kind == "grouped" else 4, keys, 8)
-    options = {"is_causal": "causal" in kind, "enable_gqa": kind == "grouped"}
-    if kind == "boolean mask":
+    key, value = torch.randn(2, 2, 2 if "grouped" in kind else 4, keys, 8)
+    options = {"is_causal": "causal" in kind, "enable_gqa": "grouped" in kind}
+    if kind in ("boolean mask", "grouped with a mask"):
         options["attn_mask"] = (torch.rand(queries, keys) < 0.5).index_fill(
             1, torch.tensor(0), True
         )

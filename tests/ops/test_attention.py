@@ -45,7 +45,9 @@ def test_results_and_gradients_are_right_and_laid_out_as_traced(kind, layout):
         assert_matches(ours, theirs.float(), rtol=1e-4, atol=1e-4)
     with FakeTensorMode(allow_non_fake_inputs=True):
         traced = run(map(put, inputs), on_device(options))
-    assert [each.stride() for each in got] == [each.stride() for each in traced]
+    assert [each.shape for each in got] == [each.shape for each in traced]
+    if kind != "grouped with a mask":  # Which is traced as other operators.
+        assert [each.stride() for each in got] == [each.stride() for each in traced]
 
 
 @pytest.mark.parametrize("kind", ["plain", "boolean mask"])
@@ -103,3 +105,12 @@ def test_float16_scores_do_not_overflow_in_eval_mode():
     with torch.no_grad():
         got = copy.deepcopy(exact).to("tenon", torch.half)(*[put(x)] * 3, need_weights=False)[0]
     assert_matches(got.double(), exact(*[x.double()] * 3)[0], rtol=0.01, atol=10)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_attention_over_a_jagged_batch_in_bfloat16():
+    rows = [torch.randn(length, 2, 8).bfloat16() for length in (3, 18)]
+    batch = torch.nested.nested_tensor(rows, layout=torch.jagged, device="tenon").transpose(1, 2)
+    for got, row in zip(F.scaled_dot_product_attention(batch, batch, batch).unbind(), rows, strict=True):
+        x = row.transpose(0, 1)[None].double()
+        assert_matches(got.double(), attend(x, x, x)[0], rtol=0.04, atol=0.04)

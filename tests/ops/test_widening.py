@@ -94,6 +94,31 @@ def test_written_tensors_keep_their_memory_and_their_neighbours(dtype):
     assert base[2].tolist() == [0.5, 4, 0.5, 12, 0.5, 4]
     with pytest.raises(RuntimeError, match="more than one element"):
         base[:1].expand(4, 6).rsqrt_()
+    with pytest.raises(RuntimeError, match="single memory location"):
+        base[1:].pow_(base[:-1])
+    assert torch.exp2(base.T, out=base.new_empty(0)).stride() == base.T.stride()
+
+
+@in_16_bits
+def test_an_update_of_a_sparse_gradient_reaches_its_aliases(dtype):
+    table = nn.Embedding(9, 2, sparse=True, device="tenon", dtype=dtype)
+    table(put(torch.tensor([1, 2, 2]))).sum().backward()
+    table.weight.grad.detach().div_(2)
+    assert table.weight.grad.to_dense()[:3, 0].tolist() == [0, 0.5, 1]
+
+
+@in_16_bits
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_nested_tensors_need_not_be_contiguous(dtype):
+    parts = [torch.ones(rows, 2, dtype=dtype) for rows in (3, 600)]
+    nested = torch.nested.nested_tensor(parts, device="tenon")
+    assert [part[0, 0].item() for part in (nested.mT @ nested).unbind()] == [3, 600]
+
+
+@in_16_bits
+def test_a_result_that_is_always_wide_stays_so(dtype):
+    weights = torch.ones(70_001, dtype=dtype, device="tenon")
+    assert_matches(weights.long().bincount(weights), torch.tensor([0, 70_001.0]).double())
 
 
 @pytest.mark.parametrize(
@@ -148,6 +173,25 @@ def test_norm_statistics_are_float32(name, dtype):
     for got, want in zip(grads, run(x.double(), upstream.double())[1], strict=True):
         assert got.dtype == dtype
         assert (got.cpu() - want).norm() < torch.finfo(dtype).eps * want.norm()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize(
+    "norm",
+    [lambda x: F.layer_norm(x, (8,)), lambda x: F.group_norm(x, 2), lambda x: F.batch_norm(x, None, None, training=True)],
+)
+def test_a_norms_tangent_has_the_dtype_of_its_result(norm):
+    x, direction = torch.randn(2, 16, 8).bfloat16()
+    _, got = torch.func.jvp(norm, (put(x),), (put(direction),))
+    _, want = torch.func.jvp(norm, (x.double(),), (direction.double(),))
+    assert_matches(got, want.bfloat16(), rtol=0.03, atol=0.03)
+
+
+def test_batch_norm_into_empty_outs():
+    x = put(torch.randn(4, 3, 5).bfloat16())
+    arguments = x, x[0, :, 0], x[1, :, 0], None, None, True, 0.1, 1e-5
+    out, *_ = torch.native_batch_norm(*arguments, out=tuple(x.new_empty(0) for _ in range(3)))
+    assert_matches(out, torch.native_batch_norm(*arguments)[0].cpu())
 
 
 @pytest.mark.parametrize("name", ["layer", "batch"])
@@ -250,6 +294,7 @@ def add_one_by_one(x):
 
 
 @in_16_bits
+@pytest.mark.filterwarnings("ignore:.*has no fake kernel")
 @pytest.mark.parametrize("traceable", [False, True])
 def test_an_unknown_operator_is_safe_by_default(dtype, traceable):
     with torch.library._scoped_library("tenon_test", "DEF") as library:
@@ -271,6 +316,7 @@ def test_another_librarys_meta_kernel_gives_the_dtypes_of_its_results():
             add_one_by_one(x),
             x.float() * scale,
         ),
+        "halve(Tensor(a!) x) -> Tensor": lambda x: x.div_(2).float().sum(),
         "bits(Tensor x) -> Tensor": lambda x: x.view(torch.int16).clone(),
     }
     with torch.library._scoped_library("tenon_test", "DEF") as library:
@@ -281,6 +327,8 @@ def test_another_librarys_meta_kernel_gives_the_dtypes_of_its_results():
         ones = torch.ones(300, dtype=torch.bfloat16, device="tenon")
         total, scaled = torch.ops.tenon_test.both(ones, put(torch.tensor([0.1])))
         assert torch.ops.tenon_test.bits(ones).tolist() == [0x3F80] * 300
+        assert_matches(torch.ops.tenon_test.halve(ones), torch.tensor(150.0))
+        assert ones.tolist() == [0.5] * 300
     assert_matches(total, torch.tensor(300, dtype=torch.bfloat16), rtol=0, atol=0)
     assert_matches(scaled, torch.full((300,), 0.1))
 

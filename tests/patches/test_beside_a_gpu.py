@@ -63,6 +63,7 @@ def ddp_on_the_current_device(rank, _):
 
 
 def subgroups(rank, _):
+    dist.barrier(dist.new_group(backend="gloo"), device_ids=[rank])
     assert dist.new_subgroups()[0].size() == torch.tenon.device_count()
 
 
@@ -84,6 +85,8 @@ def test_another_backends_barrier_keeps_its_device_ids():
         for backend in ("other", "gloo"):
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
             dist.barrier(device_ids=[3])
+            if backend == "gloo":
+                dist.barrier()
             dist.destroy_process_group()
     """
     assert run_python(code).stdout == "[3] cpu:3\n"
