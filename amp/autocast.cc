@@ -31,6 +31,9 @@ TORCH_LIBRARY_IMPL(aten, AutocastPrivateUse1, m) {
   AT_FORALL_FP32_SET_OPT_DTYPE(TENON_FLOAT32_RESULT)
   AT_FORALL_DIFFERENT_REDISPATCH_SIGNATURE(KERNEL_DIFFERENT_REDISPATCH_SIGNATURE_PRIVATEUSEONE)
   AT_FORALL_PROMOTE(TENON_WIDEST)
+#if __has_include(<ATen/ops/linalg_matrix_sqrth.h>)
+  TENON_FLOAT32(linalg_matrix_sqrth)  // CUDA registers it apart from the lists.
+#endif
   m.impl("binary_cross_entropy", TORCH_FN(RefuseBinaryCrossEntropy));
 }
 

@@ -36,9 +36,15 @@ struct IgnoreWarnings final : c10::WarningHandler {
   void process(const c10::Warning& /*warning*/) override {}
 };
 
+bool IsTracing() {
+  using c10::impl::TorchDispatchModeKey;
+  return c10::impl::TorchDispatchModeTLS::get_mode(TorchDispatchModeKey::FAKE).has_value();
+}
+
+// Off CUDA, torch takes flash_attention to mean the CPU's operator.
 SDPBackend FusedBackendFor(at::TensorList tensors) {
-  // Tracing takes the logsumexp of CUDA's operators for float32, and CUDA has none for float64.
-  if (tensors[0].scalar_type() == at::kDouble) return SDPBackend::math;
+  // Tracing takes the logsumexp of CUDA's operators for float32, whatever the inputs are.
+  if (IsTracing() && tensors[0].scalar_type() == at::kDouble) return SDPBackend::flash_attention;
   // vmap can loop over the CPU's operator, and not over the overrideable one.
   for (const Tensor& tensor : tensors) {
     if (tensor.key_set().has(c10::DispatchKey::FuncTorchBatched))
@@ -192,8 +198,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> EfficientBackward(
 // Inductor would store such an expansion, so a traced bias keeps its size.
 Tensor BiasOfScores(const Tensor& bias, const Tensor& query) {
   const Tensor scores = bias.dim() == 2 ? bias.unsqueeze(0).unsqueeze(0) : bias;
-  if (c10::impl::TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::FAKE))
-    return scores;
+  if (IsTracing()) return scores;
   return scores.expand_symint({query.sym_size(0), query.sym_size(1), query.sym_size(2), -1});
 }
 

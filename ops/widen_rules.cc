@@ -100,17 +100,6 @@ bool Lists(std::span<const std::string_view> list, std::string_view family) {
   return std::ranges::find(list, family) != list.end();
 }
 
-// The kernels first round a 0-dim operand to the others' dtype, where CUDA's keep it in float32.
-bool SurvivesRounding(const c10::IValue& operand, const c10::IValue& partner) {
-  if (!operand.isTensor() || !partner.isTensor()) return true;
-  const at::Tensor& number = operand.toTensor();
-  const at::ScalarType dtype = partner.toTensor().scalar_type();
-  if (number.dim() > 0 || number.dtype() == dtype || !at::isReducedFloatingType(dtype)) return true;
-  if (number.is_complex()) return false;
-  const double value = number.item<double>();
-  return value == (dtype == at::kHalf ? float{at::Half(value)} : float{at::BFloat16(value)});
-}
-
 // oneDNN's kernels add in float32, and with bfloat16 instructions they are twice as fast as its
 // float32 ones. ATen's own, which it chooses for some shapes, add in 16 bits.
 bool HasBfloat16Convolution(const Signature& signature, std::span<const c10::IValue> arguments) {
@@ -141,7 +130,6 @@ WidenRule::WidenRule(const Signature& signature)
     kind_ = Kind::kExact;
   } else if (Lists(kRoundOnce, family) && signature.PositionOf("rounding_mode") < 0) {
     kind_ = Kind::kRoundsOnce;
-    scales_ = family == "mul" || family == "div";
   } else if (family == "convolution" || family == "convolution_backward") {
     kind_ = Kind::kConvolution;
   } else if (family == "native_batch_norm" || family == "native_batch_norm_backward") {
@@ -175,10 +163,8 @@ bool WidenRule::Keeps16Bits(const Signature& signature,
   };
   if (std::ranges::any_of(arguments, is_unusual)) return false;
   if (kind_ == Kind::kExact) return accumulate_ < 0 || !arguments[accumulate_].toBool();
-  if (alpha_ >= 0 && !arguments[alpha_].toScalar().equal(1)) return false;
-  // Products and quotients do keep a second operand at its own precision.
-  return arguments.size() < 2 || (SurvivesRounding(arguments[0], arguments[1]) &&
-                                  (scales_ || SurvivesRounding(arguments[1], arguments[0])));
+  // With a factor, the kernels of add and sub round twice.
+  return alpha_ < 0 || arguments[alpha_].toScalar().equal(1);
 }
 
 }  // namespace tenon

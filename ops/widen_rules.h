@@ -30,7 +30,6 @@ class WidenRule {
 
   Kind kind_ = Kind::kUnknown;
   int accumulate_ = -1, alpha_ = -1;  // Positions of those arguments.
-  bool scales_ = false;
   std::span<const std::string_view> result_dtypes_;
 };
 

@@ -46,6 +46,14 @@ def _constant_divisor(stock: _Stock, x: Any) -> Any:
     return None if "tenon" in (*V.graph.device_types, get_device_type(x)) else stock(x)
 
 
+def _remove_zero_bias(stock: _Stock, gm: Any, uniform_values: dict[Any, Any]) -> None:
+    def on_tenon(node: Any) -> bool:
+        value = node.meta.get("val")
+        return isinstance(value, torch.Tensor) and value.device.type == "tenon"
+
+    stock(gm, {node: value for node, value in uniform_values.items() if not on_tenon(node)})
+
+
 def _device_hint(stock: _Stock, *args: Any, **kwargs: Any) -> Any:
     hint = stock(*args, **kwargs)
     return "cpu" if hint == "tenon" else hint

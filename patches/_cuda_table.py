@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import torch
+
 from torch_tenon import _device
 
 from . import _cuda_calls as calls
@@ -26,7 +28,7 @@ _FUNCTIONS = """
 _MEMORY_HISTORY = "_record_memory_history _snapshot _dump_snapshot"
 _CLASSES = "Stream Event StreamContext device device_of"
 _TENSOR_TYPES = "BFloat16 Bool Byte Char Double Float Half Int Long Short"
-_REFUSED_FUNCTIONS = """
+_REFUSED = """
     get_device_capability get_arch_list get_gencode_flags can_device_access_peer cudart check_error
     current_blas_handle current_solver_handle get_stream_from_external get_sync_debug_mode
     set_sync_debug_mode device_memory_used memory_usage utilization temperature power_draw
@@ -36,8 +38,8 @@ _REFUSED_FUNCTIONS = """
     reset_accumulated_host_memory_stats reset_peak_host_memory_stats graph_pool_handle
     make_graphed_callables execute_on_streams export_dot export_graph_data
     nccl.version profiler.start profiler.stop
+    CUDAGraph graph ExternalStream GreenContext MemPool CUDAPluggableAllocator
 """
-_REFUSED_CLASSES = "CUDAGraph graph ExternalStream GreenContext MemPool CUDAPluggableAllocator"
 _FACTORIES = """
     tensor as_tensor asarray scalar_tensor empty empty_like empty_strided empty_permuted zeros
     zeros_like ones ones_like full full_like eye arange range linspace logspace rand rand_like randn
@@ -71,10 +73,12 @@ def _members() -> Iterator[Target]:
         yield _target(counterpart, f"torch.cuda:{name}", substitutes=True)
     for name in _TENSOR_TYPES.split():
         yield _member(f"{name}Tensor", calls._tensor_type, substitutes=True)
-    for name in _REFUSED_FUNCTIONS.split():
-        yield _member(name, partial(module._refuse, name))
-    for name in _REFUSED_CLASSES.split():
-        yield _member(name, partial(module._refuse_class, name), substitutes=True)
+    for name in _REFUSED.split():
+        # A context manager is a function in some versions, and a class in others.
+        if isinstance(vars(torch.cuda).get(name), type):
+            yield _member(name, partial(module._refuse_class, name), substitutes=True)
+        else:
+            yield _member(name, partial(module._refuse, name))
 
 
 def _distributed(replacement: Callable[..., Any], name: str) -> Target:

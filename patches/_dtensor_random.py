@@ -59,6 +59,12 @@ def _own_and_next_shift(spec: Any) -> tuple[int, int]:
     return shifts[_random._calc_shard_linear_idx(places, counts)], shifts[-1]
 
 
+def _compute_rng_offsets(stock: Callable[..., Any], self: Any, spec: Any) -> Any:
+    start, end = stock(self, spec)
+    own, following = _own_and_next_shift(spec) if self._device.type == "tenon" else (0, 0)
+    return start + own, end + following
+
+
 @contextlib.contextmanager
 def _distribute_region(
     stock: Callable[..., Any], self: Any, spec: Any, generator: torch.Generator | None = None
@@ -67,7 +73,8 @@ def _distribute_region(
         with stock(self, spec, generator):
             yield
         return
-    own, following = _own_and_next_shift(spec)
+    # Where torch has that method, its replacement has done the shifting.
+    own, following = (0, 0) if hasattr(self, "_compute_rng_offsets") else _own_and_next_shift(spec)
     default = _device.default_generators[_device.current_device()]
     with stock(self, spec, generator):
         default.set_offset(default.get_offset() + own)

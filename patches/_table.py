@@ -258,6 +258,12 @@ TABLE = (
                 "self, spec, generator",
                 _dtensor_random._distribute_region,
             ),
+            Target(
+                ("torch.distributed.tensor._random:OffsetBasedRNGTracker._compute_rng_offsets",),
+                "self, spec",
+                _dtensor_random._compute_rng_offsets,
+                optional=True,
+            ),
         ),
     ),
     Patch(
@@ -339,6 +345,21 @@ TABLE = (
                 ("torch._C:_conv_determine_backend_memory_format",), "...", _compiler._as_on_cpu
             ),
         ),
+    ),
+    Patch(
+        "compile_attention",
+        "Inductor drops an attention bias of zeros, on which the shape of Tenon's logsumexp depends.",
+        (
+            Target(
+                (
+                    "torch._inductor.fx_passes.joint_graph:_remove_zero_bias_from_efficient_attention",
+                ),
+                "gm, uniform_values",
+                _compiler._remove_zero_bias,
+                optional=True,
+            ),
+        ),
+        since="2.14",
     ),
     Patch(
         "compile_checkpoint",

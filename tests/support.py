@@ -22,8 +22,17 @@ DRIVERS = {
     "unified": {"TENON_DRIVER": "sim", "TENON_SIM_LEVEL": "3", "TENON_SIM_UNIFIED": "1"},
 }
 
+# The checkout's environment has all that a wheel is built from. Elsewhere the build fetches it.
+BUILD_PREFIX = (
+    {"TENON_BUILD_PREFIX": sys.prefix} if os.path.isdir(f"{sys.prefix}/conda-meta") else {}
+)
+
 # For a test that starts processes with drivers of its own choice, and so needs only one run.
 once = pytest.mark.skipif(DRIVER != "host", reason="chooses its own drivers; runs with the host's")
+
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="this torch has no TorchScript"
+)
 
 
 def child_environment(**settings):

@@ -12,13 +12,8 @@ namespace tenon {
 namespace {
 
 // With a 16-bit common dtype ATen rounds each operand to it, except for these.
-bool StaysWide(int op, ScalarType dtype, size_t position, const Input& input) {
+bool StaysWide(int op, size_t position, const Input& input) {
   const bool single = input.constant.has_value() || input.tensor.numel() == 1;
-  const bool arithmetic = op == TENON_ADD || op == TENON_MUL || op == TENON_DIV;
-  if (arithmetic && (input.constant.has_value() || input.tensor.is_cpu()) &&
-      Fits(input.constant.has_value() ? *input.constant : input.tensor.item(), dtype)) {
-    return true;
-  }
   return ((op == TENON_MUL || op == TENON_DIV) && position == 1 && single) ||
          (op == TENON_LERP && position == 2 && input.constant.has_value()) ||
          (op == TENON_WHERE && position == 0);
@@ -126,7 +121,7 @@ bool Map(int op, ScalarType dtype, const Tensor& out, Inputs inputs,
   std::array<const TenonOperand*, 3> operands{};
   for (const Input& given : inputs) {
     const size_t position = prepared.size();
-    const bool rounds = at::isReducedFloatingType(dtype) && !StaysWide(op, dtype, position, given);
+    const bool rounds = at::isReducedFloatingType(dtype) && !StaysWide(op, position, given);
     const Input& input =
         prepared.emplace_back(Prepared(given, out, rounds ? std::optional(dtype) : std::nullopt));
     operands[position] = call.Keep(TenonOperand{

@@ -1,6 +1,7 @@
 """Loss scaling in one process."""
 
 import functools
+import inspect
 import subprocess
 
 import pytest
@@ -83,8 +84,15 @@ def test_offloaded_gradients_wait_for_the_scale_on_a_slow_stream():
     run_python(code, TENON_DRIVER="sim", TENON_SIM_SLOW_PRIORITY_MS="100")
 
 
-def test_sharded_scaler_finds_the_device_only_with_its_patch():
+def test_sharded_scaler_finds_the_device():
     assert ShardedGradScaler().is_enabled()
+
+
+@pytest.mark.skipif(
+    inspect.signature(ShardedGradScaler).parameters["device"].default != "cuda",
+    reason="this torch's own scaler finds the accelerator",
+)
+def test_sharded_scaler_needs_its_patch_for_that():
     with patches.disabled("sharded_grad_scaler"), pytest.warns(UserWarning, match="Disabling"):
         assert not ShardedGradScaler().is_enabled()
 

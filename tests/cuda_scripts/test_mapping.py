@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 from tests import ranks
-from tests.support import assert_matches, once, ramp
+from tests.support import assert_matches, needs_torchscript, once, ramp
 from torch_tenon import patches
 from torch_tenon.patches import _cuda_table
 
@@ -203,7 +203,7 @@ def scripted(x):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@needs_torchscript
 def test_torchscript_sees_through_the_patches():
     assert_matches(torch.jit.script(scripted)(ramp(2).cuda()), torch.tensor([2.0, 4.0]))
 
@@ -306,4 +306,4 @@ def test_both_fsdps_take_cuda_devices():
 def test_inductor_finds_no_gpu_to_key_its_caches_by():
     from torch._inductor.codecache import CacheBase
 
-    assert CacheBase.get_system.__wrapped__().keys() == {"hash"}
+    assert CacheBase.get_system.__wrapped__().keys() - {"version"} == {"hash"}

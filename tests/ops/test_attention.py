@@ -10,7 +10,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.ops.attention import KINDS, attend, attention_inputs
-from tests.support import assert_matches, put
+from tests.support import assert_matches, needs_torchscript, put
 
 in_16_bits = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 LAYOUTS = {
@@ -85,17 +85,23 @@ def test_an_encoder_in_eval_mode_follows_autocast(dtype, padded):
     assert_matches(got, want, rtol=0.05, atol=0.05)
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-def test_multi_head_attention_follows_autocast_and_can_still_be_scripted_and_compiled():
+def test_multi_head_attention_follows_autocast_when_compiled_too():
     attention = nn.MultiheadAttention(16, 2, batch_first=True, device="tenon").eval()
     x = torch.randn(2, 5, 16, device="tenon")
     compiled = torch.compile(attention, fullgraph=True, backend="aot_eager")
     with torch.no_grad():
         want = attention(x, x, x)[0].cpu()
-        assert_matches(torch.jit.script(attention)(x, x, x)[0], want)
         with torch.autocast("tenon", torch.bfloat16):
             for each in (attention, compiled):
                 assert_matches(each(x, x, x)[0], want.bfloat16(), rtol=0.02, atol=0.02)
+
+
+@needs_torchscript
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_multi_head_attention_can_be_scripted():
+    attention, x = nn.MultiheadAttention(16, 2).eval(), torch.randn(5, 2, 16)
+    want = attention(x, x, x)[0]
+    assert_matches(torch.jit.script(attention.tenon())(*[put(x)] * 3)[0], want)
 
 
 def test_float16_scores_do_not_overflow_in_eval_mode():
@@ -111,6 +117,8 @@ def test_float16_scores_do_not_overflow_in_eval_mode():
 def test_attention_over_a_jagged_batch_in_bfloat16():
     rows = [torch.randn(length, 2, 8).bfloat16() for length in (3, 18)]
     batch = torch.nested.nested_tensor(rows, layout=torch.jagged, device="tenon").transpose(1, 2)
-    for got, row in zip(F.scaled_dot_product_attention(batch, batch, batch).unbind(), rows, strict=True):
+    for got, row in zip(
+        F.scaled_dot_product_attention(batch, batch, batch).unbind(), rows, strict=True
+    ):
         x = row.transpose(0, 1)[None].double()
         assert_matches(got.double(), attend(x, x, x)[0], rtol=0.04, atol=0.04)

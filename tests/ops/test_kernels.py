@@ -57,7 +57,12 @@ CASES = {
     "rms norm": (lambda x, w: F.rms_norm(x, (4,), w), [2, 3, 4], [4]),
     "bare rms norm": (lambda x: F.rms_norm(x, (3, 4), eps=0.1), [2, 3, 4]),
     "causal attention": (attention(is_causal=True), [2, 2, 3, 4], [2, 2, 5, 4], [2, 2, 5, 4]),
-    "grouped attention": (attention(enable_gqa=True, scale=0.3), [1, 4, 3, 4], *[[1, 2, 3, 4]] * 2),
+    # Stored by position, where the CPU lays its gradients out as CUDA does.
+    "grouped attention": (
+        lambda *args: attention(enable_gqa=True, scale=0.3)(*(x.transpose(1, 2) for x in args)),
+        [1, 3, 4, 4],
+        *[[1, 3, 2, 4]] * 2,
+    ),
     "attention to nothing": (attention(), *[[1, 2, 2, 4]] * 3, I([[False, False], [True, False]])),
     "conv1d": (lambda *args: F.conv1d(*args, stride=2, padding=1), [2, 3, 7], [4, 3, 3], [4]),
     "conv2d": (

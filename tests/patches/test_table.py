@@ -25,7 +25,7 @@ def values():
     names = [name for target in TARGETS for name in target.names]
     for name in names:
         importlib.import_module(name.partition(":")[0])
-    optional = {name for target in TARGETS if target.optional for name in target.names[1:]}
+    optional = {name for target in TARGETS if target.optional for name in target.names}
     return {name: _lookup(name)[2] for name in names if _lookup(name)[2] or name not in optional}
 
 

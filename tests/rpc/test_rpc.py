@@ -11,7 +11,7 @@ from torch.distributed import autograd, rpc
 
 from tests import ranks
 from tests.docs import blocks, run_command
-from tests.support import DRIVERS, assert_matches, once, put, ramp
+from tests.support import DRIVERS, assert_matches, needs_torchscript, once, put, ramp
 
 pytestmark = once
 
@@ -190,6 +190,7 @@ def scripted(rank, world):
     assert_matches(call(double, put(ramp(3)), to=f"worker{1 - rank}"), ramp(3) * 2)
 
 
+@needs_torchscript
 def test_torchscript(group):
     group.run(scripted)
 

@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-import sys
 import tarfile
 import venv
 from importlib.metadata import distribution
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import once
+from tests.support import BUILD_PREFIX, once
 
 pytestmark = once
 
@@ -118,7 +117,7 @@ def test_it_uses_the_bazel_on_the_path_if_that_suits(environment, tmp_path, vers
     bazel.write_text(f'#!/bin/sh\n[ "$1" = --version ] && echo bazel {version} || ! echo ran >&2\n')
     bazel.chmod(0o755)
     call = f"build_wheel({str(tmp_path)!r}, {{'bazel-flags': '--no_such_flag'}})"
-    settings = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "TENON_BUILD_PREFIX": sys.prefix}
+    settings = {"PATH": f"{tmp_path}:{os.environ['PATH']}", **BUILD_PREFIX}
     printed = hook(environment("2.13.0"), call, **settings).stderr
     assert ("\nran\n" in printed) == used
     assert ("needs Bazel 7" in printed and "--no_such_flag" in printed) != used

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import torch_tenon
-from tests.support import once, run_python
+from tests.support import BUILD_PREFIX, once, run_python
 
 pytestmark = [once, pytest.mark.timeout(1200)]
 
@@ -27,9 +27,7 @@ TORCH = r"lib(torch|torch_cpu|torch_python|c10)\.so|libgomp\.so\.1"
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     dist = tmp_path_factory.mktemp("dist")
-    settings = {**os.environ, "PYTHONPATH": ""}
-    if Path(sys.prefix, "conda-meta").is_dir():  # The checkout's environment has all that it needs.
-        settings["TENON_BUILD_PREFIX"] = sys.prefix
+    settings = {**os.environ, "PYTHONPATH": "", **BUILD_PREFIX}
     build = [sys.executable, "-B", ROOT / "bazel/wheel/tenon_backend.py", dist]
     return subprocess.check_output(build, env=settings, text=True).strip()
 
@@ -75,7 +73,8 @@ def test_its_record_lists_and_hashes_every_file(wheel):
 
 
 def test_it_names_no_folder_of_this_machine(site):
-    folders = [sys.prefix, f"{ROOT}/", "/execroot/", str(Path(sys.prefix).parents[1])]
+    folders = [sys.prefix, f"{ROOT}/", "/execroot/"]
+    folders += [str(Path(prefix).parents[1]) for prefix in BUILD_PREFIX.values()]
     for name in files_of(site):
         data = (site / name).read_bytes()
         assert not [folder for folder in folders if folder.encode() in data], name
