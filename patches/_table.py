@@ -348,7 +348,7 @@ TABLE = (
     ),
     Patch(
         "compile_attention",
-        "Inductor drops an attention bias of zeros, on which the shape of Tenon's logsumexp depends.",
+        "Inductor drops an attention bias of zeros, which changes the shape of Tenon's logsumexp.",
         (
             Target(
                 (

@@ -14,11 +14,13 @@ from tests.distributed.values import (
     PLACES,
     UNSIGNED,
     Op,
+    all_gather_single,
     blank,
     call,
     check,
     dense,
     reduce_op,
+    reduce_scatter_single,
     reduced,
     reductions_of,
     strided,
@@ -37,13 +39,13 @@ def every_dtype_and_reduction(rank, world):
         for name in reductions_of(dtype):
             want, note, exact = reduced(name, parts), f"{dtype} {name}", name != "AVG"
             whole, mine = dense(parts[rank]), blank(dense, 5, dtype=dtype)
-            dist.reduce_scatter_single(mine, whole, reduce_op(name, rank))
+            reduce_scatter_single(mine, whole, reduce_op(name, rank))
             check(mine, want[rank], note, exact)
             check(whole, parts[rank], note)
             dist.all_reduce(whole, reduce_op(name, rank))
             check(whole, want, note, exact)
         everyone = blank(dense, world, world, 5, dtype=dtype)
-        dist.all_gather_single(everyone, dense(parts[rank]))
+        all_gather_single(everyone, dense(parts[rank]))
         check(everyone, torch.stack(parts), dtype)
         last = dense(parts[rank])
         dist.broadcast(last, world - 1)
@@ -71,7 +73,7 @@ def sixteen_bit_sums_round_once(rank, world):
         # Adding the ones one at a time would lose each of them.
         parts = [torch.full((world * 3,), large if r == 0 else 1.0).to(dtype) for r in range(world)]
         whole, mine = dense(parts[rank]), blank(dense, 3, dtype=dtype)
-        dist.reduce_scatter_single(mine, whole)
+        reduce_scatter_single(mine, whole)
         dist.all_reduce(whole)
         check([whole, mine], [reduced("SUM", parts), reduced("SUM", parts)[:3]])
     near_the_limit = dense(torch.full((4,), 60000.0, dtype=torch.float16))
@@ -126,8 +128,8 @@ def gathers_and_scatters_among_all(rank, world):
         check(slots, list(want.split(sizes)), note)
         if len(set(sizes)) == 1:
             mine, whole = blank(place, sizes[rank], 2), place(parts[rank])
-            call(dist.reduce_scatter_single, mine, whole, asynchronously=later)
-            call(dist.all_gather_single, whole, mine, asynchronously=later)
+            call(reduce_scatter_single, mine, whole, asynchronously=later)
+            call(all_gather_single, whole, mine, asynchronously=later)
             check(whole, want, note)
 
 
@@ -152,9 +154,9 @@ def results_that_overlap_their_inputs(rank, world):
     parts = [values(each, world, 5000) for each in range(world)]
     for row in (rank, (rank + 1) % world):
         whole = dense(parts[rank])
-        dist.reduce_scatter_single(whole[row], whole)
+        reduce_scatter_single(whole[row], whole)
         check(whole[row], reduced("SUM", parts)[rank])
-        dist.all_gather_single(whole, whole[row])
+        all_gather_single(whole, whole[row])
         check(whole, reduced("SUM", parts))
     for splits in (None, [1] * world):
         whole = dense(parts[rank])
@@ -190,10 +192,10 @@ def coalesced_and_older_forms(rank, world):
         mine = [blank(place, *want.chunk(world)[0].shape) for want in sums]
         with dist._coalescing_manager():
             for part, whole in zip(mine, wholes, strict=True):
-                dist.reduce_scatter_single(part, whole)
+                reduce_scatter_single(part, whole)
         with dist._coalescing_manager(device=wholes[0].device, async_ops=True) as batch:
             for part, whole in zip(mine, wholes, strict=True):
-                dist.all_gather_single(whole, part)
+                all_gather_single(whole, part)
         batch.wait()
         check(wholes, sums, place)
 
@@ -211,10 +213,11 @@ def coalesced_and_older_forms(rank, world):
 def functional_collectives(rank, world):
     parts, group = [values(each, world, 3) for each in range(world)], dist.group.WORLD
     x = dense(parts[rank])
+    form = "single" if hasattr(functional, "all_gather_single") else "tensor"
     results = [
         functional.all_reduce(x, "sum", group),
-        functional.all_gather_single(x, 0, group),
-        functional.reduce_scatter_single(x, "max", 0, group),
+        getattr(functional, f"all_gather_{form}")(x, 0, group),
+        getattr(functional, f"reduce_scatter_{form}")(x, "max", 0, group),
         functional.all_to_all_single(x, None, None, group),
         functional.broadcast(x, 0, group),
     ]
@@ -290,9 +293,9 @@ def asynchronous_calls_follow_one_another(rank, world):
     for place in PLACES:
         whole, mine = place(parts[rank]), blank(dense if place is strided else place, 4)
         dist.all_reduce(whole, async_op=True)
-        dist.reduce_scatter_single(mine, whole, Op.AVG, async_op=True)
+        reduce_scatter_single(mine, whole, Op.AVG, async_op=True)
         dist.all_reduce(mine, async_op=True)
-        dist.all_gather_single(whole, mine)
+        all_gather_single(whole, mine)
         check(whole, reduced("SUM", parts).sum(0).expand(world, 4), place)
 
 
@@ -300,7 +303,7 @@ def inputs_freed_during_the_call(rank, world):
     parts = [values(each, 1000) for each in range(world)]
     for place in (dense, strided):
         given, whole = place(parts[rank]), blank(place, world, 1000)
-        work = dist.all_gather_single(whole, given, async_op=True)
+        work = all_gather_single(whole, given, async_op=True)
         size = given.untyped_storage().nbytes() // 4
         given.untyped_storage().resize_(0)
         successors = [torch.full((size,), 9.0, device="tenon") for _ in range(4)]

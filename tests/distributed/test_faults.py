@@ -21,7 +21,15 @@ from tests.distributed.trouble import (
     set_timeout,
     works,
 )
-from tests.distributed.values import Op, blank, check, dense, on_cpu
+from tests.distributed.values import (
+    Op,
+    all_gather_single,
+    blank,
+    check,
+    dense,
+    on_cpu,
+    reduce_scatter_single,
+)
 from tests.support import once
 from torch_tenon.distributed import recent_collectives
 
@@ -211,9 +219,9 @@ def bad_arguments(rank, world):
     cases = {
         "cannot reduce float32 values with BAND": lambda: dist.all_reduce(ones(), Op.BAND),
         "cannot reduce bool values with AVG": lambda: dist.all_reduce(ones().bool(), Op.AVG),
-        "needs a tensor of 8 values": lambda: dist.all_gather_single(ones(7), ones(4)),
-        "needs tensors of one dtype": lambda: dist.reduce_scatter_single(ones(2), ones(4).int()),
-        "on one device": lambda: dist.all_gather_single(ones(8), torch.ones(4)),
+        "needs a tensor of 8 values": lambda: all_gather_single(ones(7), ones(4)),
+        "needs tensors of one dtype": lambda: reduce_scatter_single(ones(2), ones(4).int()),
+        "on one device": lambda: all_gather_single(ones(8), torch.ones(4)),
         "a tensor for each of 2 ranks": lambda: dist.all_gather([ones(2)], ones(2)),
         "cannot split the rows": lambda: dist.all_to_all_single(ones(3), ones(3)),
         "elements share memory": lambda: dist.all_reduce(ones(1).expand(3)),

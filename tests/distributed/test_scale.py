@@ -13,7 +13,14 @@ import torch
 import torch.distributed as dist
 
 from tests import ranks
-from tests.distributed.values import Op, dense, on_cpu, strided
+from tests.distributed.values import (
+    Op,
+    all_gather_single,
+    dense,
+    on_cpu,
+    reduce_scatter_single,
+    strided,
+)
 from tests.support import once
 
 pytestmark = once
@@ -31,10 +38,10 @@ def past_two_gibibytes(rank, world):
     dist.all_reduce(x)
     holds(3, 3)
     x.fill_(rank + 5)
-    dist.all_gather_single(x, x.chunk(2)[rank])
+    all_gather_single(x, x.chunk(2)[rank])
     holds(5, 6)
-    dist.reduce_scatter_single(x.chunk(2)[rank], x)
-    dist.all_gather_single(x, x.chunk(2)[rank])
+    reduce_scatter_single(x.chunk(2)[rank], x)
+    all_gather_single(x, x.chunk(2)[rank])
     holds(10, 12)
     x.add_(rank)
     dist.broadcast(x, 1)
@@ -72,9 +79,9 @@ def start(kind, group, parts, root, place, later):
     out = place(torch.zeros_like(parts[me]))
     if kind == "all_gather":
         want = torch.stack([part[0] for part in parts])
-        return [dist.all_gather_single(out, x[0], **options)], out, want
+        return [all_gather_single(out, x[0], **options)], out, want
     if kind == "reduce_scatter":
-        return [dist.reduce_scatter_single(out[0], x, **options)], out[0], sum(parts)[me]
+        return [reduce_scatter_single(out[0], x, **options)], out[0], sum(parts)[me]
     if kind == "all_to_all":
         want = torch.stack([part[me] for part in parts])
         return [dist.all_to_all_single(out, x, **options)], out, want

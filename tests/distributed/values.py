@@ -6,6 +6,9 @@ import torch
 import torch.distributed as dist
 
 Op = dist.ReduceOp
+# Older versions of torch have only the second names, and newer ones warn of those.
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.float8_e4m3fn]
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
