@@ -197,7 +197,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> EfficientBackward(
 // DTensor shards a bias along with the batch or the heads, so it needs those dimensions in full.
 // Inductor would store such an expansion, so a traced bias keeps its size.
 Tensor BiasOfScores(const Tensor& bias, const Tensor& query) {
-  const Tensor scores = bias.dim() == 2 ? bias.unsqueeze(0).unsqueeze(0) : bias;
+  Tensor scores = bias.dim() == 2 ? bias.unsqueeze(0).unsqueeze(0) : bias;
   if (IsTracing()) return scores;
   return scores.expand_symint({query.sym_size(0), query.sym_size(1), query.sym_size(2), -1});
 }

@@ -180,7 +180,7 @@ std::optional<IndexList> PickTargets(const Signature& signature, Stack& stack) {
   const Tensor ignored = labels.eq(ignore_index.toInt()), classes = labels.masked_fill(ignored, 0);
   // The kernel names a target that is out of range.
   if (classes.lt(0).logical_or(classes.ge(x.size(1))).any().item<bool>()) return {};
-  const IndexList places({at::arange(x.size(0)), classes});
+  IndexList places({at::arange(x.size(0)), classes});
   self = x.index(places).unsqueeze(1);
   target = ignored.to(at::kLong);
   ignore_index = 1;

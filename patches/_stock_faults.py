@@ -43,7 +43,7 @@ def _split_group(stock: _Stock, parent_pg: Any = None, *args: Any, **kwargs: Any
     """Stock's name for the child depends on how many other groups the rank is in."""
     if not (dist.is_initialized() and backend_of(parent_pg)):
         return stock(parent_pg, *args, **kwargs)
-    parent = parent_pg or dist.group.WORLD
+    parent: Any = parent_pg or dist.group.WORLD
 
     def name(ranks: list[int], use_hashed_name: bool) -> str:
         _splits[parent] = _splits.get(parent, 0) + 1
