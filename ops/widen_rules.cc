@@ -24,7 +24,7 @@ constexpr std::string_view kNeedTheirDtype[] = {
     "bincount", "dequantize",
     // A stored generator state must go on giving the same draws.
     "bernoulli", "cauchy", "exponential", "geometric", "log_normal", "multinomial", "normal",
-    "poisson", "random", "randperm", "rrelu_with_noise", "uniform",
+    "random", "randperm", "uniform",
     // They take whole models. They compute in float32, or cpu_defects.cc sees to it.
     "_amp_foreach_non_finite_check_and_unscale", "_fused_adagrad", "_fused_adam", "_fused_adamw",
     "_fused_sgd",

@@ -72,13 +72,14 @@ def tensors_in(tree):
 
 
 def gradients(results, sources):
-    """Those of a fixed, uneven weighting of the results."""
+    """Those of a fixed, uneven weighting of the results, which every floating dtype holds."""
     results = [t for t in tensors_in(results) if t.requires_grad and t.layout == torch.strided]
     sources = [t for t in tensors_in(sources) if t.requires_grad and t.is_leaf]
     if not results or not sources:
         return []
     weights = [
-        torch.arange(t.numel()).add(1).cos().view(t.shape).to(t.dtype).to(t.device) for t in results
+        torch.arange(t.numel()).add(1).cos().bfloat16().view(t.shape).to(t.dtype).to(t.device)
+        for t in results
     ]
     return torch.autograd.grad(results, sources, weights, allow_unused=True)
 

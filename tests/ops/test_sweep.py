@@ -7,6 +7,7 @@ import itertools
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from tests.ops.compare import (
     HAS_KERNELS,
@@ -30,6 +31,13 @@ ALWAYS = {
 }
 # The CPU rounds x ** -0.5 twice in bfloat16, and this gradient is a difference of such terms.
 LOOSER = {("nn.functional.normalize", torch.bfloat16): 0.1}
+RETURN_STATISTICS = {
+    "native_batch_norm",
+    "native_group_norm",
+    "native_layer_norm",
+    "_native_batch_norm_legit",
+    "_batch_norm_with_update",
+}
 
 
 class DrawWatch(TorchDispatchMode):
@@ -42,13 +50,35 @@ class DrawWatch(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def compare(run, tolerance, values):
-    """`run(device)` gives the same on both. False if the CPU cannot run it."""
+def matches_float64(name, run, got, want, tolerance):
+    """The CPU's bfloat16 kernels are often the wrong side, and round a norm's statistics."""
+
+    def widen(x):
+        wide = x.dtype == torch.bfloat16
+        return x.detach().double().requires_grad_(x.requires_grad) if wide else x
+
+    if all(t.dtype != torch.bfloat16 for t in tensors_in(want)):
+        return False
+    statistics = {id(t) for t in tensors_in(got[0])[1:3] if name in RETURN_STATISTICS}
+    try:
+        exact = observe(*tree_map_only(torch.Tensor, widen, run.args), "cpu")
+        for ours, narrow, wide in zip(*map(tensors_in, (got, want, exact)), strict=True):
+            assert ours.dtype == (torch.float32 if id(ours) in statistics else narrow.dtype)
+            assert_same(ours, wide.to(ours.dtype), tolerance=tolerance)
+    except (AssertionError, RuntimeError, ValueError):
+        return False
+    return True
+
+
+def compare(name, run, tolerance, values):
+    """`run(device)` gives the same on both, or in float64. False if the CPU cannot run it."""
     try:
         want = run("cpu")
     except Exception:
         return False
     got = run("tenon")
+    if run.func is observe and matches_float64(name, run, got, want, tolerance):
+        return True
     assert_same(got, want, values=False)
     try:
         assert_same(got, want, values=values, tolerance=tolerance)
@@ -175,7 +205,9 @@ def test_pytorchs_samples_match_the_cpu(dtype, every, count):
         initialised = "empty" not in name and not name.startswith("resize")
         tolerance = LOOSER.get((name, dtype), TOLERANCES.get(dtype, 0))
         try:
-            compared += sum(compare(run, tolerance, initialised) for run in runs(dtype, samples))
+            compared += sum(
+                compare(name, run, tolerance, initialised) for run in runs(dtype, samples)
+            )
         except Exception as error:
             failures.append(f"{name}: {' '.join(str(error).split())[:200]}")
     assert not failures, "\n".join(failures)
