@@ -41,6 +41,7 @@ def split(rank, world, store, backend, carrier):
     assert sum_of_ranks(halves, "tenon") == sum_of_ranks(halves, "cpu") == 3
     halves._get_backend(device).abort()
     reinit_process_group(halves)
+    assert sum_of_ranks(halves, "tenon") == sum_of_ranks(halves, "cpu") == 3
     alone = dist.split_group(halves, [[0], [1]])
     assert sum_of_ranks(alone, "tenon") == rank
     dist.destroy_process_group(halves)

@@ -146,6 +146,7 @@ class Environment:
 
     def tests(self):
         """All the Python tests, on host and sim. It adds packages, so it comes last."""
+        self.pip("uninstall", "--yes", "tenon-driver-chip")  # The tests have one of that name.
         self.pip("install", *TEST_PACKAGES)
         settings = {**INHERITED, "PATH": f"{self.prefix}/bin:{os.environ['PATH']}"}
         pytest = ["-m", "pytest", "-q", "--tb=short", "--numprocesses=2", "--dist=worksteal"]
