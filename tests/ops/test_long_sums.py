@@ -54,12 +54,13 @@ def test_a_long_sum_is_rounded_once(name, dtype):
 # The CPU's other operators: quantized, sparse or nested bookkeeping, views, random draws, dense
 # linear algebra, and those that add a handful of terms at most.
 NO_LONG_SUM = re.compile(
-    r""".*(quantize|_test_|_foobar|_assert_|shift|dirichlet|gamma|jagged|_nested_|sparse|indices|unique|view|glu|mkldnn|cholesky|unpool|shuffle).*
+    r""".*(quantize|_test_|_foobar|_assert_|shift|dirichlet|gamma|jagged|_nested_|sparse).*
+    |.*(indices|unique|view|glu|mkldnn|cholesky|unpool|shuffle).*
     |(elu|hardsigmoid|log_sigmoid|mish|softplus|softshrink)_backward
-    |_(add_relu|amp_update_scale|convert_weight.*|fused_moving.*|int_mm|local_scalar_dense|make_dep_token)
-    |_(reshape_alias|spdiags|transform_bias_rescale_qkv)
-    |as_strided|binomial|complex|floor_divide|geqrf|linalg_cross|logspace|lu_unpack|native_dropout|ormqr
-    |polar|range|sspaddmm|triangular_solve|unfold""",
+    |_(add_relu|amp_update_scale|convert_weight.*|fused_moving.*|int_mm|local_scalar_dense)
+    |_(make_dep_token|reshape_alias|spdiags|transform_bias_rescale_qkv)
+    |as_strided|binomial|complex|floor_divide|geqrf|linalg_cross|logspace|lu_unpack|native_dropout
+    |ormqr|poisson|polar|range|rrelu_with_noise|sspaddmm|triangular_solve|unfold""",
     re.VERBOSE,
 )
 
