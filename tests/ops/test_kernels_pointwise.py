@@ -148,6 +148,8 @@ def test_overlap_is_allowed_and_refused_as_on_the_cpu():
     "bounds", [(0, 5, 1), (9, 2, -3), (0, 1, 0.1), (3, 3, 1), (0, 5, -1), (0, 5, 0)]
 )
 def test_arange(bounds, dtype):
+    if torch.__version__.startswith("2.11.") and (bounds[2], dtype) == (0.1, torch.int64):
+        pytest.skip("this torch's CPU kernel divides by zero, which kills the process")
     assert_like_cpu(lambda out: torch.arange(*bounds, out=out), torch.empty(0, dtype=dtype))
 
 
