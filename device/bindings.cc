@@ -151,6 +151,7 @@ void BindDevice(py::module_ module) {
     RegisterDevice(driver_path, refusal);
     if (FindDriver() != nullptr) InterruptWaitsOnSignals();
   });
+  module.def("watch_sigint", WatchSigint);
   module.def("driver_info", DriverInfo);
   module.def("why_no_driver", [] { return WhyNoDriver(); });
   module.def("use_driver", [] { UseDriver(); });

@@ -29,11 +29,14 @@ void OnSigint(int number) {
   python_handler.load()(number);
 }
 
+std::mutex handler_mutex;
+bool watching = false;
+
 // signal.signal() drops our handler, so this is asked anew at every check. Only the handler seen
 // first is wrapped: another might itself call ours.
-void WatchSigint() {
-  static std::mutex mutex;
-  const std::scoped_lock lock(mutex);
+void InstallHandler() {
+  const std::scoped_lock lock(handler_mutex);
+  if (!watching) return;
   struct sigaction action{};
   sigaction(SIGINT, nullptr, &action);
   const auto handler = action.sa_handler;
@@ -45,7 +48,7 @@ void WatchSigint() {
 }
 
 bool SigintCameDuringThisWait() {
-  WatchSigint();
+  InstallHandler();
   thread_local Clock::time_point last_check;
   const Clock::time_point now = Clock::now();
   const Clock::time_point previous = std::exchange(last_check, now);
@@ -75,9 +78,20 @@ std::exception_ptr CheckSignals() {
 
 }  // namespace
 
-void InterruptWaitsOnSignals() {
-  WatchSigint();
-  SetInterruptCheck(CheckSignals);
+void InterruptWaitsOnSignals() { SetInterruptCheck(CheckSignals); }
+
+void WatchSigint(bool enabled) {
+  {
+    const std::scoped_lock lock(handler_mutex);
+    watching = enabled;
+    struct sigaction action{};
+    sigaction(SIGINT, nullptr, &action);
+    if (!enabled && (action.sa_flags & SA_SIGINFO) == 0 && action.sa_handler == OnSigint) {
+      action.sa_handler = python_handler;
+      sigaction(SIGINT, &action, nullptr);
+    }
+  }
+  InstallHandler();
 }
 
 }  // namespace tenon

@@ -8,6 +8,7 @@
 #include "device/driver.h"
 #include "device/registration.h"
 #include "device/torch_compat.h"
+#include "ops/borrowed_memory.h"
 #include "ops/router.h"
 #include "ops/stats.h"
 
@@ -22,9 +23,10 @@ void Initialize(const std::string& driver_path) {
               "devices only once. Call it at the start of the program.");
   RegisterDevice(driver_path, ReadStagingSetting());
   RegisterOperators();
-  // Borrowed kernels run on the calling thread, so autograd's device thread would only add a second
-  // team of OpenMP threads.
   if (UseDriver().host_addressable) {
+    WrapCpuAllocator();
+    // Borrowed kernels run on the calling thread, so autograd's device thread would only add a
+    // second team of OpenMP threads.
     c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
   }
 }

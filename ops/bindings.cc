@@ -2,6 +2,7 @@
 
 #include <pybind11/stl.h>
 
+#include "ops/borrowed_memory.h"
 #include "ops/kernel_call.h"
 #include "ops/router.h"
 #include "ops/stats.h"
@@ -11,6 +12,7 @@ namespace tenon {
 void BindOps(pybind11::module_ module) {
   module.def("read_settings", ReadStagingSetting);
   module.def("register", RegisterOperators);
+  module.def("wrap_cpu_allocator", WrapCpuAllocator);
   module.def("op_stats", OpCounter::Report);
   module.def("reset_op_stats", OpCounter::Reset);
   module.def("kernel_launches", KernelLaunches);

@@ -48,6 +48,7 @@ class CpuAllocator final : public c10::Allocator {
 }  // namespace
 
 void WrapCpuAllocator() {
+  if (original != nullptr) return;
   original = c10::GetCPUAllocator();
   c10::SetCPUAllocator(new CpuAllocator, std::numeric_limits<uint8_t>::max());
 }

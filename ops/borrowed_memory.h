@@ -10,7 +10,9 @@
 
 namespace tenon {
 
-// Only for a driver whose memory is host-addressable.
+// Only for a driver whose memory is host-addressable. Without it, each result is copied to the
+// device. It cannot be undone: a kernel on another thread may free through the allocator that is
+// current what it took from the wrapper.
 void WrapCpuAllocator();
 
 // While it lasts, this thread's CPU allocations are blocks of `stream`, labelled as CPU memory.

@@ -14,7 +14,6 @@
 
 #include "ops/adapter.h"
 #include "ops/borrowed_arithmetic.h"
-#include "ops/borrowed_memory.h"
 #include "ops/cpu_defects.h"
 #include "ops/cpu_route.h"
 #include "ops/kernel_call.h"
@@ -290,9 +289,8 @@ void AddAdapter(std::string op, KernelId needs, Adapter adapter) {
 
 void RegisterOperators() {
   const Driver* driver = FindDriver();
-  if (driver != nullptr && driver->host_addressable) {
-    WrapCpuAllocator();
-    if (!DriverHas(TENON_KERNEL(elementwise))) RegisterBorrowedArithmetic(CpuRouteOf);
+  if (driver != nullptr && driver->host_addressable && !DriverHas(TENON_KERNEL(elementwise))) {
+    RegisterBorrowedArithmetic(CpuRouteOf);
   }
   RegisterByName();
   RegisterLayout<DispatchKey::PrivateUse1, DispatchKey::CPU>({});

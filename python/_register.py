@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-from torch_tenon import _device, _loader, _ops, amp, distributed, patches  # noqa: F401
+from torch_tenon import _C, _device, _loader, _ops, amp, distributed, patches  # noqa: F401
 
 _ADDED = {"amp": amp, "op_stats": _ops.op_stats, "reset_op_stats": _ops.reset_op_stats}
 vars(_device).update(_ADDED)
@@ -20,6 +20,9 @@ torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
 # would gain nothing, and would start a second team of OpenMP threads beside this thread's.
 if _device.is_available() and _device.get_device_properties().host_addressable:
     torch.autograd.set_multithreading_enabled(False)
+    _C.ops.wrap_cpu_allocator()
+if _device.is_available():
+    _C.device.watch_sigint(True)
 
 patches.apply()
 if os.environ.get(_loader.RUNS_CUDA_SCRIPT):
