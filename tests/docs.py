@@ -1,5 +1,6 @@
-"""Runs the examples of a page under docs/."""
+"""Keeps the pages under docs/ true: runs their examples, and checks their generated parts."""
 
+import os
 import re
 import shlex
 import subprocess
@@ -18,6 +19,20 @@ _PROGRAMS = {
 def blocks(page, language):
     text = (ROOT / "docs" / page).read_text()
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+
+
+def assert_current(page, name, text):
+    """The page's generated part `name` is `text`. With UPDATE_DOCS=1, it is made so."""
+    path = ROOT / "docs" / page
+    before, start, rest = path.read_text().partition(f"<!-- generated: {name} -->\n")
+    found, end, after = rest.partition("<!-- end generated -->")
+    assert end, f"docs/{page} has no generated part called {name!r}"
+    wanted = text.strip() + "\n"
+    if os.environ.get("UPDATE_DOCS") == "1":
+        path.write_text(before + start + wanted + end + after)
+        return
+    hint = f"docs/{page} is out of date. Run this test with UPDATE_DOCS=1 to rewrite it."
+    assert found == wanted, hint
 
 
 def run_command(line, folder, *, check=True, timeout=280, **settings):
