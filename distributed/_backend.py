@@ -11,8 +11,8 @@ from torch.distributed import distributed_c10d as c10d
 
 from torch_tenon import _C, _device
 
-from ._meeting import meet
-from ._wrappers import abandon_steps
+from ._abandon_step import abandon_steps
+from ._rendezvous import meet
 
 ProcessGroupTenon = _C.distributed.ProcessGroupTenon
 

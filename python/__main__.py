@@ -26,9 +26,9 @@ def _run_doctor(args: argparse.Namespace) -> int:
 
 def _list_patches(args: argparse.Namespace) -> int:
     _load()
-    from torch_tenon import _checkup
+    from torch_tenon import _doctor_checks
 
-    for patch in _checkup.settled_patches():
+    for patch in _doctor_checks.settled_patches():
         print(f"{patch['name']}: {_doctor.state_of(patch)}")
         print(textwrap.indent(textwrap.fill(" ".join(patch["targets"]), 98), "  "))
         print(textwrap.indent(textwrap.fill(patch["reason"], 96), "    "))
@@ -73,10 +73,10 @@ def _run_cuda_script(args: argparse.Namespace) -> int:
     elif importlib.util.find_spec(args.script.partition(".")[0]) is None:
         sys.exit(f"python -m torch_tenon run: there is no module {args.script}")
     _load()
-    from torch_tenon.patches import _cuda_calls
+    from torch_tenon.patches._cuda_scripts import _calls
 
     try:
-        _cuda_calls.turn_on()
+        _calls.turn_on()
     except RuntimeError as error:
         sys.exit(f"python -m torch_tenon run: {error}")
     # The script may be a launcher, whose ranks would otherwise find no CUDA and train on the CPU.

@@ -37,9 +37,9 @@ def _cause(status: int, output: str) -> str:
 
 
 def _check(driver: str, *arguments: str, give_up: threading.Event | None = None) -> Report:
-    """Runs one of _checkup's checks. Returns nothing if `give_up` is set first."""
+    """Runs one of _doctor_checks's checks. Returns nothing if `give_up` is set first."""
     with tempfile.NamedTemporaryFile("r") as result, tempfile.TemporaryFile() as log:
-        code = "from torch_tenon._checkup import main; main()"
+        code = "from torch_tenon._doctor_checks import main; main()"
         child = subprocess.Popen(
             [sys.executable, "-c", code, result.name, *arguments],
             env={"GLOO_SOCKET_IFNAME": "lo", **os.environ, "TENON_DRIVER": driver},

@@ -13,7 +13,7 @@ import torch
 
 from torch_tenon.patches._patch import Patch, Target
 from torch_tenon.patches._registry import Registry
-from torch_tenon.patches._stand_ins import as_class, as_property
+from torch_tenon.patches._substitutes import as_class, as_property
 
 NAMES = ("toy.core:double", "toy:double")
 CORE = """

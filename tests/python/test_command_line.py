@@ -53,7 +53,7 @@ def test_doctor_reports_a_healthy_installation():
 
 def test_doctor_reports_a_failed_self_test_a_crash_and_a_misfit(alter_package, build_library):
     site = alter_package({})
-    table = Path(site, "torch_tenon/patches/_table.py")
+    table = Path(site, "torch_tenon/patches/_torch/_rows.py")
     table.chmod(0o644)
     table.write_text(table.read_text().replace('"self, device, ..."', '"self, place, ..."'))
     crash = "const TenonDriver* tenon_driver(void) { __builtin_abort(); }"

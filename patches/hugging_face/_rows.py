@@ -1,8 +1,8 @@
 """The table's rows for Hugging Face's libraries."""
 
+from .._patch import Patch, Target
+from .._substitutes import as_property
 from . import _accelerate, _safetensors, _transformers
-from ._patch import Patch, Target
-from ._stand_ins import as_property
 
 ROWS = (
     Patch(

@@ -13,8 +13,8 @@ import torch
 
 from torch_tenon import _device
 
-from ._cuda_calls import _on_tenon, calling_module, script_is_calling
-from ._stand_ins import as_class
+from .._substitutes import as_class
+from ._calls import _on_tenon, calling_module, script_is_calling
 
 _Stock = Callable[..., Any]
 
@@ -77,7 +77,7 @@ def _refuse_class(name: str, stock: Any) -> type:
 
 def _refuse_to_start(stock: _Stock) -> NoReturn:
     """Every other way to CUDA passes here. The script's line names the call."""
-    ours = Path(torch.__file__).parent, Path(__file__).parents[1]
+    ours = Path(torch.__file__).parent, Path(__file__).parents[2]
     frames = reversed(traceback.extract_stack())
     call = next((f for f in frames if not any(map(Path(f.filename).is_relative_to, ours))), None)
     where = f"`{call.line}` ({call.filename}, line {call.lineno})" if call else "A call"

@@ -6,7 +6,7 @@ import torch
 
 from torch_tenon import _device
 
-from ._stand_ins import as_class
+from .._substitutes import as_class
 
 
 class _Reader:

@@ -18,8 +18,8 @@ from torch.utils._pytree import tree_map_only
 
 from torch_tenon import _device
 
-from ._patch import _Override
-from ._stand_ins import as_class
+from .._patch import _Override
+from .._substitutes import as_class
 
 _Stock = Callable[..., Any]
 

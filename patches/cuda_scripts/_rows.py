@@ -8,10 +8,10 @@ import torch
 
 from torch_tenon import _device
 
-from . import _cuda_calls as calls
-from . import _cuda_module as module
-from ._patch import Patch, Target
-from ._stand_ins import as_property
+from .._patch import Patch, Target
+from .._substitutes import as_property
+from . import _calls as calls
+from . import _module as module
 
 _C10D = "torch.distributed.distributed_c10d"
 

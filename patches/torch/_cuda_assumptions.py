@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch_tenon import _device
 from torch_tenon.distributed._backend import backend_of
 
-from ._stand_ins import Overlay, with_globals
+from .._substitutes import Overlay, with_globals
 
 _Stock = Callable[..., Any]
 

@@ -14,7 +14,7 @@ from torch.utils.dlpack import DLDeviceType
 from torch_tenon import _device
 from torch_tenon.distributed._backend import backend_of
 
-from ._stand_ins import Overlay, with_globals
+from .._substitutes import Overlay, with_globals
 
 _Stock = Callable[..., Any]
 _splits: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from ._backend import ProcessGroupTenon
+from torch_tenon.distributed._backend import ProcessGroupTenon
 
 _Stock = Callable[..., Any]
 _FIELDS, _LINE_BYTES = 5, 160

@@ -1,0 +1,1 @@
+"""The patches of Accelerate, Transformers and safetensors. `_rows` lists them."""
