@@ -3,7 +3,7 @@
 
 # Succeeds if there is a toolkit, and otherwise says why not.
 has_cuda_toolkit() {
-  "${python_env:?}/bin/python" -B "${root:?}/drivers/cuda/check/toolkit.py" >/dev/null
+  "${python_env:?}/bin/python" -B "${root:?}/tools/gpu_check/toolkit.py" >/dev/null
 }
 
 # Prints the target of the folder that goes on PYTHONPATH.
@@ -23,7 +23,7 @@ use_cuda_tests() {
   export CUDA_TEST_BUILD
 }
 
-# Packs all that drivers/cuda/check/on_gpu.py needs on a machine with no Bazel and no network.
+# Packs all that tools/gpu_check/on_gpu.py needs on a machine with no Bazel and no network.
 make_gpu_bundle() (
   archive=$(realpath -m "$1")
   cd "$root" || exit 1

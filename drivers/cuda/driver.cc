@@ -1,5 +1,5 @@
 // The CUDA driver: the CUDA runtime, cuBLASLt, cuDNN and NCCL behind the driver ABI.
-#include "drivers/cuda/kernels.h"
+#include "drivers/cuda/kernels/kernels.h"
 
 namespace tenon::cuda {
 namespace {

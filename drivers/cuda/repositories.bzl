@@ -53,7 +53,7 @@ def _cuda_repository(ctx):
 
 cuda_repository = repository_rule(
     _cuda_repository,
-    attrs = {"_probe": attr.label(default = "//drivers/cuda:check/toolkit.py")},
+    attrs = {"_probe": attr.label(default = "//tools/gpu_check:toolkit.py")},
     local = True,
 )
 

@@ -9,12 +9,12 @@
 
 #include "drivers/common/error.h"
 #include "drivers/common/settings.h"
-#include "drivers/host/communicator.h"
-#include "drivers/host/layers.h"
-#include "drivers/host/matmul.h"
-#include "drivers/host/memory.h"
-#include "drivers/host/parallel.h"
-#include "drivers/host/stream.h"
+#include "drivers/host/collectives/communicator.h"
+#include "drivers/host/kernels/kernels.h"
+#include "drivers/host/kernels/matmul.h"
+#include "drivers/host/runtime/memory.h"
+#include "drivers/host/runtime/parallel.h"
+#include "drivers/host/runtime/stream.h"
 
 // Shared, because a call may still be on its way out of an aborted communicator at its destroy.
 struct TenonCommunicator {

@@ -1,6 +1,6 @@
 // The sim driver: a device whose streams really are asynchronous and whose memory the host cannot
 // touch, in plain code. It checks what the ABI promises a driver, and is the model for vendors.
-#include "drivers/sim/context.h"
+#include "drivers/sim/runtime/context.h"
 
 const TenonDriver* tenon_driver() {
   using namespace tenon::sim;

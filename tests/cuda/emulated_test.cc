@@ -6,7 +6,7 @@
 #include <latch>
 #include <thread>
 
-#include "drivers/cuda/kernels/layout.cuh"
+#include "drivers/cuda/kernels/support/layout.cuh"
 #include "tests/drivers/ranks.h"
 
 namespace tenon::testing {

@@ -27,7 +27,7 @@ def archive(tmp_path_factory):
 
 def check(archive, *arguments, **settings):
     return subprocess.run(
-        [sys.executable, "-m", "drivers.cuda.check.on_gpu", *arguments],
+        [sys.executable, "-m", "tools.gpu_check.on_gpu", *arguments],
         cwd=archive.parent / "tenon-gpu",
         env=child_environment(
             PYTHONPATH="", CXXFLAGS=os.environ.get("CXXFLAGS", "-O1"), **settings

@@ -34,7 +34,7 @@ def output_of(*command, **settings):
 
 @pytest.fixture(scope="module")
 def toolkit():
-    return json.loads(output_of(sys.executable, ROOT / "drivers/cuda/check/toolkit.py").stdout)
+    return json.loads(output_of(sys.executable, ROOT / "tools/gpu_check/toolkit.py").stdout)
 
 
 def test_first_use_says_that_there_is_no_gpu():
@@ -75,7 +75,9 @@ def test_nccl_has_every_function_that_the_driver_looks_up():
     found = [path for folder in folders for path in Path(folder).glob("libnccl.so.2")]
     if not found:
         pytest.skip("there is no NCCL")
-    names = re.findall(r"X\((nccl\w+)\)", (ROOT / "drivers/cuda/nccl/library.h").read_text())
+    names = re.findall(
+        r"X\((nccl\w+)\)", (ROOT / "drivers/cuda/collectives/nccl_library.h").read_text()
+    )
     exported = output_of("nm", "--dynamic", "--defined-only", found[0]).stdout.split()
     assert "ncclCommAbort" in names
     assert set(names) <= set(exported)

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <numeric>
 
-#include "drivers/host/convert.h"
+#include "drivers/host/kernels/support/convert.h"
 #include "hwy/targets.h"
 #include "tests/drivers/fake_core.h"
 

@@ -28,7 +28,7 @@ def blocks(language):
     ("language", "files"),
     [
         ("c", ["sdk/template/mychip.c", "sdk/examples/kernels.c"]),
-        ("cpp", ["drivers/sim/collectives.cc"]),
+        ("cpp", ["drivers/sim/collectives/collectives.cc"]),
         ("python", ["sdk/examples/train.py"]),
         ("toml", ["sdk/template/pyproject.toml"]),
     ],

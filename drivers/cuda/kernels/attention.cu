@@ -1,9 +1,9 @@
 // Attention. cuDNN's fused kernels take 16-bit calls with no mask. The rest is composed from matrix
 // products in float32 or float64, on a bounded tile of the scores at a time.
-#include "drivers/cuda/dnn.h"
-#include "drivers/cuda/kernels.h"
-#include "drivers/cuda/kernels/layout.cuh"
-#include "drivers/cuda/kernels/team.cuh"
+#include "drivers/cuda/kernels/kernels.h"
+#include "drivers/cuda/kernels/support/cudnn.h"
+#include "drivers/cuda/kernels/support/layout.cuh"
+#include "drivers/cuda/kernels/support/team.cuh"
 
 namespace tenon::cuda {
 namespace {

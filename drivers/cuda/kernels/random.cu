@@ -1,8 +1,8 @@
 // Random fills, from the counters that the ABI specifies.
 #include "drivers/common/philox.h"
-#include "drivers/cuda/kernels.h"
-#include "drivers/cuda/kernels/grid.cuh"
-#include "drivers/cuda/kernels/layout.cuh"
+#include "drivers/cuda/kernels/kernels.h"
+#include "drivers/cuda/kernels/support/grid.cuh"
+#include "drivers/cuda/kernels/support/layout.cuh"
 
 namespace tenon::cuda {
 namespace {

@@ -1,9 +1,9 @@
 // Reductions and running sums. None uses atomics, so each gives the same bits on every run.
 #include <limits>
 
-#include "drivers/cuda/kernels.h"
-#include "drivers/cuda/kernels/layout.cuh"
-#include "drivers/cuda/kernels/team.cuh"
+#include "drivers/cuda/kernels/kernels.h"
+#include "drivers/cuda/kernels/support/layout.cuh"
+#include "drivers/cuda/kernels/support/team.cuh"
 
 namespace tenon::cuda {
 namespace {

@@ -9,7 +9,7 @@
 #include <cstring>
 #include <functional>
 
-#include "drivers/cuda/call.h"
+#include "drivers/cuda/kernels/support/call.h"
 
 namespace tenon::cuda {
 

@@ -3,11 +3,11 @@
 
 // NOLINTBEGIN(bugprone-suspicious-include)
 #include "drivers/cuda/kernels/attention.cu"
-#include "drivers/cuda/kernels/indexing.cu"
-#include "drivers/cuda/kernels/optimizers.cu"
-#include "drivers/cuda/kernels/pointwise.cu"
-#include "drivers/cuda/kernels/products.cu"
+#include "drivers/cuda/kernels/convolution.cu"
+#include "drivers/cuda/kernels/elementwise.cu"
+#include "drivers/cuda/kernels/norm.cu"
+#include "drivers/cuda/kernels/optimizer_step.cu"
 #include "drivers/cuda/kernels/random.cu"
 #include "drivers/cuda/kernels/reduce.cu"
-#include "drivers/cuda/kernels/rows.cu"
+#include "drivers/cuda/kernels/scatter.cu"
 // NOLINTEND(bugprone-suspicious-include)

@@ -1,0 +1,247 @@
+// Matrix products on cuBLASLt, which thinks in column-major matrices.
+#include <cublasLt.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <map>
+#include <optional>
+
+#include "drivers/cuda/kernels/kernels.h"
+
+namespace tenon::cuda {
+namespace {
+
+// What NVIDIA recommends for Hopper. A call takes only as much as its algorithm needs.
+constexpr uint64_t kMostWorkspace = 32 << 20;
+constexpr size_t kMostPlans = 4096;
+// Some algorithms put the batch on a dimension of the grid that holds no more.
+constexpr int64_t kMostBatch = 65535;
+
+void CheckBlas(cublasStatus_t status, const char* what) {
+  if (status == CUBLAS_STATUS_SUCCESS) return;
+  throw Error(status == CUBLAS_STATUS_ALLOC_FAILED ? TENON_OUT_OF_MEMORY : TENON_FAILED, what, ": ",
+              cublasLtGetStatusString(status));
+}
+#define TENON_BLAS(function, ...) CheckBlas(function(__VA_ARGS__), #function)
+
+template <typename Handle>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cublasStatus_t (*)(Handle)>;
+
+template <typename Object, typename Attribute, typename Value>
+void Set(cublasStatus_t (*set)(Object*, Attribute, const void*, size_t),
+         const Owned<Object*>& object, Attribute attribute, Value value) {
+  CheckBlas(set(object.get(), attribute, static_cast<const void*>(&value), sizeof(value)),
+            "setting a cuBLASLt attribute");
+}
+
+cudaDataType BlasType(TenonDtype dtype) {
+  if (IsHalf(dtype)) return dtype == TENON_FLOAT16 ? CUDA_R_16F : CUDA_R_16BF;
+  return dtype == TENON_FLOAT32 ? CUDA_R_32F : CUDA_R_64F;
+}
+
+// The largest power of two, up to 256, that divides an address and every step from it.
+uint32_t AlignmentOf(const void* address, int64_t steps = 0) {
+  return 1U << std::countr_zero(reinterpret_cast<uintptr_t>(address) | steps | 256);
+}
+
+// A batch of column-major matrices.
+struct Matrix {
+  static std::optional<Matrix> Of(const Tensor& tensor) {
+    const int64_t rows = tensor.shape[1], columns = tensor.shape[2];
+    const int64_t leading = columns == 1 ? rows : tensor.strides[2];
+    if ((rows != 1 && tensor.strides[1] != 1) || leading < rows || leading > INT32_MAX) return {};
+    const int64_t step = tensor.shape[0] == 1 ? 0 : tensor.strides[0];
+    return Matrix{
+        tensor.dtype, rows, columns,
+        leading,      step, AlignmentOf(tensor.data, (leading | step) * ElementSize(tensor.dtype))};
+  }
+
+  Owned<cublasLtMatrixLayout_t> Describe(int32_t batch) const {
+    cublasLtMatrixLayout_t made = nullptr;
+    TENON_BLAS(cublasLtMatrixLayoutCreate, &made, BlasType(dtype), rows, columns, leading);
+    Owned<cublasLtMatrixLayout_t> layout(made, cublasLtMatrixLayoutDestroy);
+    Set(cublasLtMatrixLayoutSetAttribute, layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, batch);
+    Set(cublasLtMatrixLayoutSetAttribute, layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
+        step);
+    return layout;
+  }
+
+  auto operator<=>(const Matrix&) const = default;
+
+  TenonDtype dtype;
+  int64_t rows, columns, leading, step;
+  uint32_t alignment;
+};
+
+// All that the choice of an algorithm depends on.
+struct Problem {
+  auto operator<=>(const Problem&) const = default;
+
+  std::array<Matrix, 2> factors;  // As they lie in memory.
+  std::array<bool, 2> transposed;
+  Matrix out;
+  int32_t batch;
+  uint32_t bias_alignment;  // 0: no bias in the epilogue.
+};
+
+struct Descriptors {
+  Descriptors(const Problem& problem, const void* bias)
+      : a(problem.factors[0].Describe(problem.batch)),
+        b(problem.factors[1].Describe(problem.batch)),
+        out(problem.out.Describe(problem.batch)) {
+    // CUBLAS_COMPUTE_32F does not round float32 factors to TF32.
+    const bool doubles = problem.out.dtype == TENON_FLOAT64;
+    cublasLtMatmulDesc_t made = nullptr;
+    TENON_BLAS(cublasLtMatmulDescCreate, &made, doubles ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F,
+               doubles ? CUDA_R_64F : CUDA_R_32F);
+    operation.reset(made);
+    const auto set = [&](cublasLtMatmulDescAttributes_t attribute, auto value) {
+      Set(cublasLtMatmulDescSetAttribute, operation, attribute, value);
+    };
+    set(CUBLASLT_MATMUL_DESC_TRANSA, int32_t{problem.transposed[0] ? CUBLAS_OP_T : CUBLAS_OP_N});
+    set(CUBLASLT_MATMUL_DESC_TRANSB, int32_t{problem.transposed[1] ? CUBLAS_OP_T : CUBLAS_OP_N});
+    if (problem.bias_alignment == 0) return;
+    set(CUBLASLT_MATMUL_DESC_EPILOGUE, uint32_t{CUBLASLT_EPILOGUE_BIAS});
+    set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
+  }
+
+  Owned<cublasLtMatrixLayout_t> a, b, out;
+  Owned<cublasLtMatmulDesc_t> operation{nullptr, cublasLtMatmulDescDestroy};
+};
+
+using Plan = std::optional<cublasLtMatmulHeuristicResult_t>;
+
+Plan Search(cublasLtHandle_t handle, const Problem& problem, const Descriptors& described) {
+  cublasLtMatmulPreference_t made = nullptr;
+  TENON_BLAS(cublasLtMatmulPreferenceCreate, &made);
+  const Owned<cublasLtMatmulPreference_t> preference(made, cublasLtMatmulPreferenceDestroy);
+  const auto set = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
+    Set(cublasLtMatmulPreferenceSetAttribute, preference, attribute, value);
+  };
+  set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kMostWorkspace);
+  // The other ways to split the sum round its parts to the result's dtype.
+  set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, problem.factors[0].alignment);
+  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, problem.factors[1].alignment);
+  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, problem.out.alignment);
+  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, problem.out.alignment);
+  cublasLtMatmulHeuristicResult_t best{};
+  int found = 0;
+  const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
+      handle, described.operation.get(), described.a.get(), described.b.get(), described.out.get(),
+      described.out.get(), preference.get(), 1, &best, &found);
+  if (status == CUBLAS_STATUS_NOT_SUPPORTED) return {};
+  CheckBlas(status, "cublasLtMatmulAlgoGetHeuristic");
+  return found > 0 && best.state == CUBLAS_STATUS_SUCCESS ? Plan(best) : Plan();
+}
+
+}  // namespace
+
+// Threads may share a handle, since nothing changes it.
+struct Blas {
+  Owned<cublasLtHandle_t> handle;
+  std::map<Problem, Plan> plans;
+};
+
+namespace {
+
+std::pair<cublasLtHandle_t, Plan> PlanFor(Device& device, const Problem& problem,
+                                          const Descriptors& described) {
+  const std::lock_guard lock(device.mutex);
+  if (!device.blas) {
+    cublasLtHandle_t handle = nullptr;
+    TENON_BLAS(cublasLtCreate, &handle);
+    device.blas = std::make_shared<Blas>(Blas{{handle, cublasLtDestroy}});
+  }
+  auto& [handle, plans] = *device.blas;
+  auto known = plans.find(problem);
+  if (known == plans.end()) {
+    if (plans.size() >= kMostPlans) plans.clear();
+    known = plans.emplace(problem, Search(handle.get(), problem, described)).first;
+  }
+  return {handle.get(), known->second};
+}
+
+// The epilogue adds one packed value for each row of the result, unscaled.
+bool FitsEpilogue(const Product& product) {
+  const Tensor& bias = product.bias;
+  return bias && product.beta == 1 && bias.HasStrides({0, 1, 0}) && bias.IsAligned(16) &&
+         bias.data != product.out.data && bias.dtype == product.a.dtype &&
+         bias.dtype != TENON_FLOAT64;
+}
+
+// Takes a column-major result. False, with the bias untouched, if cuBLASLt has no algorithm.
+bool RunBlas(Call& call, const Product& product, Problem problem, bool epilogue) {
+  const auto& [out, a, b, bias, alpha, beta] = product;
+  problem.bias_alignment = epilogue ? AlignmentOf(bias.data) : 0;
+  const Descriptors described(problem, bias.data);
+  const auto [handle, plan] = PlanFor(call.device(), problem, described);
+  if (!plan) return false;
+  void* workspace = call.Workspace(plan->workspaceSize);
+  const bool accumulates = bias && !epilogue;
+  if (accumulates && bias.data != out.data) CopyBits(call, out, bias);
+  const std::array<double, 2> doubles = {alpha, accumulates ? beta : 0};
+  const std::array<float, 2> floats = {float(doubles[0]), float(doubles[1])};
+  const auto factor = [&](int which) -> const void* {
+    if (product.out.dtype == TENON_FLOAT64) return &doubles[which];
+    return &floats[which];
+  };
+  const cublasStatus_t status = cublasLtMatmul(
+      handle, described.operation.get(), factor(0), a.data, described.a.get(), b.data,
+      described.b.get(), factor(1), out.data, described.out.get(), out.data, described.out.get(),
+      &plan->algo, workspace, plan->workspaceSize, call.stream());
+  if (status == CUBLAS_STATUS_NOT_SUPPORTED) return false;
+  CheckBlas(status, "cublasLtMatmul");
+  return true;
+}
+
+}  // namespace
+
+void Multiply(Call& call, Product product) {
+  auto& [out, a, b, bias, alpha, beta] = product;
+  if (beta == 0) bias = {};
+  if (!IsFloating(a.dtype) || std::ranges::max(out.shape) > INT32_MAX || a.shape[2] > INT32_MAX) {
+    return MultiplyPlainly(call, product);
+  }
+  if (out.shape[0] > kMostBatch) {
+    for (int64_t first = 0; first < out.shape[0]; first += kMostBatch) {
+      Product part = product;
+      for (Tensor* tensor : {&part.out, &part.a, &part.b, &part.bias}) {
+        *tensor = tensor->Narrowed(0, first, std::min(kMostBatch, out.shape[0] - first));
+      }
+      Multiply(call, part);
+    }
+    return;
+  }
+  // A row-major result is the column-major product of the transposes, in the other order.
+  if (Matrix::Of(out.Transposed(1, 2)) || !Matrix::Of(out)) {
+    std::swap(a, b);
+    for (Tensor* tensor : {&out, &a, &b, &bias}) *tensor = tensor->Transposed(1, 2);
+  }
+  const Dims column_major = {0, 2, 1};
+  const Tensor place = out;
+  if (!Matrix::Of(out)) out = call.Scratch(out.dtype, out.shape, column_major);
+  Problem problem{.out = *Matrix::Of(out), .batch = static_cast<int32_t>(out.shape[0])};
+  for (const int i : {0, 1}) {
+    Tensor& factor = i == 0 ? a : b;
+    problem.transposed[i] = !Matrix::Of(factor) && Matrix::Of(factor.Transposed(1, 2));
+    if (!problem.transposed[i] && !Matrix::Of(factor)) {
+      factor = call.DenseInput(factor, factor.dtype, column_major);
+    }
+    problem.factors[i] = *Matrix::Of(problem.transposed[i] ? factor.Transposed(1, 2) : factor);
+  }
+  if (!(FitsEpilogue(product) && RunBlas(call, product, problem, /*epilogue=*/true)) &&
+      !RunBlas(call, product, problem, /*epilogue=*/false)) {
+    MultiplyPlainly(call, product);
+  }
+  if (out.data != place.data) CopyBits(call, place, out);
+}
+
+bool Matmul(Call& call, const TenonMatmul& args) {
+  if (IsComplex(args.a->dtype) || args.a->dtype == TENON_BOOL) return false;
+  Multiply(call, {args.out, args.a, args.b, args.bias, args.alpha, args.beta});
+  return true;
+}
+
+}  // namespace tenon::cuda

@@ -1,0 +1,97 @@
+#include "drivers/host/collectives/communicator.h"
+
+#include <utility>
+
+namespace tenon::host {
+
+Communicator::Communicator(const TenonCore* core, const TenonGroup& group, bool single_copy)
+    : core_(core),
+      link_(std::make_shared<Link>(core, group, single_copy)),
+      runner_(*link_),
+      exchanges_(core, link_) {}
+
+void Communicator::CheckUsable() const {
+  if (inherited()) {
+    throw Error(TENON_INVALID, "group ", link_->name(), " cannot be used in a forked child");
+  }
+}
+
+void Communicator::Submit(Collective::Kind kind, const TenonLaunch& launch,
+                          const TenonCollective& call) {
+  CheckUsable();
+  const Collective collective = Collective::Of(kind, call, link_->world());
+  std::unique_lock lock(mutex_);
+  link_->ThrowIfFailed();
+  if (caller_is_running_) {
+    throw Error(TENON_INVALID, call.call->collective, " was called on group ", link_->name(),
+                " from a signal handler or another thread while an earlier call was waiting");
+  }
+  Completions earlier = launch.stream->Pending();
+  if (call.call->may_block && queue_.empty() && earlier.empty()) {
+    caller_is_running_ = true;
+    lock.unlock();
+    const std::optional<Error> failure = Run(collective, launch.label, {}, core_->interrupted);
+    caller_is_running_ = false;
+    if (failure) throw Error(*failure);
+    return;
+  }
+  if (!thread_.joinable()) thread_ = StartThread("tenon-group", [this] { Serve(); });
+  auto completion = std::make_shared<Completion>(Completion::Lane{link_->id(), this}, ++queued_);
+  queue_.push_back({collective, launch.label, std::move(earlier), completion});
+  launch.stream->Add({std::move(completion)});
+  lock.unlock();
+  wanted_.notify_one();
+}
+
+void Communicator::Submit(const TenonLaunch& launch, const TenonExchange& call) {
+  CheckUsable();
+  exchanges_.Submit(launch, call);
+}
+
+std::optional<Error> Communicator::Run(const Collective& collective, const char* label,
+                                       const Completions& earlier, int32_t (*interrupted)()) {
+  try {
+    for (const auto& completion : earlier) {
+      do {
+        link_->ThrowIfFailed();
+      } while (!completion->WaitUntil(Clock::now() + kPollInterval));
+    }
+    link_->ThrowIfFailed();
+    if (MayFollow(earlier)) runner_.Run(collective, interrupted);
+    return std::nullopt;
+  } catch (const std::exception& error) {
+    return link_->FailCall(collective.name, label, error);
+  }
+}
+
+void Communicator::Serve() {
+  std::unique_lock lock(mutex_);
+  for (;;) {
+    wanted_.wait(lock, [this] { return !queue_.empty() || closing_; });
+    if (queue_.empty()) return;
+    const Queued next = std::move(queue_.front());
+    lock.unlock();
+    std::optional<Error> failure = Run(next.collective, next.label.c_str(), next.earlier, nullptr);
+    lock.lock();
+    queue_.pop_front();
+    next.completion->Finish(std::move(failure));
+  }
+}
+
+void Communicator::Abort(const char* reason) {
+  if (inherited()) return;
+  link_->Fail(Error(TENON_FAILED, "group ", link_->name(), " was aborted: ", reason));
+}
+
+void Communicator::Close() {
+  link_->Fail(Error(TENON_FAILED, "group ", link_->name(), " was destroyed"));
+  {
+    const std::lock_guard lock(mutex_);
+    closing_ = true;
+  }
+  wanted_.notify_one();
+  if (thread_.joinable()) thread_.join();
+  exchanges_.Close();
+}
+
+}  // namespace tenon::host

@@ -1,0 +1,276 @@
+// Attention by tiles, so that memory grows with the length and not with its square. Each head is
+// first gathered as dense float32, which is what makes 16-bit attention quick on a processor with
+// no 16-bit instructions.
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <initializer_list>
+#include <limits>
+
+#include "drivers/host/kernels/kernels.h"
+#include "drivers/host/kernels/support/sgemm.h"
+#include "drivers/host/kernels/support/vector_math.h"
+#include "drivers/host/kernels/support/workers.h"
+#include "drivers/host/runtime/stream.h"
+
+namespace tenon::host {
+namespace {
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr int64_t kKeysPerTile = 512;
+// With fewer queries than this, gathering the keys costs more than the tiles save.
+constexpr int64_t kFewQueries = 16;
+
+// One head of a [B,H,rows,columns] tensor, or of a [B,H,columns] one as a single row.
+Matrices HeadOf(const TenonTensor* tensor, int64_t batch, int64_t head) {
+  const int64_t* strides = tensor->strides;
+  const int last = tensor->rank - 1;
+  char* data = static_cast<char*>(tensor->data->address) +
+               drivers::ElementSize(tensor->dtype) * (batch * strides[0] + head * strides[1]);
+  return {data,       tensor->dtype, 1, last == 3 ? tensor->shape[2] : 1, tensor->shape[last], 0,
+          strides[2], strides[last]};
+}
+
+struct Problem {
+  Problem(const TenonCore* core, const TenonAttention& call)
+      : core(core),
+        call(call),
+        heads(call.query->shape[1]),
+        key_heads(call.key->shape[1]),
+        queries(call.query->shape[2]),
+        keys(call.key->shape[2]),
+        key_width(call.key->shape[3]),
+        value_width(call.value->shape[3]),
+        // A causal tile wastes half of its last square, so short sequences take short tiles.
+        tile_rows(std::min(queries,
+                           std::clamp<int64_t>(queries / 128 * 32, call.causal ? 48 : 128, 192))),
+        tile_columns(std::min(keys, kKeysPerTile)) {}
+
+  // out = alpha * a @ b + beta * out
+  void Multiply(const Matrices& out, const Matrices& a, const Matrices& b, float alpha,
+                float beta) const {
+    if (!TrySgemm({out, a, b, alpha, beta})) failed = true;
+  }
+  Matrices Gather(const Matrices& room, const Matrices& from) const {
+    const Matrices to = room.Block(0, 0, from.rows, from.columns);
+    CopyMatrices(core, to, from);
+    return to;
+  }
+  // How many keys the queries before `end` can see.
+  int64_t KeysSeen(int64_t end) const { return call.causal ? std::min(keys, end) : keys; }
+  float scale() const { return static_cast<float>(call.scale); }
+
+  TenonStatus Finish() const {
+    if (failed) throw Error(TENON_FAILED, "oneDNN's sgemm failed within attention");
+    return TENON_OK;
+  }
+
+  const TenonCore* core;
+  const TenonAttention& call;
+  int64_t heads, key_heads, queries, keys, key_width, value_width, tile_rows, tile_columns;
+  int64_t parts = 1;  // Of each head's queries, where there are too few heads for the threads.
+  mutable std::atomic<bool> failed = false;
+};
+
+// What both directions keep: a head's keys and values, and one tile of queries and scores.
+class Tiles {
+ protected:
+  Tiles(Workspace& space, const Problem& problem)
+      : p_(problem),
+        key_(space.Take(p_.keys, p_.key_width)),
+        value_(space.Take(p_.keys, p_.value_width)),
+        query_(space.Take(p_.tile_rows, p_.key_width)),
+        scores_(space.Take(p_.tile_rows, p_.tile_columns)),
+        mask_(space.Take(1, p_.tile_columns)) {}
+
+  void LoadKeys(int64_t batch, int64_t key_head) {
+    const int64_t wanted = batch * p_.key_heads + key_head;
+    if (std::exchange(loaded_, wanted) == wanted) return;
+    p_.Gather(key_, HeadOf(p_.call.key, batch, key_head));
+    p_.Gather(value_, HeadOf(p_.call.value, batch, key_head));
+  }
+
+  Matrices LoadRows(const Matrices& room, const TenonTensor* from, int64_t batch, int64_t head,
+                    int64_t row) const {
+    return p_.Gather(room, HeadOf(from, batch, head).Block(row, 0, p_.tile_rows, room.columns));
+  }
+
+  // Calls visit(i, scores, n) with the n masked scores that row i may see, and zeroes the rest.
+  template <typename Visit>
+  Matrices Score(const Matrices& query, int64_t batch, int64_t head, int64_t row, int64_t column,
+                 const Visit& visit) const {
+    const int64_t count = std::min(p_.tile_columns, p_.KeysSeen(row + query.rows) - column);
+    const Matrices scores = scores_.Block(0, 0, query.rows, count);
+    p_.Multiply(scores, query, KeysAt(key_, column, scores).Transposed(), p_.scale(), 0);
+    for (int64_t i = 0; i < query.rows; ++i) {
+      const int64_t seen = std::clamp<int64_t>(p_.KeysSeen(row + i + 1) - column, 0, count);
+      if (p_.call.mask != nullptr && seen > 0) {
+        p_.Gather(mask_, HeadOf(p_.call.mask, batch, head).Block(row + i, column, 1, seen));
+        Rows().add(Row(scores, i), Row(mask_), seen);
+      }
+      visit(i, Row(scores, i), seen);
+      std::fill(Row(scores, i) + seen, Row(scores, i) + count, 0.0F);
+    }
+    return scores;
+  }
+
+  static Matrices KeysAt(const Matrices& all, int64_t column, const Matrices& scores) {
+    return all.Block(column, 0, scores.columns, all.columns);
+  }
+
+  const Problem& p_;
+  Matrices key_, value_, query_, scores_, mask_;
+  int64_t loaded_ = -1;
+};
+
+// A task is every `parts`-th tile of one head's queries.
+class Forward : Tiles {
+ public:
+  Forward(Workspace& space, const Problem& problem)
+      : Tiles(space, problem),
+        out_(space.Take(p_.tile_rows, p_.value_width)),
+        max_(space.Take(1, p_.tile_rows)),
+        sum_(space.Take(1, p_.tile_rows)) {}
+
+  void Run(int64_t task) {
+    const int64_t batch = task / p_.parts / p_.heads, head = task / p_.parts % p_.heads;
+    LoadKeys(batch, head / (p_.heads / p_.key_heads));
+    for (int64_t row = task % p_.parts * p_.tile_rows; row < p_.queries;
+         row += p_.parts * p_.tile_rows) {
+      Attend(batch, head, row);
+    }
+  }
+
+ private:
+  void Attend(int64_t batch, int64_t head, int64_t row) {
+    const Matrices query = LoadRows(query_, p_.call.query, batch, head, row);
+    const Matrices out = out_.Block(0, 0, query.rows, p_.value_width);
+    float *max = Row(max_), *sum = Row(sum_);
+    std::fill_n(max, query.rows, -kInfinity);
+    std::fill_n(sum, query.rows, 0.0F);
+    for (int64_t column = 0; column < p_.KeysSeen(row + query.rows); column += p_.tile_columns) {
+      const auto exponentiate = [&](int64_t i, float* scores, int64_t n) {
+        const float before = std::exchange(max[i], std::max(max[i], Rows().max(scores, n)));
+        const float added = Rows().exponentiate(scores, n, max[i] == -kInfinity ? 0 : max[i]);
+        if (column > 0 && before != max[i]) {
+          const float shrink = std::exp(before - max[i]);
+          sum[i] *= shrink;
+          Rows().scale(Row(out, i), out.columns, shrink);
+        }
+        sum[i] += added;
+      };
+      const Matrices weights = Score(query, batch, head, row, column, exponentiate);
+      p_.Multiply(out, weights, KeysAt(value_, column, weights), 1, column > 0 ? 1 : 0);
+    }
+    for (int64_t i = 0; i < query.rows; ++i) {
+      const bool sees_nothing = sum[i] == 0;
+      Rows().scale(Row(out, i), out.columns, sees_nothing ? 0 : 1 / sum[i]);
+      max[i] = sees_nothing ? 0 : max[i] + std::log(sum[i]);
+    }
+    CopyMatrices(p_.core, HeadOf(p_.call.out, batch, head).Block(row, 0, out.rows, out.columns),
+                 out);
+    CopyMatrices(p_.core, HeadOf(p_.call.logsumexp, batch, head).Block(0, row, 1, out.rows),
+                 max_.Block(0, 0, 1, out.rows));
+  }
+
+  Matrices out_, max_, sum_;
+};
+
+// A task is one key head with all its query heads, whose gradients for it add up.
+class Backward : Tiles {
+ public:
+  Backward(Workspace& space, const Problem& problem)
+      : Tiles(space, problem),
+        grad_key_(space.Take(p_.keys, p_.key_width)),
+        grad_value_(space.Take(p_.keys, p_.value_width)),
+        grad_query_(space.Take(p_.tile_rows, p_.key_width)),
+        grad_scores_(space.Take(p_.tile_rows, p_.tile_columns)),
+        out_(space.Take(p_.tile_rows, p_.value_width)),
+        grad_out_(space.Take(p_.tile_rows, p_.value_width)),
+        logsumexp_(space.Take(1, p_.tile_rows)),
+        mean_grad_(space.Take(1, p_.tile_rows)) {}
+
+  void Run(int64_t task) {
+    const int64_t batch = task / p_.key_heads, key_head = task % p_.key_heads;
+    const int64_t group = p_.heads / p_.key_heads;
+    LoadKeys(batch, key_head);
+    std::fill_n(Row(grad_key_), p_.keys * grad_key_.row_stride, 0.0F);
+    std::fill_n(Row(grad_value_), p_.keys * grad_value_.row_stride, 0.0F);
+    for (int64_t head = key_head * group; head < (key_head + 1) * group; ++head) {
+      for (int64_t row = 0; row < p_.queries; row += p_.tile_rows) Differentiate(batch, head, row);
+    }
+    CopyMatrices(p_.core, HeadOf(p_.call.grad_key, batch, key_head), grad_key_);
+    CopyMatrices(p_.core, HeadOf(p_.call.grad_value, batch, key_head), grad_value_);
+  }
+
+ private:
+  void Differentiate(int64_t batch, int64_t head, int64_t row) {
+    const Matrices query = LoadRows(query_, p_.call.query, batch, head, row);
+    const Matrices out = LoadRows(out_, p_.call.out, batch, head, row);
+    const Matrices grad_out = LoadRows(grad_out_, p_.call.grad_out, batch, head, row);
+    const Matrices grad_query = grad_query_.Block(0, 0, query.rows, query.columns);
+    p_.Gather(logsumexp_, HeadOf(p_.call.logsumexp, batch, head).Block(0, row, 1, query.rows));
+    for (int64_t i = 0; i < query.rows; ++i) {
+      Row(mean_grad_)[i] = Rows().dot(Row(out, i), Row(grad_out, i), out.columns);
+    }
+    for (int64_t column = 0; column < p_.KeysSeen(row + query.rows); column += p_.tile_columns) {
+      const auto exponentiate = [&](int64_t i, float* scores, int64_t n) {
+        Rows().exponentiate(scores, n, Row(logsumexp_)[i]);
+      };
+      const Matrices weights = Score(query, batch, head, row, column, exponentiate);
+      const Matrices grad = grad_scores_.Block(0, 0, weights.rows, weights.columns);
+      p_.Multiply(KeysAt(grad_value_, column, weights), weights.Transposed(), grad_out, 1, 1);
+      p_.Multiply(grad, grad_out, KeysAt(value_, column, weights).Transposed(), 1, 0);
+      for (int64_t i = 0; i < query.rows; ++i) {
+        Rows().softmax_backward(Row(grad, i), Row(weights, i), grad.columns, Row(mean_grad_)[i],
+                                p_.scale());
+      }
+      p_.Multiply(grad_query, grad, KeysAt(key_, column, weights), 1, column > 0 ? 1 : 0);
+      p_.Multiply(KeysAt(grad_key_, column, weights), grad.Transposed(), query, 1, 1);
+    }
+    CopyMatrices(p_.core,
+                 HeadOf(p_.call.grad_query, batch, head).Block(row, 0, query.rows, query.columns),
+                 grad_query);
+  }
+
+  Matrices grad_key_, grad_value_, grad_query_, grad_scores_, out_, grad_out_, logsumexp_,
+      mean_grad_;
+};
+
+bool Takes(const TenonAttention& call, std::initializer_list<const TenonTensor*> others) {
+  const bool few_queries = call.query->shape[2] < kFewQueries && call.query->dtype == TENON_FLOAT32;
+  // sgemm does not read its inputs when their factor is 0, and so would drop a NaN.
+  return kHasFastSgemm && !few_queries && call.scale != 0 && call.key->shape[2] > 0 &&
+         call.key->shape[3] > 0 && std::ranges::all_of(others, IsAbsentOrFloat) &&
+         std::ranges::all_of(std::initializer_list{call.query, call.key, call.value, call.mask,
+                                                   call.out, call.logsumexp},
+                             IsAbsentOrFloat);
+}
+
+}  // namespace
+
+TenonStatus Attention(const TenonCore* core, const TenonLaunch* launch,
+                      const TenonAttention& call) {
+  if (!Takes(call, {})) return TENON_DECLINED;
+  launch->stream->Drain(core);
+  Problem problem(core, call);
+  const int64_t all_heads = call.query->shape[0] * problem.heads;
+  const int64_t tiles = (problem.queries + problem.tile_rows - 1) / problem.tile_rows;
+  problem.parts = std::clamp<int64_t>(2 * core->thread_count() / all_heads, 1, tiles);
+  RunWorkers<Forward>(core, launch, all_heads * problem.parts, problem);
+  return problem.Finish();
+}
+
+TenonStatus AttentionBackward(const TenonCore* core, const TenonLaunch* launch,
+                              const TenonAttention& call) {
+  if (!Takes(call, {call.grad_out, call.grad_query, call.grad_key, call.grad_value}) ||
+      call.grad_query == nullptr || call.grad_key == nullptr || call.grad_value == nullptr) {
+    return TENON_DECLINED;
+  }
+  launch->stream->Drain(core);
+  const Problem problem(core, call);
+  RunWorkers<Backward>(core, launch, call.query->shape[0] * problem.key_heads, problem);
+  return problem.Finish();
+}
+
+}  // namespace tenon::host

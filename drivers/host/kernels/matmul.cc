@@ -1,0 +1,162 @@
+// oneDNN multiplies in two ways. Its sgemm needs no set-up for a new shape, takes any pitch, and on
+// x86 keeps its speed in every layout, where the matmul primitive loses a quarter on long sums. So
+// sgemm serves float32, and the primitive serves what sgemm cannot do well: 16-bit instructions,
+// batches of many small matrices, and other architectures.
+//
+// An operand that neither can take as it lies is first copied to scratch memory.
+#include "drivers/host/kernels/matmul.h"
+
+#include <algorithm>
+#include <cmath>
+#include <optional>
+#include <utility>
+
+#include "drivers/common/dtypes.h"
+#include "drivers/common/error.h"
+#include "drivers/host/kernels/support/matrices.h"
+#include "drivers/host/kernels/support/sgemm.h"
+#include "drivers/host/runtime/stream.h"
+
+namespace tenon::host {
+namespace {
+
+// Multiply-adds below which a call to sgemm costs about as much as its arithmetic.
+constexpr int64_t kSmallProduct = 16 * 16 * 16;
+constexpr int64_t kManyMatrices = 64;
+constexpr int64_t kPanelElements = 1 << 20;
+constexpr int64_t kUntiled = INT64_MAX;
+
+bool PrefersPrimitive(const Product& product) {
+  return !kHasFastSgemm ||
+         (product.out.batch >= kManyMatrices && product.MultiplyAdds() <= kSmallProduct);
+}
+
+class Multiplication {
+ public:
+  Multiplication(const TenonCore* core, const TenonLaunch* launch, const TenonMatmul& call)
+      : core_(core),
+        launch_(launch),
+        given_{Matrices::Of(*call.out), Matrices::Of(*call.a), Matrices::Of(*call.b),
+               static_cast<float>(call.alpha), call.bias ? static_cast<float>(call.beta) : 0} {
+    if (given_.beta != 0) bias_ = Matrices::Of(*call.bias);
+    if (!given_.out.RowMajor() && given_.out.Transposed().RowMajor()) {
+      given_ = {given_.out.Transposed(), given_.b.Transposed(), given_.a.Transposed(), given_.alpha,
+                given_.beta};
+      if (bias_) bias_ = bias_->Transposed();
+    }
+  }
+
+  // False, with `out` untouched, if oneDNN has no fast primitive for it.
+  bool ByPrimitive(MatmulPrimitives& primitives, TenonDtype dtype) {
+    const auto usable = [&](const Matrices& m) {
+      return m.dtype == dtype && (m.Contiguous() || m.Transposed().Contiguous());
+    };
+    // The primitive broadcasts one input, not both.
+    if (given_.a.batch < given_.out.batch && given_.b.batch < given_.out.batch) return false;
+    const Product product =
+        Arrange(given_, dtype, usable, given_.out.Contiguous(), Spacing::kDense);
+    const auto primitive = primitives.Find(product, core_->thread_count());
+    if (!primitive) return false;
+    TenonBuffer scratch{sizeof(TenonBuffer)};
+    if (const uint64_t bytes = MatmulPrimitives::ScratchBytes(*primitive); bytes != 0) {
+      drivers::CheckCore(core_->scratch(launch_, bytes, &scratch));
+    }
+    Run(product, kUntiled,
+        [&](const Product& whole) { MatmulPrimitives::Run(*primitive, whole, scratch.address); });
+    return true;
+  }
+
+  void BySgemm() {
+    const auto usable = [](const Matrices& m) {
+      return m.dtype == TENON_FLOAT32 && (m.RowMajor() || m.Transposed().RowMajor());
+    };
+    const int64_t side = drivers::IsHalf(given_.a.dtype) ? TileSide() : kUntiled;
+    const Product first = Tile(0, 0, side);
+    Scratch panels(core_, launch_);
+    Run(Arrange(first, TENON_FLOAT32, usable, given_.out.RowMajor(), Spacing::kPadded), side,
+        [&](const Product& product) { Sgemm(core_, panels, product); });
+  }
+
+  const Product& given() const { return given_; }
+
+ private:
+  // Widening by tiles bounds the scratch memory, and finds each panel still in the cache.
+  int64_t TileSide() const {
+    const int64_t side = std::clamp<int64_t>(kPanelElements / given_.a.columns, 512, 2048);
+    return side * std::lround(std::sqrt(core_->thread_count()));
+  }
+
+  // The part of the product that makes one square of the result.
+  Product Tile(int64_t row, int64_t column, int64_t side) const {
+    return {given_.out.Block(row, column, side, side), given_.a.Block(row, 0, side, kUntiled),
+            given_.b.Block(0, column, kUntiled, side), given_.alpha, given_.beta};
+  }
+
+  // `product` with inputs of `dtype` and a float32 result, in scratch memory where need be.
+  template <typename Usable>
+  Product Arrange(Product product, TenonDtype dtype, Usable usable, bool out_is_usable,
+                  Spacing spacing) const {
+    for (Matrices* input : {&product.a, &product.b}) {
+      if (usable(*input)) continue;
+      // Keeping the orientation makes the copy a run of vectors.
+      *input = input->row_stride == 1 && input->column_stride != 1
+                   ? ScratchLike(core_, launch_, input->Transposed(), dtype, spacing).Transposed()
+                   : ScratchLike(core_, launch_, *input, dtype, spacing);
+    }
+    if (!out_is_usable || product.out.dtype != TENON_FLOAT32) {
+      product.out = ScratchLike(core_, launch_, product.out, TENON_FLOAT32, spacing);
+    }
+    return product;
+  }
+
+  // Multiplies tile by tile. Each uses the scratch memory that was `arranged` for the first.
+  template <typename Multiply>
+  void Run(const Product& arranged, int64_t side, Multiply multiply) const {
+    const auto place = [&](Matrices Product::* operand, const Product& tile) {
+      const Matrices &room = arranged.*operand, &block = tile.*operand;
+      const bool in_place = room.data == (given_.*operand).data;
+      return in_place ? block : room.Block(0, 0, block.rows, block.columns);
+    };
+    const auto copy = [this](const Matrices& to, const Matrices& from) {
+      if (to.data != from.data) CopyMatrices(core_, to, from);
+    };
+    for (int64_t column = 0; column < given_.out.columns; column += side) {
+      for (int64_t row = 0; row < given_.out.rows; row += side) {
+        const Product tile = Tile(row, column, side);
+        const Product product = {place(&Product::out, tile), place(&Product::a, tile),
+                                 place(&Product::b, tile), tile.alpha, tile.beta};
+        if (column == 0 || given_.out.rows > side) copy(product.a, tile.a);
+        if (row == 0) copy(product.b, tile.b);
+        if (bias_) copy(product.out, bias_->Block(row, column, side, side));
+        multiply(product);
+        copy(tile.out, product.out);
+      }
+    }
+  }
+
+  const TenonCore* core_;
+  const TenonLaunch* launch_;
+  Product given_;
+  std::optional<Matrices> bias_;
+};
+
+}  // namespace
+
+TenonStatus Matmul(const TenonCore* core, MatmulPrimitives& primitives, const TenonLaunch* launch,
+                   const TenonMatmul& call) {
+  const TenonDtype dtype = call.a->dtype;
+  if (dtype != TENON_FLOAT32 && !drivers::IsHalf(dtype)) return TENON_DECLINED;
+  launch->stream->Drain(core);
+  Multiplication multiplication(core, launch, call);
+  if (drivers::IsHalf(dtype) && primitives.Multiplies(dtype) &&
+      multiplication.ByPrimitive(primitives, dtype)) {
+    return TENON_OK;
+  }
+  if (!PrefersPrimitive(multiplication.given()) ||
+      !multiplication.ByPrimitive(primitives, TENON_FLOAT32)) {
+    multiplication.BySgemm();
+  }
+  return TENON_OK;
+}
+
+}  // namespace tenon::host

@@ -1,0 +1,76 @@
+#include "drivers/host/kernels/support/matrices.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "drivers/common/error.h"
+#include "drivers/host/kernels/support/convert.h"
+#include "drivers/host/runtime/parallel.h"
+
+namespace tenon::host {
+namespace {
+
+using drivers::ElementSize;
+
+constexpr int64_t kElementsPerTask = 1 << 16;
+
+void CopyStrided(char* to, int64_t to_stride, const char* from, int64_t from_stride, int64_t count,
+                 TenonDtype dtype) {
+  const auto copy = [&](auto element) {
+    constexpr int64_t kSize = sizeof(element);
+    for (int64_t i = 0; i < count; ++i) {
+      std::memcpy(to + i * to_stride * kSize, from + i * from_stride * kSize, kSize);
+    }
+  };
+  dtype == TENON_FLOAT32 ? copy(uint32_t{}) : copy(uint16_t{});
+}
+
+void CopyRow(const Matrices& to, const Matrices& from, int64_t matrix, int64_t row) {
+  if (to.column_stride == 1 && from.column_stride == 1) {
+    return Convert(to.At(matrix, row), to.dtype, from.At(matrix, row), from.dtype, to.columns);
+  }
+  constexpr int64_t kRun = 256;
+  alignas(64) char gathered[kRun * sizeof(float)];
+  alignas(64) char converted[kRun * sizeof(float)];
+  for (int64_t column = 0; column < to.columns; column += kRun) {
+    const int64_t count = std::min(kRun, to.columns - column);
+    CopyStrided(gathered, 1, from.At(matrix, row, column), from.column_stride, count, from.dtype);
+    Convert(converted, to.dtype, gathered, from.dtype, count);
+    CopyStrided(to.At(matrix, row, column), to.column_stride, converted, 1, count, to.dtype);
+  }
+}
+
+}  // namespace
+
+Matrices Matrices::Of(const TenonTensor& tensor) {
+  const bool single = tensor.shape[0] == 1 || tensor.strides[0] == 0;
+  return {static_cast<char*>(tensor.data->address),
+          tensor.dtype,
+          single ? 1 : tensor.shape[0],
+          tensor.shape[1],
+          tensor.shape[2],
+          single ? 0 : tensor.strides[0],
+          tensor.strides[1],
+          tensor.strides[2]};
+}
+
+Matrices ScratchLike(const TenonCore* core, const TenonLaunch* launch, const Matrices& like,
+                     TenonDtype dtype, Spacing spacing) {
+  const int64_t pitch = spacing == Spacing::kPadded ? PaddedPitch(like.columns) : like.columns;
+  const int64_t elements = like.rows * pitch;
+  TenonBuffer buffer{sizeof(TenonBuffer)};
+  drivers::CheckCore(core->scratch(launch, like.batch * elements * ElementSize(dtype), &buffer));
+  return {static_cast<char*>(buffer.address), dtype, like.batch, like.rows, like.columns,
+          like.batch == 1 ? 0 : elements,     pitch, 1};
+}
+
+void CopyMatrices(const TenonCore* core, const Matrices& to, const Matrices& from) {
+  const bool by_columns = to.columns == 1 || (to.row_stride == 1 && to.column_stride != 1);
+  if (by_columns && to.rows > 1) return CopyMatrices(core, to.Transposed(), from.Transposed());
+  const int64_t grain = std::max<int64_t>(1, kElementsPerTask / to.columns);
+  ParallelFor(core, to.batch * to.rows, grain, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) CopyRow(to, from, i / to.rows, i % to.rows);
+  });
+}
+
+}  // namespace tenon::host

@@ -1,0 +1,219 @@
+#include "drivers/host/kernels/support/vector_math.h"
+
+#include <cmath>
+#include <limits>
+
+#include "drivers/host/kernels/support/simd_targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "drivers/host/kernels/support/vector_math.cc"
+// clang-format off
+#include "hwy/foreach_target.h"
+#include "hwy/highway.h"
+#include "hwy/contrib/math/math-inl.h"
+// clang-format on
+
+HWY_BEFORE_NAMESPACE();
+namespace tenon::host::HWY_NAMESPACE {
+namespace {
+
+namespace hn = hwy::HWY_NAMESPACE;
+using Tag = hn::ScalableTag<float>;
+using Vector = hn::Vec<Tag>;
+constexpr Tag kTag;
+
+HWY_INLINE Vector All(float value) { return hn::Set(kTag, value); }
+
+// One vector's worth of a row. The last may be partial, and reads zeros past the row's end.
+template <bool whole>
+struct Lanes {
+  size_t at, count;
+
+  HWY_INLINE Vector Load(const float* x) const {
+    return whole ? hn::LoadU(kTag, x + at) : hn::LoadN(kTag, x + at, count);
+  }
+  HWY_INLINE Vector LoadOr(const float* x, float absent) const {
+    return x != nullptr ? Load(x) : All(absent);
+  }
+  HWY_INLINE void Store(float* x, Vector value) const {
+    whole ? hn::StoreU(value, kTag, x + at) : hn::StoreN(value, kTag, x + at, count);
+  }
+  HWY_INLINE Vector Keep(Vector value, float past_end) const {
+    return whole ? value : hn::IfThenElse(hn::FirstN(kTag, count), value, All(past_end));
+  }
+};
+
+template <typename Body>
+HWY_INLINE void ForEach(size_t n, const Body& body) {
+  const size_t lanes = hn::Lanes(kTag);
+  size_t at = 0;
+  for (; at + lanes <= n; at += lanes) body(Lanes<true>{at, lanes});
+  if (at < n) body(Lanes<false>{at, n - at});
+}
+
+// Partial sums of short runs are added in float64, so that the error does not grow with the row.
+template <typename Term>
+HWY_INLINE float Sum(size_t n, const Term& term) {
+  constexpr size_t kRun = 1024;
+  double total = 0;
+  for (size_t start = 0; start < n; start += kRun) {
+    Vector sum = hn::Zero(kTag);
+    ForEach(HWY_MIN(kRun, n - start), [&](auto lanes) HWY_ATTR {
+      lanes.at += start;
+      sum = hn::Add(sum, lanes.Keep(term(lanes), 0));
+    });
+    total += hn::ReduceSum(kTag, sum);
+  }
+  return static_cast<float>(total);
+}
+
+float Max(const float* x, size_t n) {
+  constexpr float kLowest = -std::numeric_limits<float>::infinity();
+  Vector max = All(kLowest);
+  ForEach(n, [&](auto lanes) HWY_ATTR { max = hn::Max(max, lanes.Keep(lanes.Load(x), kLowest)); });
+  return hn::ReduceMax(kTag, max);
+}
+
+float Dot(const float* x, const float* y, size_t n) {
+  return Sum(n, [&](auto lanes) HWY_ATTR { return hn::Mul(lanes.Load(x), lanes.Load(y)); });
+}
+
+void Scale(float* x, size_t n, float factor) {
+  ForEach(n, [&](auto lanes) HWY_ATTR { lanes.Store(x, hn::Mul(lanes.Load(x), All(factor))); });
+}
+
+void Add(float* x, const float* y, size_t n) {
+  ForEach(n, [&](auto lanes) HWY_ATTR { lanes.Store(x, hn::Add(lanes.Load(x), lanes.Load(y))); });
+}
+
+float Exponentiate(float* x, size_t n, float shift) {
+  // Below this the result is subnormal, which would slow the product that it goes into.
+  constexpr float kSmallest = -87;
+  return Sum(n, [&](auto lanes) HWY_ATTR {
+    const Vector power = hn::Sub(lanes.Load(x), All(shift));
+    const auto vanishes = hn::Lt(power, All(kSmallest));
+    const Vector value =
+        hn::IfThenZeroElse(vanishes, hn::Exp(kTag, hn::IfThenZeroElse(vanishes, power)));
+    // Highway's Exp turns NaN into 0, which would hide an overflow from loss scaling.
+    const Vector result = hn::IfThenElse(hn::IsNaN(power), power, value);
+    lanes.Store(x, result);
+    return result;
+  });
+}
+
+void SoftmaxBackward(float* grad, const float* probability, size_t n, float mean_grad,
+                     float factor) {
+  ForEach(n, [&](auto lanes) HWY_ATTR {
+    const Vector excess = hn::Sub(lanes.Load(grad), All(mean_grad));
+    lanes.Store(grad, hn::Mul(hn::Mul(lanes.Load(probability), excess), All(factor)));
+  });
+}
+
+Moments Norm(float* out, const float* x, const float* weight, const float* bias, size_t n,
+             bool centred, float epsilon) {
+  const auto count = static_cast<float>(n);
+  // Summing offsets keeps the mean's rounding error, which rstd magnifies, small beside the spread.
+  const auto offset = [&](auto lanes) HWY_ATTR { return hn::Sub(lanes.Load(x), All(x[0])); };
+  const float mean = centred ? x[0] + Sum(n, offset) / count : 0;
+  const float squares = Sum(n, [&](auto lanes) HWY_ATTR {
+    const Vector deviation = hn::Sub(lanes.Load(x), All(mean));
+    return hn::Mul(deviation, deviation);
+  });
+  const float rstd = 1 / std::sqrt(squares / count + epsilon);
+  ForEach(n, [&](auto lanes) HWY_ATTR {
+    const Vector unit = hn::Mul(hn::Sub(lanes.Load(x), All(mean)), All(rstd));
+    lanes.Store(out, hn::MulAdd(unit, lanes.LoadOr(weight, 1), lanes.LoadOr(bias, -0.0F)));
+  });
+  return {mean, rstd};
+}
+
+void NormBackward(float* grad_x, float* grad_weight, const float* grad, const float* x,
+                  const float* weight, size_t n, bool centred, Moments moments) {
+  const auto unit = [&](auto lanes) HWY_ATTR {
+    return hn::Mul(hn::Sub(lanes.Load(x), All(moments.mean)), All(moments.rstd));
+  };
+  const auto grad_unit = [&](auto lanes) HWY_ATTR {
+    return hn::Mul(lanes.Load(grad), lanes.LoadOr(weight, 1));
+  };
+  if (grad_weight != nullptr) {
+    ForEach(n, [&](auto lanes) HWY_ATTR {
+      lanes.Store(grad_weight, hn::MulAdd(lanes.Load(grad), unit(lanes), lanes.Load(grad_weight)));
+    });
+  }
+  if (grad_x == nullptr) return;
+  const auto count = static_cast<float>(n);
+  const float mean = centred ? Sum(n, grad_unit) / count : 0;
+  const float along =
+      Sum(n, [&](auto lanes) HWY_ATTR { return hn::Mul(grad_unit(lanes), unit(lanes)); }) / count;
+  ForEach(n, [&](auto lanes) HWY_ATTR {
+    const Vector across =
+        hn::NegMulAdd(unit(lanes), All(along), hn::Sub(grad_unit(lanes), All(mean)));
+    lanes.Store(grad_x, hn::Mul(across, All(moments.rstd)));
+  });
+}
+
+void KeepLarger(float* best, int32_t* where, size_t n, const float* x, int32_t first,
+                int32_t step) {
+  const hn::RebindToSigned<Tag> ints;
+  const auto last = hn::Set(ints, first + static_cast<int32_t>(n - 1) * step);
+  const auto ramp = hn::Mul(hn::Iota(ints, 0), hn::Set(ints, step));
+  ForEach(n, [&](auto lanes) HWY_ATTR {
+    const int32_t start = first + static_cast<int32_t>(lanes.at) * step;
+    const auto places = hn::Min(hn::Add(ramp, hn::Set(ints, start)), last);
+    const Vector value = hn::GatherIndex(kTag, x, places), old = lanes.Load(best);
+    const auto old_places = hn::LoadN(ints, where + lanes.at, lanes.count);
+    const auto wins = hn::Or(hn::Or(hn::Gt(value, old), hn::IsNaN(value)),
+                             hn::RebindMask(kTag, hn::IsNegative(old_places)));
+    lanes.Store(best, hn::IfThenElse(wins, value, old));
+    hn::StoreN(hn::IfThenElse(hn::RebindMask(ints, wins), places, old_places), ints,
+               where + lanes.at, lanes.count);
+  });
+}
+
+void Transpose(float* to, size_t to_pitch, const float* from, size_t from_pitch, size_t rows,
+               size_t columns) {
+  size_t i = 0;
+#if HWY_TARGET != HWY_SCALAR
+  const hn::FixedTag<float, 4> four;
+  for (; i + 4 <= rows && columns >= 4; i += 4) {
+    for (size_t next = 0; next < columns; next += 4) {
+      const size_t j = HWY_MIN(next, columns - 4);
+      const auto row = [&](size_t k)
+                           HWY_ATTR { return hn::LoadU(four, from + (i + k) * from_pitch + j); };
+      const auto store_two = [&](size_t k, auto upper_rows, auto lower_rows) HWY_ATTR {
+        float* first = to + (j + k) * to_pitch + i;
+        hn::StoreU(hn::ConcatLowerLower(four, lower_rows, upper_rows), four, first);
+        hn::StoreU(hn::ConcatUpperUpper(four, lower_rows, upper_rows), four, first + to_pitch);
+      };
+      const auto a = row(0), b = row(1), c = row(2), d = row(3);
+      store_two(0, hn::InterleaveLower(four, a, b), hn::InterleaveLower(four, c, d));
+      store_two(2, hn::InterleaveUpper(four, a, b), hn::InterleaveUpper(four, c, d));
+    }
+  }
+#endif
+  for (; i < rows; ++i) {
+    for (size_t j = 0; j < columns; ++j) to[j * to_pitch + i] = from[i * from_pitch + j];
+  }
+}
+
+RowMath Table() {
+  return {Max,  Dot,          Scale,      Add,      Exponentiate, SoftmaxBackward,
+          Norm, NormBackward, KeepLarger, Transpose};
+}
+
+}  // namespace
+}  // namespace tenon::host::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace tenon::host {
+
+HWY_EXPORT(Table);
+
+const RowMath& Rows() {
+  static const RowMath table = HWY_DYNAMIC_DISPATCH(Table)();
+  return table;
+}
+
+}  // namespace tenon::host
+#endif

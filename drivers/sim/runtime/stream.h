@@ -1,0 +1,73 @@
+// A stream is a queue and the thread that empties it. Work is numbered from 1, and "position n"
+// is the point after the nth piece: events and waits are nothing but positions.
+#ifndef TENON_DRIVERS_SIM_RUNTIME_STREAM_H_
+#define TENON_DRIVERS_SIM_RUNTIME_STREAM_H_
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <random>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "drivers/sim/runtime/error.h"
+#include "tenon/driver.h"
+
+struct TenonStream {
+ public:
+  struct Pace {
+    uint64_t seed;
+    std::chrono::microseconds largest_random_delay, fixed_delay;
+  };
+
+  TenonStream(int device, Pace pace) : device_(device), pace_(pace), random_(pace.seed) {}
+
+  int device() const { return device_; }
+  // The position after all the work queued so far.
+  uint64_t end();
+
+  // Queues work, which may throw, and returns the position after it. Work with no label is
+  // bookkeeping, and is never delayed.
+  uint64_t Submit(std::string label, std::function<void()> body);
+  // Holds later work back until `other` reaches `position`. A wait that covers this point also
+  // covers the failures that `other` had by then.
+  void Follow(std::shared_ptr<TenonStream> other, uint64_t position);
+  // Whether `position` was reached in time. Throws the first failure before it, once.
+  bool Wait(uint64_t position, int64_t timeout_ns);
+
+  // Drops the work that has not begun. Streams follow each other, so cancel all before joining any.
+  void Cancel();
+  void Join();
+
+ private:
+  struct Work {
+    std::string label;
+    std::function<void()> body;
+  };
+  struct Failure {
+    tenon::sim::Error error;
+    std::atomic<bool> reported = false;
+  };
+
+  void Run();
+  std::chrono::microseconds NextDelay();
+  void AddFailure(std::shared_ptr<Failure> failure);
+
+  const int device_;
+  const Pace pace_;
+  std::mt19937_64 random_;
+  std::mutex mutex_;
+  std::condition_variable submitted_, advanced_;
+  std::deque<Work> queue_;
+  uint64_t end_ = 0, reached_ = 0;
+  std::vector<std::pair<uint64_t, std::shared_ptr<Failure>>> failures_;
+  bool cancelled_ = false;
+  std::thread worker_;
+};
+
+#endif  // TENON_DRIVERS_SIM_RUNTIME_STREAM_H_
