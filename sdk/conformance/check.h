@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "sdk/conformance/stand_in.h"
+#include "sdk/conformance/fake_core.h"
 
 namespace tenon::conformance {
 

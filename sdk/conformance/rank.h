@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "sdk/conformance/stand_in.h"
+#include "sdk/conformance/fake_core.h"
 #include "tenon/driver.h"
 
 namespace tenon::conformance {

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "gtest/gtest.h"
+#include "sdk/conformance/fake_core.h"
 #include "sdk/conformance/numbers.h"
-#include "sdk/conformance/stand_in.h"
 
 namespace tenon::testing {
 

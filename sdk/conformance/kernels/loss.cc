@@ -1,7 +1,7 @@
 // Level 2: gather, scatter and loss, with good indices and with bad ones.
 #include <algorithm>
 
-#include "sdk/conformance/trial.h"
+#include "sdk/conformance/test_case.h"
 
 namespace tenon::conformance {
 namespace {

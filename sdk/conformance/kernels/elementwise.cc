@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "sdk/conformance/trial.h"
+#include "sdk/conformance/test_case.h"
 
 namespace tenon::conformance {
 namespace {

@@ -1,7 +1,7 @@
 // A small stand-in for the core. It loads a driver and assumes nothing of it beyond the ABI: device
 // memory is reached only through copies. What must not fail throws std::runtime_error if it does.
-#ifndef TENON_SDK_CONFORMANCE_STAND_IN_H_
-#define TENON_SDK_CONFORMANCE_STAND_IN_H_
+#ifndef TENON_SDK_CONFORMANCE_FAKE_CORE_H_
+#define TENON_SDK_CONFORMANCE_FAKE_CORE_H_
 
 #include <atomic>
 #include <cstdint>
@@ -98,4 +98,4 @@ TenonBuffer Offset(TenonBuffer buffer, uint64_t bytes);
 
 }  // namespace tenon::conformance
 
-#endif  // TENON_SDK_CONFORMANCE_STAND_IN_H_
+#endif  // TENON_SDK_CONFORMANCE_FAKE_CORE_H_

@@ -1,4 +1,4 @@
-#include "sdk/conformance/trial.h"
+#include "sdk/conformance/test_case.h"
 
 #include <algorithm>
 #include <cmath>

@@ -3,7 +3,7 @@
 #include <array>
 #include <cmath>
 
-#include "sdk/conformance/trial.h"
+#include "sdk/conformance/test_case.h"
 
 namespace tenon::conformance {
 namespace {

@@ -3,8 +3,8 @@
 // A trial's tensors get random strides and offsets within one allocation, whose other bytes read as
 // NaN. The upload, the kernel and the download are queued with no wait between them, and the
 // descriptors are wiped once the call returns. Every byte that no Expect claims must be unchanged.
-#ifndef TENON_SDK_CONFORMANCE_TRIAL_H_
-#define TENON_SDK_CONFORMANCE_TRIAL_H_
+#ifndef TENON_SDK_CONFORMANCE_TEST_CASE_H_
+#define TENON_SDK_CONFORMANCE_TEST_CASE_H_
 
 #include <deque>
 #include <random>
@@ -127,4 +127,4 @@ Check Trials(const std::string& name, int count, const std::function<void(Trial&
 
 }  // namespace tenon::conformance
 
-#endif  // TENON_SDK_CONFORMANCE_TRIAL_H_
+#endif  // TENON_SDK_CONFORMANCE_TEST_CASE_H_

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "sdk/conformance/trial.h"
+#include "sdk/conformance/test_case.h"
 
 namespace tenon::conformance {
 namespace {

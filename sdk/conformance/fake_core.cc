@@ -1,4 +1,4 @@
-#include "sdk/conformance/stand_in.h"
+#include "sdk/conformance/fake_core.h"
 
 #include <dlfcn.h>
 
