@@ -20,7 +20,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 // In a rank's process.
-std::string report_folder, speaker, remark;
+std::string report_folder, rank_prefix, remark;
 
 // Only the first report of a name counts.
 void Report(const char* name, const std::string& text) {
@@ -45,14 +45,14 @@ std::string Contents(const std::string& path) {
   std::abort();
 }
 
-[[noreturn]] void PlayRank(const Check& check, const Options& options, int rank,
-                           TenonStore* stores) noexcept {
+[[noreturn]] void RunRank(const Check& check, const Options& options, int rank,
+                          TenonStore* stores) noexcept {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   const rlimit no_core_file = {0, 0};
   setrlimit(RLIMIT_CORE, &no_core_file);
   std::set_terminate(FailWithCurrentException);
   if (check.world > 1) {
-    speaker = Join("rank ", rank, ": ");
+    rank_prefix = Join("rank ", rank, ": ");
     setenv("LOCAL_WORLD_SIZE", Join(check.world).c_str(), 1);
   }
   {
@@ -79,7 +79,7 @@ Outcome Run(const Check& check, const Options& options) {
   std::string trouble;
   while (trouble.empty() && std::ssize(ranks) < check.world) {
     const pid_t child = fork();
-    if (child == 0) PlayRank(check, options, ranks.size(), stores);
+    if (child == 0) RunRank(check, options, ranks.size(), stores);
     if (child < 0) trouble = Join("cannot fork: ", std::strerror(errno));
     ranks.push_back(std::max(child, 0));
   }
@@ -119,7 +119,7 @@ Outcome Run(const Check& check, const Options& options) {
 
 void Conclude(Verdict verdict, const std::string& detail) {
   Report("conclusion",
-         Join(static_cast<char>(verdict), verdict == Verdict::kFailed ? speaker : "", detail));
+         Join(static_cast<char>(verdict), verdict == Verdict::kFailed ? rank_prefix : "", detail));
   _exit(1);
 }
 
@@ -131,7 +131,7 @@ void ExpectFailure(TenonStatus status, TenonStatus expected, const std::string& 
   Expect(!message.empty(), what, " failed with no message: return core->fail(status, \"why\")");
 }
 
-Bytes Noise(uint64_t seed, size_t count) {
+Bytes RandomBytes(uint64_t seed, size_t count) {
   Bytes bytes(count);
   std::mt19937_64 random(seed);
   for (size_t i = 0; i < count; i += 8) {

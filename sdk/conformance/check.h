@@ -3,6 +3,7 @@
 #ifndef TENON_SDK_CONFORMANCE_CHECK_H_
 #define TENON_SDK_CONFORMANCE_CHECK_H_
 
+#include <algorithm>
 #include <functional>
 #include <sstream>
 #include <string>
@@ -29,16 +30,6 @@ struct Check {
 };
 using Checks = std::vector<Check>;
 
-// The first checks that the driver starts at all.
-Checks MemoryChecks();
-Checks StreamChecks();
-Checks PointwiseChecks();
-Checks RowChecks();
-Checks ProductChecks();
-Checks IndexChecks();
-Checks OptimizerChecks();
-Checks CollectiveChecks();
-
 enum class Verdict : char { kPassed = 'P', kFailed = 'F', kAbsent = 'A' };
 
 struct Outcome {
@@ -47,6 +38,10 @@ struct Outcome {
   std::string detail;
   double seconds;
 };
+
+inline int64_t Count(const std::vector<Outcome>& outcomes, Verdict verdict) {
+  return std::ranges::count(outcomes, verdict, &Outcome::verdict);
+}
 
 struct Options {
   std::string driver;
@@ -83,7 +78,7 @@ inline void Need(bool offered, const std::string& otherwise = "not offered") {
 void ExpectFailure(TenonStatus status, TenonStatus expected, const std::string& what);
 
 using Bytes = std::vector<char>;
-Bytes Noise(uint64_t seed, size_t count);
+Bytes RandomBytes(uint64_t seed, size_t count);
 void ExpectBytes(const Bytes& found, const Bytes& expected, const std::string& what);
 
 }  // namespace tenon::conformance

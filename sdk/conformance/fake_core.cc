@@ -39,7 +39,7 @@ TenonStatus RecordFailure(TenonStatus status, const char* format, ...) {
   return status;
 }
 
-TenonStatus LendScratch(const TenonLaunch* launch, uint64_t bytes, TenonBuffer* out) {
+TenonStatus AllocateScratch(const TenonLaunch* launch, uint64_t bytes, TenonBuffer* out) {
   if (out->size < sizeof(size_t)) {
     return RecordFailure(TENON_FAILED, "scratch needs the size of its TenonBuffer to be set");
   }
@@ -85,7 +85,7 @@ TenonStatus StoreGet(TenonStore* store, const char* key, void* value, size_t cap
 }
 
 template <typename Table>
-void Adopt(const Table* theirs, Table& ours, const std::string& name) {
+void CopyTable(const Table* theirs, Table& ours, const std::string& name) {
   if (theirs == nullptr) return;
   if (theirs->size < sizeof(size_t) || theirs->size % sizeof(void*) != 0) {
     throw std::runtime_error("the " + name + " table's `size` is not the size of its struct");
@@ -105,7 +105,7 @@ const TenonCore* FakeCore() {
             if (level >= TENON_LOG_WARNING) std::fprintf(stderr, "driver: %s\n", message);
           },
       .interrupted = []() -> int32_t { return interrupt_requested; },
-      .scratch = LendScratch,
+      .scratch = AllocateScratch,
       .parallel_for = ParallelFor,
       .thread_count = [] { return 2; },
       .store_set = StoreSet,
@@ -148,9 +148,9 @@ void Require(TenonStatus status, std::string_view call) {
 }
 
 Driver::Driver(const TenonDriver& tables) : tables(tables) {
-  Adopt(tables.runtime, runtime_, "runtime");
-  Adopt(tables.kernels, kernels_, "kernels");
-  Adopt(tables.collectives, collectives_, "collectives");
+  CopyTable(tables.runtime, runtime_, "runtime");
+  CopyTable(tables.kernels, kernels_, "kernels");
+  CopyTable(tables.collectives, collectives_, "collectives");
   if (runtime->start == nullptr) throw std::runtime_error("the runtime table has no `start`");
   Require(runtime->start(FakeCore(), &context, &device_count), "start");
   current_driver = this;
@@ -172,6 +172,12 @@ TenonDeviceInfo Driver::Info(int32_t device) const {
   TenonDeviceInfo info{sizeof(TenonDeviceInfo)};
   Require(runtime->device_info(context, device, &info), "device_info");
   return info;
+}
+
+uint64_t Driver::FreeMemory(int32_t device) const {
+  uint64_t bytes = 0;
+  Require(runtime->free_memory(context, device, &bytes), "free_memory");
+  return bytes;
 }
 
 TenonBuffer Driver::Allocate(uint64_t bytes, int32_t device) {
@@ -210,15 +216,23 @@ TenonEvent* Driver::NewEvent(bool timed, int32_t device) {
   return events_.emplace_back(event);
 }
 
+void Driver::Record(TenonEvent* event, const TenonLaunch& launch) const {
+  Require(runtime->event_record(context, event, launch.stream), "event_record");
+}
+
+void Driver::QueueWait(const TenonLaunch& launch, TenonEvent* event) const {
+  Require(runtime->stream_wait_event(context, launch.stream, event), "stream_wait_event");
+}
+
 TenonStatus Driver::Wait(const TenonLaunch& launch, int64_t timeout_ns) {
   const TenonStatus status = runtime->stream_wait(context, launch.stream, timeout_ns);
   if (status != TENON_OK) return status;
   std::vector<TenonBuffer> passed;
   {
     const std::lock_guard lock(mutex_);
-    std::erase_if(loans_, [&](const Loan& loan) {
-      const bool due = loan.stream == launch.stream && loan.thread == std::this_thread::get_id();
-      if (due) passed.push_back(loan.buffer);
+    std::erase_if(scratch_, [&](const ScratchBlock& block) {
+      const bool due = block.stream == launch.stream && block.thread == std::this_thread::get_id();
+      if (due) passed.push_back(block.buffer);
       return due;
     });
   }
@@ -229,7 +243,7 @@ TenonStatus Driver::Wait(const TenonLaunch& launch, int64_t timeout_ns) {
 TenonBuffer Driver::Scratch(const TenonLaunch& launch, uint64_t bytes) {
   const TenonBuffer buffer = Allocate(bytes, launch.device);
   const std::lock_guard lock(mutex_);
-  loans_.push_back({buffer, launch.stream, std::this_thread::get_id()});
+  scratch_.push_back({buffer, launch.stream, std::this_thread::get_id()});
   return buffer;
 }
 

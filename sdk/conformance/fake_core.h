@@ -1,5 +1,6 @@
-// A small stand-in for the core. It loads a driver and assumes nothing of it beyond the ABI: device
-// memory is reached only through copies. What must not fail throws std::runtime_error if it does.
+// A fake of the core, with no torch. It loads a driver and assumes nothing of it beyond the ABI:
+// device memory is reached only through copies. What must not fail throws std::runtime_error if it
+// does.
 #ifndef TENON_SDK_CONFORMANCE_FAKE_CORE_H_
 #define TENON_SDK_CONFORMANCE_FAKE_CORE_H_
 
@@ -40,12 +41,16 @@ class Driver {
   ~Driver();
 
   TenonDeviceInfo Info(int32_t device = 0) const;
+  uint64_t FreeMemory(int32_t device = 0) const;
   TenonBuffer Allocate(uint64_t bytes, int32_t device = 0);
   // Ahead of the driver's end.
   void Release(const TenonBuffer& buffer);
   // A launch on a new stream.
   TenonLaunch NewLaunch(int32_t device = 0, int32_t priority = 0);
   TenonEvent* NewEvent(bool timed = false, int32_t device = 0);
+  void Record(TenonEvent* event, const TenonLaunch& launch) const;
+  // Makes the stream wait for the event.
+  void QueueWait(const TenonLaunch& launch, TenonEvent* event) const;
   // Also releases the scratch memory that this thread's calls took for the stream.
   TenonStatus Wait(const TenonLaunch& launch, int64_t timeout_ns = TENON_FOREVER);
   TenonBuffer Scratch(const TenonLaunch& launch, uint64_t bytes);
@@ -77,7 +82,7 @@ class Driver {
   int32_t device_count = 0;
 
  private:
-  struct Loan {
+  struct ScratchBlock {
     TenonBuffer buffer;
     TenonStream* stream;
     std::thread::id thread;
@@ -90,7 +95,7 @@ class Driver {
   std::vector<TenonLaunch> launches_;
   std::vector<TenonEvent*> events_;
   std::vector<TenonBuffer> buffers_;
-  std::vector<Loan> loans_;
+  std::vector<ScratchBlock> scratch_;
 };
 
 TenonBuffer HostBuffer(const void* address);

@@ -1,3 +1,4 @@
+// The command line of tenon-conformance.
 #include <fnmatch.h>
 #include <getopt.h>
 
@@ -8,6 +9,8 @@
 #include <stdexcept>
 
 #include "sdk/conformance/check.h"
+#include "sdk/conformance/junit.h"
+#include "sdk/conformance/suites.h"
 
 namespace tenon::conformance {
 namespace {
@@ -23,48 +26,9 @@ Checks each level that a Tenon driver offers against reference results.
 Exits with 1 if a check failed, and with 2 on a bad command line.
 )";
 
-std::string Escaped(const std::string& text) {
-  std::string escaped;
-  for (const unsigned char c : text) {
-    // A driver's message may hold anything, and XML takes neither control bytes nor bad UTF-8.
-    if (c > '~' || (c < ' ' && c != '\n')) {
-      escaped += '?';
-    } else if (c == '<' || c == '>' || c == '&' || c == '"' || c == '\n') {
-      escaped += Join("&#", int{c}, ";");
-    } else {
-      escaped += c;
-    }
-  }
-  return escaped;
-}
-
-int64_t Count(const std::vector<Outcome>& outcomes, Verdict verdict) {
-  return std::ranges::count(outcomes, verdict, &Outcome::verdict);
-}
-
-void WriteJunit(std::ostream& xml, const std::string& driver,
-                const std::vector<Outcome>& outcomes) {
-  xml << "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites>\n<testsuite name=\""
-      << Escaped(driver) << "\" tests=\"" << outcomes.size() << "\" failures=\""
-      << Count(outcomes, Verdict::kFailed) << "\" errors=\"0\" skipped=\""
-      << Count(outcomes, Verdict::kAbsent) << "\">\n";
-  for (const auto& [name, verdict, detail, seconds] : outcomes) {
-    const size_t dot = name.find('.');
-    xml << "  <testcase classname=\"" << name.substr(0, dot) << "\" name=\"" << name.substr(dot + 1)
-        << "\" time=\"" << std::to_string(seconds) << "\">";
-    if (verdict != Verdict::kPassed) {
-      xml << (verdict == Verdict::kFailed ? "<failure" : "<skipped") << " message=\""
-          << Escaped(detail) << "\"/>";
-    }
-    xml << "</testcase>\n";
-  }
-  xml << "</testsuite>\n</testsuites>\n" << std::flush;
-}
-
 Checks Select(const std::vector<std::string>& patterns) {
   Checks all;
-  for (const auto suite : {MemoryChecks, StreamChecks, PointwiseChecks, RowChecks, ProductChecks,
-                           IndexChecks, OptimizerChecks, CollectiveChecks}) {
+  for (const auto suite : kSuites) {
     std::ranges::move(suite(), std::back_inserter(all));
   }
   const auto matches = [](const std::string& pattern, const Check& check) {

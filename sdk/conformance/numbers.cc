@@ -122,13 +122,13 @@ std::vector<double> Decode(const std::vector<char>& bytes, TenonDtype dtype) {
   return values;
 }
 
-bool Matches(Number found, Number exact, TenonDtype dtype, Slack slack) {
+bool Matches(Number found, Number exact, TenonDtype dtype, Tolerance tolerance) {
   const Number nearest = Rounded(exact, dtype);
   if (Same(found.real(), nearest.real()) && Same(found.imag(), nearest.imag())) return true;
   const Real size = std::abs(exact);
-  if (slack.roundings == 0 || IsWhole(dtype) || !std::isfinite(size)) return false;
+  if (tolerance.roundings == 0 || IsWhole(dtype) || !std::isfinite(size)) return false;
   return std::abs(found - exact) <=
-         Roundoff(dtype) * size + slack.roundings * Roundoff(slack.arithmetic) * (1 + size);
+         Roundoff(dtype) * size + tolerance.roundings * Roundoff(tolerance.arithmetic) * (1 + size);
 }
 
 }  // namespace tenon::conformance

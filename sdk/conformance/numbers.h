@@ -36,11 +36,11 @@ std::vector<double> Decode(const std::vector<char>& bytes, TenonDtype dtype);
 
 // What a result may lose beyond its own rounding: `roundings` roundings in dtype `arithmetic`, of a
 // number of its size or of 1. The default allows nothing.
-struct Slack {
+struct Tolerance {
   TenonDtype arithmetic = TENON_FLOAT64;
   Real roundings = 0;
 };
-bool Matches(Number found, Number exact, TenonDtype dtype, Slack slack);
+bool Matches(Number found, Number exact, TenonDtype dtype, Tolerance tolerance);
 
 }  // namespace tenon::conformance
 

@@ -42,14 +42,14 @@ Values From(Reals values) {
   return [values = std::move(values)](int64_t i) { return values[i]; };
 }
 
-Trial::Trial(Session& session, const TenonLaunch& launch, int number)
+TestCase::TestCase(Session& session, const TenonLaunch& launch, int number)
     : session(session), number(number), launch_(launch), random_(number), before_(kMargin, kJunk) {
   launch_.label = kLabel;
   if (number % 8 == 7) launch_.flags = TENON_LAUNCH_DETERMINISTIC;
   plain = OneIn(3);
 }
 
-Shape Trial::AnyShape(int least_rank) {
+Shape TestCase::AnyShape(int least_rank) {
   if (OneIn(24)) return Pick<Shape>({{3, 4099}, {131, 67}, {20'011}, {2, 1025, 3}, {32, 256}});
   if (OneIn(24)) {
     Shape shape(TENON_MAX_RANK, 1);
@@ -61,17 +61,17 @@ Shape Trial::AnyShape(int least_rank) {
   return shape;
 }
 
-Real Trial::Uniform(Real low, Real high) { return low + (high - low) * (random_() * 0x1p-64L); }
+Real TestCase::Uniform(Real low, Real high) { return low + (high - low) * (random_() * 0x1p-64L); }
 
-Values Trial::Uniforms(Real low, Real high) {
+Values TestCase::Uniforms(Real low, Real high) {
   return [=, this](int64_t) { return Uniform(low, high); };
 }
 
-Values Trial::Integers(int64_t low, int64_t high) {
+Values TestCase::Integers(int64_t low, int64_t high) {
   return [=, this](int64_t) { return static_cast<Real>(Between(low, high)); };
 }
 
-Values Trial::AnyValues(TenonDtype dtype) {
+Values TestCase::AnyValues(TenonDtype dtype) {
   return [=, this](int64_t) -> Number {
     if (dtype == TENON_BOOL) return Between(0, 1);
     if (IsWhole(dtype)) return OneIn(2) ? Between(-3, 3) : static_cast<int64_t>(random_());
@@ -81,28 +81,28 @@ Values Trial::AnyValues(TenonDtype dtype) {
   };
 }
 
-Values Trial::Sprinkled(Values values, int64_t n, Reals specials) {
+Values TestCase::WithSpecials(Values values, int64_t n, Reals specials) {
   return [=, this, values = std::move(values), specials = std::move(specials)](int64_t i) {
     return OneIn(n) ? specials[random_() % specials.size()] : values(i);
   };
 }
 
-const Tensor* Trial::In(const char* name, const Shape& shape, TenonDtype dtype,
-                        const Values& values) {
+const Tensor* TestCase::In(const char* name, const Shape& shape, TenonDtype dtype,
+                           const Values& values) {
   return Add(name, shape, dtype, values, true);
 }
 
-const Tensor* Trial::Out(const char* name, const Shape& shape, TenonDtype dtype,
-                         const Values& values) {
+const Tensor* TestCase::Out(const char* name, const Shape& shape, TenonDtype dtype,
+                            const Values& values) {
   return Add(name, shape, dtype, values, false);
 }
 
-const Tensor* Trial::Add(const char* name, const Shape& shape, TenonDtype dtype,
-                         const Values& values, bool may_share) {
+const Tensor* TestCase::Add(const char* name, const Shape& shape, TenonDtype dtype,
+                            const Values& values, bool may_share) {
   const int rank = std::ssize(shape);
   Tensor& tensor = tensors_.emplace_back();
   tensor.name = name;
-  tensor.sizes = tensor.steps = shape;
+  tensor.sizes = tensor.strides = shape;
   Shape order(rank);  // From the fastest dimension to the slowest.
   std::iota(order.rbegin(), order.rend(), 0);
   const bool odd = !plain && !OneIn(3);
@@ -112,9 +112,9 @@ const Tensor* Trial::Add(const char* name, const Shape& shape, TenonDtype dtype,
   int64_t step = odd && OneIn(5) ? 2 : 1, last = 0;
   for (const int64_t dim : order) {
     const bool shares = odd && may_share && OneIn(6);
-    tensor.steps[dim] = shares ? Pick({0, 0, 1}) : step;
+    tensor.strides[dim] = shares ? Pick({0, 0, 1}) : step;
     if (!shares) step = step * std::max<int64_t>(shape[dim], 1) + (odd && OneIn(4) ? 3 : 0);
-    last += tensor.steps[dim] * std::max<int64_t>(shape[dim] - 1, 0);
+    last += tensor.strides[dim] * std::max<int64_t>(shape[dim] - 1, 0);
   }
   const int64_t size = SizeOf(dtype);
   tensor.begin = before_.size() + (plain ? 0 : Between(0, 3) * size);
@@ -126,7 +126,7 @@ const Tensor* Trial::Add(const char* name, const Shape& shape, TenonDtype dtype,
     finer.reserve(tensor.places.size() * shape[dim]);
     for (const int64_t place : tensor.places) {
       for (int64_t i = 0; i < shape[dim]; ++i)
-        finer.push_back(place + i * tensor.steps[dim] * size);
+        finer.push_back(place + i * tensor.strides[dim] * size);
     }
     tensor.places = std::move(finer);
   }
@@ -135,15 +135,15 @@ const Tensor* Trial::Add(const char* name, const Shape& shape, TenonDtype dtype,
       Store(values(i++), dtype, &before_[place]);
     for (const int64_t place : tensor.places) tensor.values.push_back(Load(&before_[place], dtype));
   }
-  tensor.lent_sizes = tensor.sizes;
-  tensor.lent_steps = tensor.steps;
+  tensor.abi_sizes = tensor.sizes;
+  tensor.abi_strides = tensor.strides;
   static_cast<TenonTensor&>(tensor) = {
-      sizeof(TenonTensor),      &tensor.lent_buffer,     dtype, rank,
-      tensor.lent_sizes.data(), tensor.lent_steps.data()};
+      sizeof(TenonTensor),     &tensor.abi_buffer,       dtype, rank,
+      tensor.abi_sizes.data(), tensor.abi_strides.data()};
   return &tensor;
 }
 
-const TenonScalar* Trial::Scalar(Number value, TenonDtype like) {
+const TenonScalar* TestCase::Scalar(Number value, TenonDtype like) {
   const TenonDtype dtype =
       IsWhole(like) ? TENON_INT64 : (IsComplex(like) ? TENON_COMPLEX128 : TENON_FLOAT64);
   Note("scalar ", Text(value));
@@ -152,28 +152,28 @@ const TenonScalar* Trial::Scalar(Number value, TenonDtype like) {
                                 value.real(), value.imag());
 }
 
-const TenonOperand* Trial::Operand(const Tensor* tensor, const TenonScalar* constant) {
+const TenonOperand* TestCase::Operand(const Tensor* tensor, const TenonScalar* constant) {
   return &operands_.emplace_back(sizeof(TenonOperand), tensor, constant);
 }
 
-void Trial::Scramble(const Tensor* tensor) {
+void TestCase::RandomizeBits(const Tensor* tensor) {
   for (const int64_t place : tensor->places) {
     std::generate_n(&before_[place], SizeOf(tensor->dtype), [&] { return random_(); });
   }
 }
 
-void Trial::Upload() {
+void TestCase::Upload() {
   memory_ = session.Allocate(before_.size(), launch_.device);
-  for (Tensor& tensor : tensors_) tensor.lent_buffer = Offset(memory_, tensor.begin);
+  for (Tensor& tensor : tensors_) tensor.abi_buffer = Offset(memory_, tensor.begin);
   session.Copy(launch_, memory_, HostBuffer(before_.data()), before_.size());
   LastError().clear();
 }
 
-bool Trial::Download(TenonStatus status, TenonStatus expected) {
+bool TestCase::Download(TenonStatus status, TenonStatus expected) {
   for (Tensor& tensor : tensors_) {
-    tensor.lent_buffer = {};
-    std::ranges::fill(tensor.lent_sizes, 0);
-    std::ranges::fill(tensor.lent_steps, 0);
+    tensor.abi_buffer = {};
+    std::ranges::fill(tensor.abi_sizes, 0);
+    std::ranges::fill(tensor.abi_strides, 0);
   }
   std::ranges::fill(scalars_, TenonScalar{});
   std::ranges::fill(operands_, TenonOperand{});
@@ -195,21 +195,21 @@ bool Trial::Download(TenonStatus status, TenonStatus expected) {
   return !declined;
 }
 
-Number Trial::Found(const Tensor* tensor, int64_t i) const {
+Number TestCase::Found(const Tensor* tensor, int64_t i) const {
   return Load(&after_[tensor->places[i]], tensor->dtype);
 }
 
-void Trial::Expect(const Tensor* tensor, const Values& exact, Slack slack) {
+void TestCase::Expect(const Tensor* tensor, const Values& exact, Tolerance tolerance) {
   if (tensor == nullptr) return;
   for (int64_t i = 0; i < std::ssize(tensor->places); ++i) {
-    if (Matches(Found(tensor, i), exact(i), tensor->dtype, slack)) continue;
+    if (Matches(Found(tensor, i), exact(i), tensor->dtype, tolerance)) continue;
     Fail(Join(tensor->name, Listed(Coordinates(i, tensor->sizes)), " is ", Text(Found(tensor, i)),
               ", and should be ", Text(Rounded(exact(i), tensor->dtype))));
   }
   Ignore(tensor);
 }
 
-void Trial::ExpectSameBits(const Tensor* tensor, const Tensor* source) {
+void TestCase::ExpectSameBits(const Tensor* tensor, const Tensor* source) {
   for (size_t i = 0; i < tensor->places.size(); ++i) {
     if (std::memcmp(&after_[tensor->places[i]], &before_[source->places[i]],
                     SizeOf(tensor->dtype)) != 0) {
@@ -220,13 +220,13 @@ void Trial::ExpectSameBits(const Tensor* tensor, const Tensor* source) {
   Ignore(tensor);
 }
 
-void Trial::Ignore(const Tensor* tensor) {
+void TestCase::Ignore(const Tensor* tensor) {
   for (const int64_t place : tensor->places) {
     std::memcpy(&after_[place], &before_[place], SizeOf(tensor->dtype));
   }
 }
 
-void Trial::ExpectNothingElseChanged() const {
+void TestCase::ExpectNothingElseChanged() const {
   if (after_ == before_) return;
   const int64_t at = std::ranges::mismatch(after_, before_).in1 - after_.begin();
   const Tensor* nearest = &tensors_.front();
@@ -235,26 +235,26 @@ void Trial::ExpectNothingElseChanged() const {
             " at byte ", at - nearest->begin, " from the start of ", nearest->name));
 }
 
-void Trial::Fail(const std::string& complaint) const {
+void TestCase::Fail(const std::string& complaint) const {
   std::string text = Join(complaint, "\n        trial ", number, notes_);
   for (const Tensor& tensor : tensors_) {
     text += Join("\n        ", tensor.name, ": ", NameOf(tensor.dtype), Listed(tensor.sizes),
-                 ", strides ", Listed(tensor.steps));
+                 ", strides ", Listed(tensor.strides));
   }
   Conclude(Verdict::kFailed, text);
 }
 
-Check Trials(const std::string& name, int count, const std::function<void(Trial&)>& body) {
+Check KernelCheck(const std::string& name, int count, const std::function<void(TestCase&)>& body) {
   return {
       name, [=](Session& session) {
         std::atomic<int> declined = 0;
         const auto share = [&](int first) {
           const TenonLaunch launch = session.NewLaunch(first % session.device_count);
           for (int number = first; number < count; number += 2) {
-            Trial trial(session, launch, number);
-            body(trial);
-            trial.ExpectNothingElseChanged();
-            declined += trial.declined ? 1 : 0;
+            TestCase test(session, launch, number);
+            body(test);
+            test.ExpectNothingElseChanged();
+            declined += test.declined ? 1 : 0;
           }
         };
         std::jthread other(share, 1);

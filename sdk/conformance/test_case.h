@@ -1,6 +1,6 @@
-// One seeded call of a kernel.
+// One random call of a kernel. Its number is its seed, and a failure reports it as "trial N".
 //
-// A trial's tensors get random strides and offsets within one allocation, whose other bytes read as
+// A case's tensors get random strides and offsets within one allocation, whose other bytes read as
 // NaN. The upload, the kernel and the download are queued with no wait between them, and the
 // descriptors are wiped once the call returns. Every byte that no Expect claims must be unchanged.
 #ifndef TENON_SDK_CONFORMANCE_TEST_CASE_H_
@@ -30,17 +30,17 @@ struct Tensor : TenonTensor {
   Real real(int64_t i) const { return values[i].real(); }
 
   const char* name;
-  Shape sizes, steps;
+  Shape sizes, strides;
   std::vector<Number> values;
-  std::vector<int64_t> places;  // Of each element, in bytes into the trial's allocation.
+  std::vector<int64_t> places;  // Of each element, in bytes into the case's allocation.
   int64_t begin;
-  TenonBuffer lent_buffer;
-  Shape lent_sizes, lent_steps;
+  TenonBuffer abi_buffer;
+  Shape abi_sizes, abi_strides;
 };
 
-class Trial {
+class TestCase {
  public:
-  Trial(Session& session, const TenonLaunch& launch, int number);
+  TestCase(Session& session, const TenonLaunch& launch, int number);
 
   int64_t Between(int64_t low, int64_t high) { return low + random_() % (high - low + 1); }
   bool OneIn(int64_t n) { return random_() % n == 0; }
@@ -59,7 +59,7 @@ class Trial {
   // tie.
   Values AnyValues(TenonDtype dtype);
   // `values`, with one in `n` replaced by one of `specials`.
-  Values Sprinkled(Values values, int64_t n, Reals specials);
+  Values WithSpecials(Values values, int64_t n, Reals specials);
 
   // An input. Its elements may share memory, and then their values.
   const Tensor* In(const char* name, const Shape& shape, TenonDtype dtype, const Values& values);
@@ -69,7 +69,7 @@ class Trial {
   const TenonScalar* Scalar(Number value, TenonDtype like);
   const TenonOperand* Operand(const Tensor* tensor, const TenonScalar* constant = nullptr);
   // Fills a tensor's elements with random bits.
-  void Scramble(const Tensor* tensor);
+  void RandomizeBits(const Tensor* tensor);
   // Adds to what a failure says of the call.
   template <typename... Parts>
   void Note(const Parts&... parts) {
@@ -92,7 +92,7 @@ class Trial {
   }
 
   // Does nothing for a tensor that was left out.
-  void Expect(const Tensor* tensor, const Values& exact, Slack slack = {});
+  void Expect(const Tensor* tensor, const Values& exact, Tolerance tolerance = {});
   void ExpectSameBits(const Tensor* tensor, const Tensor* source);
   Number Found(const Tensor* tensor, int64_t i) const;
   // Allows the kernel to have written anything to the tensor.
@@ -122,8 +122,8 @@ class Trial {
   TenonBuffer memory_{};
 };
 
-// A check that runs `count` trials, shared between two threads with a stream each.
-Check Trials(const std::string& name, int count, const std::function<void(Trial&)>& body);
+// A check that runs `count` cases, shared between two threads with a stream each.
+Check KernelCheck(const std::string& name, int count, const std::function<void(TestCase&)>& body);
 
 }  // namespace tenon::conformance
 

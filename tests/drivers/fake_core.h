@@ -1,4 +1,4 @@
-// The conformance tool's stand-in for the core, for tests of what one driver promises beyond the
+// The conformance tool's fake core, for tests of what one driver promises beyond the
 // ABI.
 #ifndef TENON_TESTS_DRIVERS_FAKE_CORE_H_
 #define TENON_TESTS_DRIVERS_FAKE_CORE_H_

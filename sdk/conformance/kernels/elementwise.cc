@@ -1,56 +1,16 @@
-// Level 2: cast, fill, elementwise and random.
+// The elementwise kernel, with one check for each operation.
 #include <algorithm>
 #include <array>
 #include <cmath>
 #include <numbers>
 
+#include "sdk/conformance/suites.h"
 #include "sdk/conformance/test_case.h"
 
 namespace tenon::conformance {
 namespace {
 
 constexpr Real kPi = std::numbers::pi_v<Real>;
-
-// Each pair of dtypes in turn.
-void Cast(Trial& trial) {
-  const TenonDtype from = TENON_BOOL + trial.number % 12, to = TENON_BOOL + trial.number / 12 % 12;
-  Values values = trial.AnyValues(from);
-  if (!IsWhole(from) && IsWhole(to) && to != TENON_BOOL) {
-    values = trial.Uniforms(to == TENON_UINT8 ? 0 : -120, 120);  // C defines nothing out of range.
-  } else if (IsFloating(from)) {
-    values = trial.Sprinkled(
-        values, 4,
-        {NAN, INFINITY, -INFINITY, 1 + 0x1p-8, 1 + 0x3p-8, 1 + 0x1p-11, 1 + 0x3p-11, 65520, 1e-7});
-  }
-  // To 16 bits, a driver may round through float32.
-  if (IsHalf(to)) {
-    if (from == TENON_INT32 || from == TENON_INT64) values = trial.Integers(-70'000, 70'000);
-    values = [exact = values](int64_t i) { return Rounded(exact(i), TENON_COMPLEX64); };
-  }
-  const Shape shape = trial.AnyShape(0);
-  const Tensor *in = trial.In("in", shape, from, values), *out = trial.Out("out", shape, to);
-  if (from == to && from != TENON_BOOL) trial.Scramble(in);
-  if (!trial.Run(&TenonKernels::cast, {.out = out, .in = in})) return;
-  if (from == to) return trial.ExpectSameBits(out, in);
-  trial.Expect(out, [&](int64_t i) { return in->at(i); });
-}
-
-void Fill(Trial& trial) {
-  const TenonDtype dtype = trial.AnyDtype();
-  const bool ramp = dtype != TENON_BOOL && trial.OneIn(2);
-  const Number start = ramp ? trial.Between(0, 9) : Rounded(trial.AnyValues(dtype)(0), dtype);
-  const Real step = !ramp            ? 0
-                    : IsWhole(dtype) ? Rounded(trial.Between(-3, 3), dtype).real()
-                                     : trial.Between(-9, 9) / 10.0;
-  const Tensor* out = trial.Out("out", trial.AnyShape(0), dtype);
-  const TenonFill call = {.out = out,
-                          .start = trial.Scalar(start, dtype),
-                          .step = ramp ? trial.Scalar(step, dtype) : nullptr};
-  if (!trial.Run(&TenonKernels::fill, call)) return;
-  const Slack slack = {IsHalf(dtype) ? TENON_FLOAT32 : TENON_FLOAT64,
-                       ramp && !IsWhole(dtype) ? 32.0L : 0};
-  trial.Expect(out, [&](int64_t i) { return start + i * step; }, slack);
-}
 
 enum Traits {
   kWhole = 1,
@@ -184,56 +144,55 @@ int KindOf(TenonDtype dtype) {
   return IsComplex(dtype) ? kComplex : kFloat;
 }
 
-void Elementwise(const Operation& op, Trial& trial) {
-  TenonDtype dtype = trial.AnyDtype();
-  while ((op.traits & KindOf(dtype)) == 0) dtype = trial.AnyDtype();
+void Elementwise(const Operation& op, TestCase& test) {
+  TenonDtype dtype = test.AnyDtype();
+  while ((op.traits & KindOf(dtype)) == 0) dtype = test.AnyDtype();
   const TenonDtype compute = Widened(dtype);
-  const Shape shape = trial.AnyShape(0);
+  const Shape shape = test.AnyShape(0);
   const Tensor* out = nullptr;
   const TenonOperand* operands[3] = {};
   Values inputs[3];
   std::ranges::fill(inputs, [](int64_t) { return Number(); });
-  const int constant = op.operands > 1 && trial.OneIn(3) ? trial.Between(0, op.operands - 1) : -1;
+  const int constant = op.operands > 1 && test.OneIn(3) ? test.Between(0, op.operands - 1) : -1;
   for (int i = 0; i < op.operands; ++i) {
     TenonDtype own = dtype;
     if (op.code == TENON_WHERE && i == 0) {
       own = TENON_BOOL;
-    } else if (i > 0 && dtype > TENON_INT8 && !IsComplex(dtype) && trial.OneIn(4)) {
+    } else if (i > 0 && dtype > TENON_INT8 && !IsComplex(dtype) && test.OneIn(4)) {
       own = IsWhole(dtype) ? TENON_INT8
-                           : trial.Pick({TENON_FLOAT16, TENON_BFLOAT16, TENON_BOOL, TENON_INT64});
+                           : test.Pick({TENON_FLOAT16, TENON_BFLOAT16, TENON_BOOL, TENON_INT64});
     }
-    Values values =
-        own == TENON_INT64 && own != dtype ? trial.Integers(-3, 3) : trial.AnyValues(own);
+    Values values = own == TENON_INT64 && own != dtype ? test.Integers(-3, 3) : test.AnyValues(own);
     if (IsFloating(own) && op.traits & kSpecials) {
-      values = trial.Sprinkled(values, 12, {NAN, INFINITY, -INFINITY});
+      values = test.WithSpecials(values, 12, {NAN, INFINITY, -INFINITY});
     }
     if (op.traits & kSaturates && i == op.operands - 1) {
-      values = trial.Sprinkled(values, 12, {-100, 100});
+      values = test.WithSpecials(values, 12, {-100, 100});
     }
     if (i == constant) {
       const Number value = Rounded(values(0), own);
-      operands[i] = trial.Operand(nullptr, trial.Scalar(value, own));
+      operands[i] = test.Operand(nullptr, test.Scalar(value, own));
       inputs[i] = [value](int64_t) { return value; };
       continue;
     }
-    const bool in_place = !out && own == dtype && !(op.traits & kCompares) && trial.OneIn(5);
+    const bool in_place = !out && own == dtype && !(op.traits & kCompares) && test.OneIn(5);
     const char* name = std::array{"x", "y", "z"}[i];
     const Tensor* tensor =
-        in_place ? out = trial.Out(name, shape, own, values) : trial.In(name, shape, own, values);
-    operands[i] = trial.Operand(tensor);
+        in_place ? out = test.Out(name, shape, own, values) : test.In(name, shape, own, values);
+    operands[i] = test.Operand(tensor);
     inputs[i] = [tensor](int64_t at) { return tensor->at(at); };
   }
   if (out == nullptr) {
     const TenonDtype wider = IsWhole(dtype) ? TENON_INT64 : compute;
-    out = trial.Out("out", shape,
-                    op.traits & kCompares ? TENON_BOOL : trial.Pick({dtype, dtype, wider}));
+    out = test.Out("out", shape,
+                   op.traits & kCompares ? TENON_BOOL : test.Pick({dtype, dtype, wider}));
   }
-  const bool scaled = op.traits & kScaled && dtype != TENON_BOOL && trial.OneIn(2);
+  const bool scaled = op.traits & kScaled && dtype != TENON_BOOL && test.OneIn(2);
   const Real alpha = !scaled ? 1 : IsWhole(dtype) ? 3 : -0.75;
-  trial.Note("computed in ", NameOf(compute));
-  if (!trial.Run(&TenonKernels::elementwise,
-                 {0, op.code, compute, out, operands[0], operands[1], operands[2],
-                  scaled ? trial.Scalar(alpha, dtype) : nullptr})) {
+  test.Note("computed in ", NameOf(compute));
+  if (!test.Run(&TenonKernels::elementwise,
+                {0, op.code, compute, out, operands[0], operands[1], operands[2],
+                 scaled ? test.Scalar(alpha, dtype) : nullptr})) {
     return;
   }
   const auto exact = [&](int64_t i) -> Number {
@@ -243,65 +202,16 @@ void Elementwise(const Operation& op, Trial& trial) {
     return Rounded(OnIntegers(op.code, x.real(), y.real(), z.real(), alpha, dtype == TENON_BOOL),
                    compute);
   };
-  trial.Expect(out, exact, {compute, 64});
-}
-
-uint64_t RandomWord(uint64_t seed, uint64_t position, uint32_t k) {
-  constexpr uint64_t kLow = 0xffffffff;
-  std::array<uint64_t, 4> c = {position / 4 & kLow, position / 4 >> 32, k, 0};
-  for (uint64_t round = 0; round < 10; ++round) {
-    const uint64_t even = c[0] * 0xd2511f53, odd = c[2] * 0xcd9e8d57;
-    const uint64_t key0 = seed + round * 0x9e3779b9, key1 = (seed >> 32) + round * 0xbb67ae85;
-    c = {(odd >> 32 ^ c[1] ^ key0) & kLow, odd & kLow, (even >> 32 ^ c[3] ^ key1) & kLow,
-         even & kLow};
-  }
-  return c[position % 4];
-}
-
-void Random(int32_t distribution, Trial& trial) {
-  const bool coin = distribution == TENON_BERNOULLI;
-  const TenonDtype dtype = coin ? trial.Between(TENON_BOOL, TENON_FLOAT64) : trial.AnyFloat();
-  const Tensor* out = trial.Out("out", trial.AnyShape(0), dtype);
-  using Pair = std::pair<double, double>;
-  const Pair range = coin ? Pair{trial.Pick({0.0, 0.1, 0.5, 0.9, 1.0}), 0}
-                          : trial.Pick<Pair>({{0, 1}, {-2, 2}, {1, 2}});
-  const Real a = range.first, b = range.second;
-  const uint64_t seed = trial.Between(1, INT64_MAX) * uint64_t{3};
-  const uint64_t offset = 4 * trial.Pick<uint64_t>({0, 12345, 0x3'ffff'fffe});
-  trial.Note("a ", a, ", b ", b, ", seed ", seed, ", offset ", offset);
-  if (!trial.Run(&TenonKernels::random,
-                 {0, distribution, out, range.first, range.second, seed, offset})) {
-    return;
-  }
-  const auto exact = [&](int64_t i) -> Number {
-    const auto w = [&](uint32_t k) { return RandomWord(seed, offset + i, k); };
-    const auto u = [&](uint32_t k) {
-      return dtype == TENON_FLOAT64 ? (((w(k) << 32) + w(k + 2)) >> 11) * 0x1p-53L
-                                    : (w(k) >> 8) * 0x1p-24L;
-    };
-    if (coin) return w(0) < a * 0x1p32L ? 1 : 0;
-    if (distribution == TENON_NORMAL) {
-      return a + b * std::sqrt(-2 * std::log1p(-u(0))) * std::cos(2 * kPi * u(1));
-    }
-    const Number drawn = Rounded(Rounded(a + (b - a) * u(0), Widened(dtype)), dtype);
-    return drawn == b ? a : drawn;
-  };
-  trial.Expect(out, exact, {Widened(dtype), distribution == TENON_NORMAL ? 128.0L : 0});
+  test.Expect(out, exact, {compute, 64});
 }
 
 }  // namespace
 
-Checks PointwiseChecks() {
-  Checks checks = {
-      Trials("kernel.cast", 3 * 144, Cast),
-      Trials("kernel.fill", 120, Fill),
-      Trials("kernel.random.uniform", 80, std::bind_front(Random, TENON_UNIFORM)),
-      Trials("kernel.random.normal", 40, std::bind_front(Random, TENON_NORMAL)),
-      Trials("kernel.random.bernoulli", 60, std::bind_front(Random, TENON_BERNOULLI)),
-  };
+Checks ElementwiseChecks() {
+  Checks checks;
   for (const Operation& op : kOperations) {
-    checks.push_back(Trials(Join("kernel.elementwise.", op.name), op.traits & kWhole ? 100 : 40,
-                            std::bind_front(Elementwise, op)));
+    checks.push_back(KernelCheck(Join("kernel.elementwise.", op.name),
+                                 op.traits & kWhole ? 100 : 40, std::bind_front(Elementwise, op)));
   }
   return checks;
 }

@@ -1,8 +1,8 @@
-// Level 1: the order of streams and events, and use from many threads.
+// The order that streams and events give to work.
 #include <chrono>
 #include <numeric>
 
-#include "sdk/conformance/check.h"
+#include "sdk/conformance/suites.h"
 
 namespace tenon::conformance {
 namespace {
@@ -19,12 +19,11 @@ class Producer {
     std::iota(numbers.begin(), numbers.end(), 0);
     numbers_ = session.Upload(launch, numbers);
     cell = session.Upload<int32_t>(launch, {0});
-    ballast_ = session.Allocate(2 * kBallast);
+    filler_ = session.Allocate(2 * kFiller);
   }
 
   void WriteLate(int32_t number) {
-    for (int i = 0; i < 24; ++i)
-      session_.Copy(launch, Offset(ballast_, kBallast), ballast_, kBallast);
+    for (int i = 0; i < 24; ++i) session_.Copy(launch, Offset(filler_, kFiller), filler_, kFiller);
     session_.Copy(launch, cell, Offset(numbers_, number * sizeof(number)), sizeof(number));
   }
 
@@ -32,19 +31,10 @@ class Producer {
   TenonBuffer cell;
 
  private:
-  static constexpr uint64_t kBallast = 8 << 20;
+  static constexpr uint64_t kFiller = 8 << 20;
   Session& session_;
-  TenonBuffer numbers_, ballast_;
+  TenonBuffer numbers_, filler_;
 };
-
-void Record(const Session& session, TenonEvent* event, const TenonLaunch& launch) {
-  Require(session.runtime->event_record(session.context, event, launch.stream), "event_record");
-}
-
-void Follow(const Session& session, const TenonLaunch& launch, TenonEvent* event) {
-  Require(session.runtime->stream_wait_event(session.context, launch.stream, event),
-          "stream_wait_event");
-}
 
 using Handover = std::function<void(const Producer&, const TenonLaunch& consumer)>;
 
@@ -74,7 +64,7 @@ void RunsInOrder(Session& session) {
     const TenonLaunch launch = session.NewLaunch(0, priority);
     constexpr size_t kLinks = 64, kSize = 40'000;
     const TenonBuffer chain = session.Upload(launch, Bytes(kLinks * kSize));
-    const Bytes data = Noise(priority, kSize);
+    const Bytes data = RandomBytes(priority, kSize);
     session.Copy(launch, chain, HostBuffer(data.data()), kSize);
     for (size_t i = 1; i < kLinks; ++i) {
       session.Copy(launch, Offset(chain, i * kSize), Offset(chain, (i - 1) * kSize), kSize);
@@ -97,7 +87,7 @@ void EventWaitCoversWork(Session& session) {
   TenonEvent* event = session.NewEvent();
   HandOver(session, "event_wait gave TENON_OK before the recorded work was done",
            [&](const Producer& producer, const TenonLaunch&) {
-             Record(session, event, producer.launch);
+             session.Record(event, producer.launch);
              WaitWith(*timeout++, [&](int64_t ns) {
                return session.runtime->event_wait(session.context, event, ns);
              });
@@ -109,8 +99,8 @@ void EventsOrderStreams(Session& session) {
   TenonEvent* event = session.NewEvent();
   HandOver(session, "a stream ran ahead of the event that stream_wait_event gave it",
            [&](const Producer& producer, const TenonLaunch& consumer) {
-             Record(session, event, producer.launch);
-             Follow(session, consumer, event);
+             session.Record(event, producer.launch);
+             session.QueueWait(consumer, event);
            });
 }
 
@@ -120,10 +110,10 @@ void EventsOrderDevices(Session& session) {
   TenonEvent *there = session.NewEvent(), *back = session.NewEvent(false, 1);
   HandOver(session, "order was lost on the way through another device's stream",
            [&](const Producer& producer, const TenonLaunch& consumer) {
-             Record(session, there, producer.launch);
-             Follow(session, relay, there);
-             Record(session, back, relay);
-             Follow(session, consumer, back);
+             session.Record(there, producer.launch);
+             session.QueueWait(relay, there);
+             session.Record(back, relay);
+             session.QueueWait(consumer, back);
            });
 }
 
@@ -133,9 +123,9 @@ void WaitsOutliveTheirEvent(Session& session) {
            [&](const Producer& producer, const TenonLaunch& consumer) {
              TenonEvent* event = nullptr;
              Require(session.runtime->event_create(session.context, 0, 0, &event), "event_create");
-             Record(session, event, producer.launch);
-             Follow(session, consumer, event);
-             Record(session, event, idle);
+             session.Record(event, producer.launch);
+             session.QueueWait(consumer, event);
+             session.Record(event, idle);
              Require(session.runtime->event_destroy(session.context, event), "event_destroy");
            });
 }
@@ -144,7 +134,7 @@ void UnrecordedEventsAreDone(Session& session) {
   TenonEvent* event = session.NewEvent();
   const TenonLaunch launch = session.NewLaunch();
   Require(session.runtime->event_wait(session.context, event, 0), "event_wait with no record");
-  Follow(session, launch, event);
+  session.QueueWait(launch, event);
   Require(session.Wait(launch), "stream_wait behind an event with no record");
 }
 
@@ -155,7 +145,7 @@ void EventsMeasureTime(Session& session) {
   const auto before = std::chrono::steady_clock::now();
   for (TenonEvent* event : {start, end}) {
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
-    Record(session, event, launch);
+    session.Record(event, launch);
     Require(session.runtime->event_wait(session.context, event, TENON_FOREVER), "event_wait");
   }
   const std::chrono::duration<double, std::milli> whole = std::chrono::steady_clock::now() - before;
@@ -164,45 +154,6 @@ void EventsMeasureTime(Session& session) {
   // A device has a clock of its own.
   Expect(9.9 <= measured && measured <= whole.count(), "event_elapsed gave ", measured,
          " ms for a span of between 10 and ", whole.count());
-}
-
-void OnThreads(const std::function<void(int)>& body) {
-  const std::jthread threads[] = {std::jthread(body, 0), std::jthread(body, 1),
-                                  std::jthread(body, 2), std::jthread(body, 3)};
-}
-
-void ThreadsShareAStream(Session& session) {
-  const TenonLaunch shared = session.NewLaunch();
-  OnThreads([&](int thread) {
-    const TenonLaunch own = session.NewLaunch();
-    TenonEvent* event = session.NewEvent();
-    const TenonBuffer buffer = session.Allocate(4000);
-    for (int round = 0; round < 50; ++round) {
-      const Bytes data = Noise(thread * 100 + round, 4000);
-      session.Copy(shared, buffer, HostBuffer(data.data()), data.size());
-      Record(session, event, shared);
-      Follow(session, own, event);
-      ExpectBytes(session.Download<char>(own, buffer, data.size()), data,
-                  "data that four threads hand over from one stream");
-    }
-  });
-}
-
-void ThreadsMakeHandles(Session& session) {
-  OnThreads([&](int thread) {
-    const int32_t device = thread % session.device_count;
-    for (int round = 0; round < 8; ++round) {
-      const TenonLaunch launch = session.NewLaunch(device);
-      for (int i = 0; i < 8; ++i) {
-        const Bytes data = Noise(thread * 100 + round * 8 + i, 1000 << i);
-        const TenonBuffer buffer = session.Upload(launch, data);
-        Record(session, session.NewEvent(false, device), launch);
-        ExpectBytes(session.Download<char>(launch, buffer, data.size()), data,
-                    "memory that four threads allocate and release");
-        session.Release(buffer);
-      }
-    }
-  });
 }
 
 }  // namespace
@@ -217,8 +168,6 @@ Checks StreamChecks() {
       {"event.waits_outlive_it", WaitsOutliveTheirEvent},
       {"event.unrecorded_is_done", UnrecordedEventsAreDone},
       {"event.measures_time", EventsMeasureTime},
-      {"threads.share_a_stream", ThreadsShareAStream},
-      {"threads.make_handles", ThreadsMakeHandles},
   };
 }
 

@@ -1,0 +1,72 @@
+// Collectives that cannot finish: calls that differ, aborts, interrupts and timeouts.
+#include <chrono>
+#include <thread>
+
+#include "sdk/conformance/collectives/peer.h"
+#include "sdk/conformance/suites.h"
+
+namespace tenon::conformance {
+namespace {
+
+void RefusesDifferentCalls(Peer& peer) {
+  Need(peer.features & TENON_CHECKS_CALLS);
+  Request sum = peer.Sum(1);
+  sum.detail = peer.rank == 0 ? "of one thing" : "of another";
+  ExpectAnyFailure([&] { return peer.Run(sum); }, "a call that differs between the ranks");
+}
+
+void AbortEndsStuckWork(Peer& peer) {
+  if (peer.rank != 0) return;
+  const TenonCollectives& table = *peer.driver.collectives;
+  const Request sum = peer.Sum(1);
+  Require(table.query(peer.driver.context, peer.comm), "query on a healthy group");
+  std::jthread watchdog([&] {
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    Require(table.abort(peer.driver.context, peer.comm, "enough"), "abort");
+  });
+  const auto start = std::chrono::steady_clock::now();
+  ExpectAnyFailure([&] { return peer.Run(sum); }, "an aborted collective that no peer joined");
+  Expect(std::chrono::steady_clock::now() - start < std::chrono::nanoseconds(kPatienceNs),
+         "the group's timeout ended the call, and abort did not");
+  watchdog.join();
+  ExpectAnyFailure([&] { return table.query(peer.driver.context, peer.comm); },
+                   "query after abort");
+  ExpectAnyFailure([&] { return peer.Run(sum); }, "a collective after abort");
+}
+
+void InterruptEndsABlockingCall(Peer& peer) {
+  if (peer.rank != 0) return;
+  const Request sum = peer.Sum(1);
+  const auto start = std::chrono::steady_clock::now();
+  interrupt_requested = true;
+  const TenonStatus status = peer.Start(sum);
+  interrupt_requested = false;
+  Expect((status == TENON_OK || status == TENON_INTERRUPTED) &&
+             std::chrono::steady_clock::now() - start < std::chrono::nanoseconds(kPatienceNs),
+         "a call that waited for its peers did not poll core->interrupted()");
+  Require(peer.driver.collectives->abort(peer.driver.context, peer.comm, "enough"), "abort");
+  peer.driver.Wait(peer.launch);
+}
+
+void TimesOut(Session& session) {
+  Need(session.collectives->create != nullptr);
+  // Long enough for the rendezvous, which it bounds too.
+  Peer peer(session, 0, kPatienceNs / 5);
+  if (peer.rank == 0) {
+    ExpectAnyFailure([&] { return peer.Run(peer.Sum(1)); }, "a collective that no peer joined");
+  }
+  peer.Share();
+}
+
+}  // namespace
+
+Checks FailureChecks() {
+  Checks checks;
+  AddGroupChecks(checks, "collective.refuses_different_calls", RefusesDifferentCalls, {2});
+  AddGroupChecks(checks, "collective.abort_ends_stuck_work", AbortEndsStuckWork, {2});
+  AddGroupChecks(checks, "collective.can_be_interrupted", InterruptEndsABlockingCall, {2});
+  checks.push_back({"collective.times_out.world_2", TimesOut, 2});
+  return checks;
+}
+
+}  // namespace tenon::conformance

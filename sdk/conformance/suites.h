@@ -1,0 +1,52 @@
+// The list of checks. Each file of runtime/, kernels/ and collectives/ defines one suite.
+#ifndef TENON_SDK_CONFORMANCE_SUITES_H_
+#define TENON_SDK_CONFORMANCE_SUITES_H_
+
+#include "sdk/conformance/check.h"
+
+namespace tenon::conformance {
+
+// Level 1, in runtime/.
+Checks DriverChecks();
+Checks MemoryChecks();
+Checks CopyChecks();
+Checks StreamChecks();
+Checks ThreadChecks();
+
+// Level 2, in kernels/.
+Checks CastChecks();
+Checks FillChecks();
+Checks RandomChecks();
+Checks ElementwiseChecks();
+Checks ReduceChecks();
+Checks ScanChecks();
+Checks SoftmaxChecks();
+Checks NormChecks();
+Checks MatmulChecks();
+Checks ConvolutionChecks();
+Checks AttentionChecks();
+Checks GatherChecks();
+Checks ScatterChecks();
+Checks LossChecks();
+Checks OptimizerStepChecks();
+Checks UnscaleChecks();
+
+// Level 3, in collectives/.
+Checks ReductionChecks();
+Checks MovementChecks();
+Checks OrderingChecks();
+Checks FailureChecks();
+Checks ExchangeChecks();
+
+// In the order in which they run. The very first check is that the driver starts at all.
+inline constexpr Checks (*kSuites[])() = {
+    DriverChecks,    MemoryChecks,    CopyChecks,     StreamChecks,      ThreadChecks,
+    CastChecks,      FillChecks,      RandomChecks,   ElementwiseChecks, ReduceChecks,
+    ScanChecks,      SoftmaxChecks,   NormChecks,     MatmulChecks,      ConvolutionChecks,
+    AttentionChecks, GatherChecks,    ScatterChecks,  LossChecks,        OptimizerStepChecks,
+    UnscaleChecks,   ReductionChecks, MovementChecks, OrderingChecks,    FailureChecks,
+    ExchangeChecks};
+
+}  // namespace tenon::conformance
+
+#endif  // TENON_SDK_CONFORMANCE_SUITES_H_
