@@ -15,7 +15,8 @@ from torch.nn import functional as F
 
 from benchmarks.sides import Work
 from benchmarks.sizes import COLLECTIVE_BYTES
-from examples.train_fsdp import Llama, python_manual
+from demo.model import Llama
+from demo.text import python_manual
 
 # The first pattern that matches an operator's name gives its part of a step.
 STEP_PARTS = {

@@ -1,23 +1,18 @@
-"""Trains a small Llama-style language model with FSDP2, and ends with a sample of its text.
+"""The demo: trains a small language model with FSDP2, mixed precision and checkpoints.
 
-Run it with `python`, which starts the ranks for you, or under `torchrun`. Halfway through it throws
-its state away and resumes from the checkpoint, as a restarted job would.
+This file has the training. The model, the text, the options and the checkpoints' files are in
+demo/, so copy that folder with it. fsdp_minimal.py is a shorter start, in one file.
 """
 
 import argparse
-import fcntl
-import hashlib
-import json
 import math
 import os
 import resource
-import shutil
 import signal
 import sys
 import time
-import unicodedata
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -31,186 +26,10 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.nn import functional as F
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-HEAD_SIZE = 32
-HELD_OUT = 10  # The last tenth of the text is never trained on.
-
-
-class UsageError(Exception):
-    """A mistake that one line can explain."""
-
-
-# ---- The model. Its tokens are the bytes of UTF-8.
-
-
-def rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-    a, b = x.chunk(2, dim=-1)
-    return x * cos + torch.cat([-b, a], dim=-1) * sin
-
-
-class Block(nn.Module):
-    def __init__(self, width: int, dropout: float) -> None:
-        super().__init__()
-        self.attention_norm = nn.RMSNorm(width, eps=1e-5)
-        self.qkv = nn.Linear(width, 3 * width, bias=False)
-        self.out = nn.Linear(width, width, bias=False)
-        self.mlp_norm = nn.RMSNorm(width, eps=1e-5)
-        self.gate = nn.Linear(width, 3 * width, bias=False)
-        self.up = nn.Linear(width, 3 * width, bias=False)
-        self.down = nn.Linear(3 * width, width, bias=False)
-        self.dropout = nn.Dropout(dropout)
-
-    def forward(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-        qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3, -1, HEAD_SIZE))
-        q, k, v = (each.transpose(1, 2) for each in qkv.unbind(2))
-        q, k = rotate(q, cos, sin), rotate(k, cos, sin)
-        heads = F.scaled_dot_product_attention(q, k, v, is_causal=True)
-        x = x + self.dropout(self.out(heads.transpose(1, 2).flatten(2)))
-        h = self.mlp_norm(x)
-        x = x + self.dropout(self.down(F.silu(self.gate(h)) * self.up(h)))
-        return x
-
-
-class Llama(nn.Module):
-    cos: torch.Tensor
-    sin: torch.Tensor
-
-    def __init__(self, width: int, layers: int, context: int, dropout: float = 0.0) -> None:
-        super().__init__()
-        self.embedding = nn.Embedding(256, width)
-        self.blocks = nn.ModuleList(Block(width, dropout) for _ in range(layers))
-        self.norm = nn.RMSNorm(width, eps=1e-5)
-        self.head = nn.Linear(width, 256, bias=False)
-        frequencies = 10_000 ** -(torch.arange(0, HEAD_SIZE, 2) / HEAD_SIZE)
-        angles = torch.outer(torch.arange(context), frequencies).repeat(1, 2)
-        self.register_buffer("cos", angles.cos(), persistent=False)
-        self.register_buffer("sin", angles.sin(), persistent=False)
-
-    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        """The float32 logits [batch, length, 256] of the token after each of [batch, length]."""
-        x = self.embedding(tokens)
-        cos, sin = (table[: tokens.shape[1]].to(x.dtype) for table in (self.cos, self.sin))
-        for block in self.blocks:
-            x = block(x, cos, sin)
-        logits: torch.Tensor = self.head(self.norm(x))
-        return logits.float()
-
-
-# ---- The text.
-
-
-def python_manual() -> str:
-    """The prose of Python's help topics. Many repeat a paragraph, which would flatter the loss."""
-    from pydoc_data.topics import topics
-
-    paragraphs = (" ".join(each.split()) for each in "\n\n".join(topics.values()).split("\n\n"))
-    prose = (each for each in paragraphs if each.endswith(".") and ">>>" not in each)
-    return "\n".join(dict.fromkeys(prose))
-
-
-def read_text(path: Path, encoding: str | None = None) -> str:
-    """The same text whatever the file's byte order mark, Unicode encoding and line endings."""
-    if not path.is_file():
-        raise UsageError(f"{path} {'is not a regular file' if path.exists() else 'does not exist'}")
-    data = path.read_bytes()
-    encoding = encoding or json.detect_encoding(data)
-    fix = "Save it as UTF-8, or name its encoding, as in --encoding cp1252"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        raise UsageError(f"{path} is not {encoding} text (at byte {error.start}). {fix}") from None
-    except LookupError:
-        raise UsageError(f"--encoding: there is no text encoding {encoding!r}") from None
-    if "\0" in text:
-        raise UsageError(f"{path} is not {encoding} text (it has NUL characters). {fix}")
-    text = text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").strip()
-    if not text:
-        raise UsageError(f"{path} is empty")
-    return unicodedata.normalize("NFC", text)
-
-
-def load_text(args: argparse.Namespace) -> bytes:
-    text = (read_text(args.text, args.encoding) if args.text else python_manual()).encode()
-    needed = HELD_OUT * (args.context + 1)
-    if len(text) < needed:
-        raise UsageError(
-            f"{args.text or 'the built-in text'} is too short: it has {len(text)} bytes, and "
-            f"--context {args.context} needs {needed}"
-        )
-    return text
-
-
-# ---- Checkpoints.
-
-
-class Checkpoints:
-    """A folder of `step-N` folders. Each gets its name only once it is whole."""
-
-    def __init__(self, args: argparse.Namespace, text: bytes) -> None:
-        self.folder: Path = args.checkpoint_dir / f"{args.device}-{args.precision}"
-        self.identity = {
-            "model": f"--width {args.width} --layers {args.layers} --context {args.context}",
-            "text": f"{len(text)} bytes, SHA-256 {hashlib.sha256(text).hexdigest()[:16]}",
-        }
-
-    def all(self) -> list[Path]:
-        """Oldest first."""
-        whole = [path for path in self.folder.glob("step-*") if path.name[5:].isdecimal()]
-        return sorted(whole, key=lambda path: int(path.name[5:]))
-
-    def check(self) -> None:
-        """Finds out before training whether this run can resume from the folder and save in it."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        fix = "Choose another --checkpoint-dir"
-        if not os.access(self.folder, os.W_OK):
-            raise UsageError(f"cannot write to {self.folder}. {fix}")
-        for path in self.all()[-1:]:
-            try:
-                saved = json.loads((path / "run.json").read_text())
-                intact = all((path / name).stat().st_size == n for name, n in saved["files"])
-            except (OSError, ValueError, KeyError):
-                intact = False
-            if not intact:
-                raise UsageError(f"{path} is damaged, or is not this script's. {fix}, or delete it")
-            for key, ours in self.identity.items():
-                if saved[key] != ours:
-                    raise UsageError(
-                        f"{path} is for another {key} ({saved[key]}; this run has {ours}). "
-                        f"{fix}, or delete it"
-                    )
-
-    def claim(self) -> int:
-        """Keeps other runs out until the descriptor closes: two would mix their shards."""
-        lock = os.open(self.folder / ".lock", os.O_WRONLY | os.O_CREAT, 0o666)
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UsageError(
-                f"another run is using {self.folder}. Stop it, or choose another --checkpoint-dir"
-            ) from None
-        except OSError:
-            pass  # Some network file systems have no locks.
-        return lock
-
-    def save(self, state: dict[str, Any]) -> Path:
-        partial, path = self.folder / "partial", self.folder / f"step-{state['step']}"
-        if dist.get_rank() == 0:
-            shutil.rmtree(partial, ignore_errors=True)
-        dist.barrier()
-        dcp.save(state, checkpoint_id=partial)
-        if dist.get_rank() == 0:
-            files = [(file.name, file.stat().st_size) for file in partial.iterdir()]
-            with (partial / "run.json").open("w") as file:
-                print(json.dumps({**self.identity, "files": files}), file=file, flush=True)
-                os.fsync(file.fileno())
-            partial.rename(path)
-            for older in self.all()[:-1]:
-                shutil.rmtree(older)
-        dist.barrier()
-        return path
-
-
-# ---- Training.
+from demo.checkpoints import Checkpoints
+from demo.model import Llama
+from demo.options import DTYPES, UsageError, parse_arguments
+from demo.text import HELD_OUT, load_text
 
 
 def say(message: str) -> None:
@@ -364,52 +183,6 @@ def run(args: argparse.Namespace, text: bytes) -> float:
     return loss
 
 
-# ---- The command line.
-
-
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message} (--help lists the options)")
-
-
-def parse_arguments(argv: list[str]) -> argparse.Namespace:
-    parser = Parser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    add = parser.add_argument
-    add("--text", type=Path, metavar="FILE", help="train on this file, not on Python's manual")
-    add("--encoding", metavar="NAME", help="the file's encoding, if it is not Unicode")
-    add("--precision", choices=DTYPES, default="fp32", help="fp16 adds loss scaling")
-    add("--device", choices=["tenon", "cpu"], default="tenon", help="cpu is stock torch with Gloo")
-    add("--checkpoint-dir", type=Path, default="checkpoints", metavar="DIR", help="for resuming")
-    numbers = [  # The option, its default, its least value and its meaning.
-        ("--steps", 400, 1, "optimizer steps in all"),
-        ("--ranks", 2, 1, "processes to start, when not under torchrun"),
-        ("--batch", 16, 1, "sequences a step, over all ranks"),
-        ("--context", 128, 1, "bytes in a sequence"),
-        ("--width", 128, 1, f"the model's width, a multiple of {HEAD_SIZE}"),
-        ("--layers", 4, 1, "the model's depth"),
-        ("--lr", 5e-3, 0, "the highest learning rate"),
-        ("--dropout", 0.0, 0, "the chance of dropping an activation"),
-        ("--seed", 0, 0, "of the weights, the batches and the sample"),
-        ("--log-every", 25, 1, "steps between progress lines"),
-        ("--save-every", 200, 1, "steps between checkpoints"),
-        ("--sample", 240, 0, "bytes to generate at the end"),
-    ]
-    for option, default, _, meaning in numbers:
-        add(option, type=type(default), default=default, metavar="N", help=meaning)
-    args = parser.parse_args(argv)
-    args.ranks = int(os.environ.get("WORLD_SIZE", args.ranks))
-    for option, _, least, _ in numbers:
-        value, limit = getattr(args, option[2:].replace("-", "_")), 2**32
-        limit = 1 if option == "--dropout" else limit
-        if not least <= value < limit:
-            parser.error(f"{option} must be at least {least} and below {limit}, not {value}")
-    if args.width % HEAD_SIZE:
-        parser.error(f"--width must be a multiple of {HEAD_SIZE}, not {args.width}")
-    if args.batch % args.ranks:
-        parser.error(f"--batch {args.batch} cannot be shared equally among {args.ranks} ranks")
-    return args
-
-
 def launch(ranks: int) -> None:
     """Runs this script again under torchrun."""
     cores = len(os.sched_getaffinity(0))
@@ -445,6 +218,8 @@ def main() -> None:
         torch.accelerator.set_device_index(local_rank % torch.accelerator.device_count())
     # Checkpoints survive a kill, so Ctrl-C can end a rank at once, with no traceback.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # The sample may hold characters that the locale cannot encode.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     dist.init_process_group("tenon" if args.device == "tenon" else "gloo")
     run(args, text)
     dist.destroy_process_group()

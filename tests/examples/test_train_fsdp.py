@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import os
 import re
 import signal
@@ -13,6 +14,8 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
+from demo.checkpoints import DamagedError, verify
+from demo.text import read_text
 from examples import train_fsdp
 from tests import ranks
 from tests.support import child_environment, once
@@ -23,10 +26,10 @@ TINY = ["--width=32", "--layers=1", "--context=16", "--batch=8", "--sample=5", "
 TEXT = "A café’s naïve menu.\nÜber 3 crêpes!\n\n" * 8 + "Fin."  # noqa: RUF001
 
 
-def demo(*arguments):
+def demo(*arguments, **settings):
     return subprocess.run(
         [sys.executable, train_fsdp.__file__, *TINY, *arguments],
-        env=child_environment(),
+        env=child_environment(**settings),
         capture_output=True,
         text=True,
         timeout=280,
@@ -145,7 +148,68 @@ def test_a_checkpoint_that_does_not_fit_is_refused_and_kept(tmp_path, complaint)
     assert "step-1 is for another text" in complaint("--text=other.txt")
     assert contents(tmp_path) == before
     os.truncate(tmp_path / "checkpoints/tenon-fp32/step-1/__1_0.distcp", 10)
-    assert "step-1 is damaged" in complaint()
+    assert re.search(
+        "step-1 is damaged.*__1_0.distcp has 10 bytes, and was saved with", complaint()
+    )
+
+
+def zero(file, offset, count):
+    data = file.read_bytes()
+    file.write_bytes((data[:offset] + bytes(count) + data[offset + count :])[: len(data)])
+
+
+@pytest.fixture(params=["current", "released"])
+def checkpoint(request, tmp_path):
+    """Version 0.1.0 wrote the same files, with only these three entries in run.json."""
+    run(tmp_path / "checkpoints", "--steps=1")
+    path = tmp_path / "checkpoints/tenon-fp32/step-1"
+    if request.param == "released":
+        saved = json.loads((path / "run.json").read_text())
+        kept = {key: saved[key] for key in ("model", "text", "files")}
+        (path / "run.json").write_text(json.dumps(kept))
+    return path
+
+
+def test_a_whole_checkpoint_resumes(tmp_path, checkpoint):
+    verify(checkpoint)
+    assert run(tmp_path / "checkpoints", "--steps=2")[1].startswith(f"Resumed from {checkpoint}\n")
+
+
+def test_a_zeroed_block_in_a_weight_is_named_and_kept(tmp_path, checkpoint, complaint):
+    places = train_fsdp.dcp.FileSystemReader(checkpoint).read_metadata().storage_data
+    place = next(each for index, each in places.items() if index.fqn == "model.head.weight")
+    zero(checkpoint / place.relative_path, place.offset + place.length // 2, 4096)
+    before = contents(tmp_path)
+    cause = f"model.head.weight in {place.relative_path} fails its checksum"
+    assert re.search(f"step-1 is damaged.*: {cause}", complaint())
+    assert contents(tmp_path) == before
+
+
+def test_a_zeroed_block_is_found_in_any_part_of_any_file(checkpoint):
+    for file, whole in contents(checkpoint).items():
+        blocks = range(0, len(whole), 4096)
+        for offset in {*blocks[:: len(blocks) // 8 + 1], blocks[-1]}:
+            zero(file, offset, 4096)
+            if file.read_bytes() != whole:  # An unused token's moments are zeros already.
+                with pytest.raises(DamagedError, match=re.escape(file.name)):
+                    verify(checkpoint)
+            file.write_bytes(whole)
+
+
+def test_metadata_that_changed_but_still_decodes_is_refused(tmp_path, complaint):
+    run(tmp_path / "checkpoints", "--steps=1")
+    file = tmp_path / "checkpoints/tenon-fp32/step-1/.metadata"
+    file.write_bytes(file.read_bytes().replace(b"rng1", b"rng7"))
+    assert ".metadata fails its checksum" in complaint()
+
+
+def test_the_sample_is_printed_in_an_ascii_locale(tmp_path):
+    (tmp_path / "in.txt").write_text(TEXT, encoding="utf-8")
+    files = [f"--text={tmp_path}/in.txt", f"--checkpoint-dir={tmp_path}"]
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    done = demo("--steps=1", "--ranks=1", *files, **ascii_only)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "Sample:\nA caf\\xe9\\u2019s na" in done.stdout
 
 
 @pytest.mark.parametrize(
@@ -204,9 +268,9 @@ def test_a_missing_driver_gets_one_line(tmp_path):
 def test_a_text_reads_the_same_however_it_was_saved(tmp_path, encoding, mark, ending):
     saved = mark + unicodedata.normalize("NFD", TEXT + "\n").replace("\n", ending)
     (tmp_path / "in.txt").write_bytes(saved.encode(encoding))
-    assert train_fsdp.read_text(tmp_path / "in.txt") == TEXT
+    assert read_text(tmp_path / "in.txt") == TEXT
 
 
 def test_a_legacy_encoding_can_be_named(tmp_path):
     (tmp_path / "in.txt").write_bytes(TEXT.encode("cp1252"))
-    assert train_fsdp.read_text(tmp_path / "in.txt", "cp1252") == TEXT
+    assert read_text(tmp_path / "in.txt", "cp1252") == TEXT

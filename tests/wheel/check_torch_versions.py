@@ -7,6 +7,7 @@ version is part of CI. The isolation step needs a Python that is not conda's.
 import argparse
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -130,6 +131,7 @@ class Environment:
     def losses(self, *arguments, **settings):
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "train.py").write_bytes((ROOT / "examples/train_fsdp.py").read_bytes())
+            shutil.copytree(ROOT / "examples/demo", Path(folder, "demo"))
             printed = self.use("train.py", *SMALL, *arguments, cwd=folder, **settings)
         losses = losses_in(printed)
         require(len(losses) == 11 and losses[-1] < losses[0] - 1, f"it did not learn:\n{printed}")

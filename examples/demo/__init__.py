@@ -1,0 +1,1 @@
+"""What train_fsdp.py needs besides its training: the model, text, options and checkpoints."""
