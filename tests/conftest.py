@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import torch_tenon  # noqa: F401
+from tests.inner_run import pytest_terminal_summary  # noqa: F401
 
 # A shell's background job inherits an ignored SIGINT, which the tests of Ctrl-C need.
 signal.signal(signal.SIGINT, signal.default_int_handler)

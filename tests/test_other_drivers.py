@@ -1,13 +1,17 @@
 """The host driver hides stream and pointer mistakes, so the device's tests run on sim as well."""
 
-import subprocess
-import sys
+import re
 from pathlib import Path
 
 import pytest
+import torch
 
+from tests.inner_run import run_pytest
 from tests.support import DRIVERS, child_environment, once
 
+pytestmark = once
+
+TESTS = Path(__file__).parent
 FILES = [
     "amp/test_autocast.py",
     "amp/test_grad_scaler.py",
@@ -27,21 +31,47 @@ FILES = [
     "patches/test_dlpack.py",
 ]
 
+# The reasons for which a test may be skipped, as patterns. First, what each driver lacks:
+LACKS = {
+    "sim1": ["^needs the whole kernel table", "^needs the cast kernel"],
+    "sim2": [],
+    "sim3": [],
+    "unified": ["^needs the whole kernel table"],
+}
+RUNS_WITH_HOST = re.escape(once.kwargs["reason"])
+# On the checkout's own torch, nothing may be skipped for the sake of torch's version.
+[PINNED_TORCH] = re.findall(
+    r"pytorch=([\d.]+)", (TESTS.parent / "bazel/env/python.txt").read_text()
+)
+OTHER_TORCH = [] if torch.__version__.split("+")[0] == PINNED_TORCH else ["(this|checkout's) torch"]
 
-@once
+
+def run_on(driver, *arguments):
+    settings = {**DRIVERS[driver], "TENON_STAGING": "quiet"}
+    if driver != "host":
+        settings["TENON_SIM_SLOW_PRIORITY_MS"] = "100"
+    return run_pytest(*arguments, folder=TESTS, environment=child_environment(**settings))
+
+
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("marks", ["not sweep", pytest.param("sweep", marks=pytest.mark.sweep)])
 @pytest.mark.parametrize(
     "driver", ["sim1", pytest.param("sim2", marks=pytest.mark.sweep), "sim3", "unified"]
 )
-def test_the_device_on(driver, marks):
-    done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-m", marks, *FILES],
-        cwd=Path(__file__).parent,
-        env=child_environment(
-            **DRIVERS[driver], TENON_SIM_SLOW_PRIORITY_MS="100", TENON_STAGING="quiet"
-        ),
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
+def test_the_device_on(driver, marks, request):
+    run = run_on(driver, "-m", marks, *FILES)
+    run.show_in_summary(request)
+    run.require_success()
+    run.require_only_skips([*LACKS[driver], RUNS_WITH_HOST, *OTHER_TORCH])
+    if marks != "sweep":  # Few files have a sweep.
+        run.require_each_to_run(FILES, excuses=LACKS[driver])
+
+
+def test_what_the_host_skips_runs_on_sim():
+    """It looks at whole folders, so it also finds a file that needs sim and is not in FILES."""
+    # --setup-plan applies the skip marks, and runs no test.
+    host = run_on("host", "--setup-plan", *{path.split("/")[0] for path in FILES})
+    sim = run_on("sim3", "--setup-plan", *FILES)
+    host.require_success()
+    sim.require_success()
+    host.require_skips_to_run_in(sim, excuses=OTHER_TORCH)
