@@ -36,7 +36,7 @@ LACKS = {
     "sim1": ["^needs the whole kernel table", "^needs the cast kernel"],
     "sim2": [],
     "sim3": [],
-    "unified": ["^needs the whole kernel table"],
+    "unified": [],
 }
 RUNS_WITH_HOST = re.escape(once.kwargs["reason"])
 # On the checkout's own torch, nothing may be skipped for the sake of torch's version.

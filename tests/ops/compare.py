@@ -11,8 +11,8 @@ from tests.support import DRIVER, ON_CUDA
 
 HAS_KERNELS = ON_CUDA or (DRIVER == "sim" and os.environ.get("TENON_SIM_LEVEL") != "1")
 needs_kernels = pytest.mark.skipif(
-    not HAS_KERNELS or os.environ.get("TENON_SIM_UNIFIED") == "1",
-    reason="needs the whole kernel table; test_other_drivers.py runs it on opaque sim",
+    not HAS_KERNELS,
+    reason="needs the whole kernel table; test_other_drivers.py runs it on sim",
 )
 
 TOLERANCES = {
