@@ -10,25 +10,8 @@ die() {
   exit 1
 }
 
-# Runs a command and shows its output only if it fails. One that takes long says what it is doing.
-quietly() {
-  local doing=$1 log status=0 notice
-  shift
-  log=$(mktemp)
-  (
-    for _ in {1..100}; do
-      sleep 0.1 2>/dev/null
-      [[ -e $log ]] || exit 0
-    done
-    echo "dev: $doing ..." >&2
-  ) </dev/null >/dev/null &
-  notice=$!
-  "$@" </dev/null >"$log" 2>&1 || status=$?
-  [[ $status == 0 ]] || cat "$log" >&2
-  rm -f "$log"
-  wait "$notice"
-  [[ $status == 0 ]] || die "$doing failed"
-}
+# shellcheck source=bazel/progress.sh
+source "${root:?}/bazel/progress.sh"
 
 # once FOLDER COMMAND...: runs the command unless it has filled FOLDER before. The lock and the
 # stamp make concurrent and interrupted runs safe.
@@ -102,6 +85,11 @@ use_bazel_at() {
   if [[ -x $prefix/bin/bazel-real && -d $prefix/share/bazel/install ]]; then
     bazel_command=(env JAVA_HOME="$prefix/lib/jvm" "$prefix/bin/bazel-real"
       --install_base="$(echo "$prefix"/share/bazel/install/*/)")
+    # conda's JDK is newer than Bazel. It warns of Bazel's native code and of sun.misc.Unsafe unless
+    # they are allowed. It also warns of Bazel's -Xverify:none, which only a flags file precedes.
+    bazel_command+=(--host_jvm_args=--enable-native-access=ALL-UNNAMED
+      --host_jvm_args=-Dsun.misc.unsafe.memory.access=allow
+      --host_jvm_args=-XX:Flags="$root/bazel/jvm_flags")
   fi
   bazel_command+=(--output_user_root="$cache/bazel")
   once "$cache/debian" fetch_debian_rules "$cache/debian" || true
