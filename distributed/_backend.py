@@ -1,3 +1,5 @@
+"""Makes, reconnects and closes the groups of the `"tenon"` backend."""
+
 import atexit
 import os
 import sys
@@ -12,7 +14,7 @@ from torch.distributed import distributed_c10d as c10d
 from torch_tenon import _C, _device
 
 from ._abandon_step import abandon_steps
-from ._rendezvous import meet
+from ._rendezvous import rendezvous
 
 ProcessGroupTenon = _C.distributed.ProcessGroupTenon
 
@@ -68,7 +70,7 @@ def reinit_process_group(group: dist.ProcessGroup | None = None, rebuild_link: b
         # This also frees the ranks that are still waiting for this one.
         backend._abandon("was reinitialized")
     store: dist.Store = dist.PrefixStore("tenon", c10d._get_process_group_store(group))
-    store, healthy = meet(store, name, backend.rank(), backend.size(), timeout, healthy)
+    store, healthy = rendezvous(store, name, backend.rank(), backend.size(), timeout, healthy)
     if not healthy:
         backend._abandon("was reinitialized")
         abandon_steps(group)
@@ -86,8 +88,8 @@ def _likely_device() -> int:
 
 def _connect(backend: Any, store: dist.Store, name: str, timeout: timedelta) -> None:
     def make_gloo(purpose: str, limit: timedelta) -> Any:
-        corner = dist.PrefixStore(f"gloo/{purpose}", store)
-        return dist.ProcessGroupGloo(corner, backend.rank(), backend.size(), limit)
+        prefixed = dist.PrefixStore(f"gloo/{purpose}", store)
+        return dist.ProcessGroupGloo(prefixed, backend.rank(), backend.size(), limit)
 
     if refusal := backend._connect(store, _likely_device(), make_gloo):
         warnings.warn(
@@ -101,7 +103,7 @@ def _connect(backend: Any, store: dist.Store, name: str, timeout: timedelta) -> 
 def _make_group(store: dist.Store, name: str, rank: int, world: int, timeout: timedelta) -> Any:
     _device.init()
     backend = ProcessGroupTenon(name, rank, world, timeout)
-    store, _ = meet(store, name, rank, world, timeout)
+    store, _ = rendezvous(store, name, rank, world, timeout)
     _connect(backend, store, name, timeout)
     return backend
 

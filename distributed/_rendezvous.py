@@ -1,4 +1,4 @@
-"""Gives the ranks of a group an unused corner of their store.
+"""Gives the ranks of a group an unused prefix in their store.
 
 The store outlives groups and restarted ranks, and a group's name is reused, so no key that a rank
 could derive by itself is safe from stale values. Each rank asks under a random name instead.
@@ -12,10 +12,10 @@ from datetime import timedelta
 import torch.distributed as dist
 
 
-def meet(
+def rendezvous(
     store: dist.Store, name: str, rank: int, world: int, timeout: timedelta, ready: bool = True
 ) -> tuple[dist.Store, bool]:
-    """Returns the corner once all ranks are here, and whether all of them said `ready`."""
+    """Waits for all ranks. Returns the store under the prefix, and whether all said `ready`."""
     start = time.monotonic()
 
     def wait_for(missing: Callable[[], list[int]]) -> None:
@@ -29,7 +29,7 @@ def meet(
             time.sleep(min(max(waited / 8, 0.0005), 0.05))
 
     def absent() -> list[int]:
-        return [each for each in range(1, world) if not store.check([f"{corner}/here/{each}"])]
+        return [each for each in range(1, world) if not store.check([f"{prefix}/here/{each}"])]
 
     def invite() -> list[int]:
         ranks = absent()
@@ -38,20 +38,20 @@ def meet(
                 ticket = store.get(f"asks/{each}").decode()
                 if ticket not in invited:
                     invited.add(ticket)
-                    store.set(ticket, corner)
+                    store.set(ticket, prefix)
         return ranks
 
-    corner = token = secrets.token_hex(8)
+    prefix = token = secrets.token_hex(8)
     invited: set[str] = set()
     if rank == 0:
         wait_for(invite)
-        ready &= all(store.get(f"{corner}/here/{each}") == b"True" for each in range(1, world))
-        store.set(f"{corner}/ready", str(ready))
+        ready &= all(store.get(f"{prefix}/here/{each}") == b"True" for each in range(1, world))
+        store.set(f"{prefix}/ready", str(ready))
     else:
         store.set(f"asks/{rank}", token)
         wait_for(lambda: [] if store.check([token]) else [0])
-        corner = store.get(token).decode()
-        store.set(f"{corner}/here/{rank}", str(ready))
-        wait_for(lambda: [] if store.check([f"{corner}/ready"]) else absent() or [0])
-        ready = store.get(f"{corner}/ready") == b"True"
-    return dist.PrefixStore(corner, store), ready
+        prefix = store.get(token).decode()
+        store.set(f"{prefix}/here/{rank}", str(ready))
+        wait_for(lambda: [] if store.check([f"{prefix}/ready"]) else absent() or [0])
+        ready = store.get(f"{prefix}/ready") == b"True"
+    return dist.PrefixStore(prefix, store), ready

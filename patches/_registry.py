@@ -1,20 +1,19 @@
-"""Which patches are wanted, and the wait for modules that are not yet imported."""
+"""Which patches are wanted, and the state of each."""
 
 import contextlib
 import dataclasses
-import importlib.abc
-import importlib.util
+import importlib
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import Any, Literal
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal
 
 import torch
 
-from ._patch import Installation, MisfitError, Patch
+from ._import_hook import ImportWatcher, when_imported
+from ._installation import Installation
+from ._patch import MisfitError, Patch
 
 State = Literal["applied", "waiting", "reverted", "off", "disabled", "skipped", "inapplicable"]
 
@@ -27,61 +26,6 @@ class PatchStatus:
     state: State
     detail: str
     """Why the patch is in that state, unless it is applied or reverted."""
-
-
-class _NotifyingLoader:
-    """Takes a loader's place for one import."""
-
-    def __init__(self, loader: Any, notify: Callable[[str], None]) -> None:
-        self._loader, self._notify = loader, notify
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: Any) -> None:
-        module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
-        self._notify(module.__spec__.name)
-
-
-class _ImportWatcher(importlib.abc.MetaPathFinder):
-    """Reports a module once it has run, before its importer can copy a name from it."""
-
-    def __init__(self, modules: set[str], notify: Callable[[str], None]) -> None:
-        self._modules, self._notify = modules, notify
-        self._searching = threading.local()
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name not in self._modules or name in sys.modules or hasattr(self._searching, name):
-            return None
-        setattr(self._searching, name, True)
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            delattr(self._searching, name)
-        if spec is not None and spec.loader is not None:
-            spec.loader = _NotifyingLoader(spec.loader, self._notify)  # type: ignore[assignment]
-        return spec
-
-
-def _when_imported(name: str, notify: Callable[[str], None]) -> None:
-    """Reports a module that has begun to run. If it imports torch, it may be autoloading Tenon."""
-    spec: Any = getattr(sys.modules[name], "__spec__", None)
-    if not getattr(spec, "_initializing", False):
-        return notify(name)
-    plain: Any = type(spec)
-
-    # importlib clears that flag once the module has run, and has no other way to be told.
-    def set_attribute(self: Any, attribute: str, value: object) -> None:
-        plain.__setattr__(self, attribute, value)
-        if attribute == "_initializing" and not value:
-            self.__class__ = plain
-            if name in sys.modules:
-                notify(name)
-
-    spec.__class__ = type(plain.__name__, (plain,), {"__setattr__": set_attribute})
 
 
 class Registry:
@@ -103,7 +47,7 @@ class Registry:
             else:
                 warnings.warn(f"TENON_DISABLE_PATCHES: {self._unknown(name)}", stacklevel=2)
         modules = {row.patch.module for row in self._rows.values()}
-        self._watcher = _ImportWatcher(modules, self._imported)
+        self._watcher = ImportWatcher(modules, self._imported)
 
     def _unknown(self, name: str) -> str:
         return f"there is no patch {name!r}. The patches are {', '.join(self._rows)}."
@@ -152,7 +96,7 @@ class Registry:
         for module in modules & sys.modules.keys():
             # Waits for a thread that is still running the module, so it must not hold the lock.
             importlib.import_module(module)
-            _when_imported(module, self._imported)
+            when_imported(module, self._imported)
 
     def _imported(self, module: str) -> None:
         with self._lock:

@@ -46,15 +46,15 @@ def as_class(stock: Any, make: _Function, *kinds: type) -> type:
 
     class Meta(type(kinds[0])):  # type: ignore[misc]
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-            return (make if cls is stand_in else super().__call__)(*args, **kwargs)
+            return (make if cls is substitute else super().__call__)(*args, **kwargs)
 
         def __instancecheck__(cls, value: object) -> bool:
-            return isinstance(value, kinds) if cls is stand_in else cls in type(value).__mro__
+            return isinstance(value, kinds) if cls is substitute else cls in type(value).__mro__
 
         def __subclasscheck__(cls, kind: type) -> bool:
-            return issubclass(kind, kinds) if cls is stand_in else cls in kind.__mro__
+            return issubclass(kind, kinds) if cls is substitute else cls in kind.__mro__
 
     bases = kinds[:1] if kinds[0].__flags__ & _CAN_BE_SUBCLASSED else ()
     members = {"__module__": stock.__module__, "__doc__": stock.__doc__}
-    stand_in: type = Meta(stock.__name__, bases, members)
-    return stand_in
+    substitute: type = Meta(stock.__name__, bases, members)
+    return substitute

@@ -9,7 +9,6 @@ import inspect
 import re
 import sys
 import warnings
-from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -18,10 +17,9 @@ from torch.utils._pytree import tree_map_only
 
 from torch_tenon import _device
 
-from .._patch import _Override
+from .._installation import Override
+from .._patch import Stock
 from .._substitutes import as_class
-
-_Stock = Callable[..., Any]
 
 GROUP = "cuda_scripts"
 # These know the tenon device. Told that CUDA is there, they would reach for its kernels.
@@ -71,12 +69,12 @@ def mapped(value: Any) -> Any:
     return value
 
 
-def _on_tenon(function: _Stock, /, *args: Any, **kwargs: Any) -> Any:
+def _on_tenon(function: Stock, /, *args: Any, **kwargs: Any) -> Any:
     return function(*map(mapped, args), **{key: mapped(value) for key, value in kwargs.items()})
 
 
 def _move(
-    stock: _Stock,
+    stock: Stock,
     self: torch.Tensor,
     device: Any = None,
     non_blocking: bool = False,
@@ -89,7 +87,7 @@ def _move(
     return self.to(device, non_blocking=non_blocking, memory_format=memory_format)
 
 
-def _is_cuda(stock: _Stock, self: torch.Tensor) -> Any:
+def _is_cuda(stock: Stock, self: torch.Tensor) -> Any:
     return stock(self) or (self.device.type == "tenon" and script_is_calling())
 
 
@@ -100,9 +98,7 @@ def _cpu_type(kind: Any) -> Any:
     return found and getattr(torch, found[1], None)
 
 
-def _convert(
-    stock: _Stock, self: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any
-) -> Any:
+def _convert(stock: Stock, self: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
     if kind := _cpu_type(dtype):
         device = self.device if self.device.type == "tenon" else "tenon"
         return self.to(device, kind.dtype, *args, **kwargs)
@@ -112,7 +108,7 @@ def _convert(
     return result
 
 
-def _set_default_tensor_type(stock: _Stock, kind: Any) -> None:
+def _set_default_tensor_type(stock: Stock, kind: Any) -> None:
     cpu_type = _cpu_type(kind)
     stock(cpu_type or kind)
     # A change between two CPU types leaves the choice of `set_default_device` alone.
@@ -121,14 +117,14 @@ def _set_default_tensor_type(stock: _Stock, kind: Any) -> None:
     _default_type["is_cuda"] = bool(cpu_type)
 
 
-def _restore_location(stock: _Stock, map_location: Any) -> Any:
+def _restore_location(stock: Stock, map_location: Any) -> Any:
     """What the script saved from "cuda:0" is marked "tenon:0"."""
     if isinstance(map_location, dict):
         map_location = {mapped(key): value for key, value in map_location.items()} | map_location
     return stock(map_location)
 
 
-def _current_accelerator(stock: _Stock, *args: Any, **kwargs: Any) -> Any:
+def _current_accelerator(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     """Scripts compare its type with "cuda" to choose, among other things, whether to use DDP."""
     found = stock(*args, **kwargs)
     return torch.device("cuda") if found is not None and script_is_calling() else found
@@ -156,23 +152,23 @@ def _generator(stock: Any) -> type:
     return as_class(stock, lambda *args, **kwargs: _on_tenon(stock, *args, **kwargs), stock)
 
 
-def _fork_rng(stock: _Stock, devices: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _fork_rng(stock: Stock, devices: Any = None, *args: Any, **kwargs: Any) -> Any:
     if len(args) < 4:
         kwargs.setdefault("device_type", "tenon")
     return _on_tenon(stock, None if devices is None else [*map(mapped, devices)], *args, **kwargs)
 
 
-def _find_builtin(stock: _Stock, function: Any) -> Any:
+def _find_builtin(stock: Stock, function: Any) -> Any:
     """TorchScript knows operators by the identity of their functions."""
     found = stock(function)
-    return stock(function._original) if not found and isinstance(function, _Override) else found
+    return stock(function._original) if not found and isinstance(function, Override) else found
 
 
-def _make_scaler(stock: _Stock, self: Any, device: Any = "cuda", *args: Any, **kwargs: Any) -> None:
+def _make_scaler(stock: Stock, self: Any, device: Any = "cuda", *args: Any, **kwargs: Any) -> None:
     stock(self, mapped(device), *args, **kwargs)
 
 
-def _autocast_state(stock: _Stock, *args: Any) -> Any:
+def _autocast_state(stock: Stock, *args: Any) -> Any:
     """With no device type, these functions mean CUDA."""
     if args and isinstance(args[0], str):
         # Some models of Transformers name CUDA to turn its autocast off.
@@ -180,7 +176,7 @@ def _autocast_state(stock: _Stock, *args: Any) -> Any:
     return stock("tenon", *args) if script_is_calling() else stock(*args)
 
 
-def _autocast_gpu_dtype(stock: _Stock) -> Any:
+def _autocast_gpu_dtype(stock: Stock) -> Any:
     return torch.get_autocast_dtype("tenon") if script_is_calling() else stock()
 
 
@@ -190,7 +186,7 @@ def _backend(value: Any) -> Any:
     return "tenon" if "nccl" in names else value
 
 
-def _with_backend(stock: _Stock, *args: Any, **kwargs: Any) -> Any:
+def _with_backend(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(stock).bind(*args, **kwargs)
     # PartialState takes it among its other keywords.
     for named in (call.arguments, call.arguments.get("kwargs", {})):
@@ -199,16 +195,16 @@ def _with_backend(stock: _Stock, *args: Any, **kwargs: Any) -> Any:
     return _on_tenon(stock, *call.args, **call.kwargs)
 
 
-def _get_backend(stock: _Stock, *args: Any, **kwargs: Any) -> Any:
+def _get_backend(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     backend = stock(*args, **kwargs)
     return "nccl" if backend == "tenon" and script_is_calling() else backend
 
 
-def _has_nccl(stock: _Stock) -> Any:
+def _has_nccl(stock: Stock) -> Any:
     return _device.is_available() if script_is_calling() else stock()
 
 
-def _one_device_only(stock: _Stock, self: Any, *args: Any, **kwargs: Any) -> None:
+def _one_device_only(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
     stock(self, *args, **kwargs)
     if len(self.device_ids) > 1:
         warnings.warn(
@@ -220,12 +216,12 @@ def _one_device_only(stock: _Stock, self: Any, *args: Any, **kwargs: Any) -> Non
         del self.device_ids[1:]
 
 
-def _scatter(stock: _Stock, self: Any, inputs: Any, kwargs: Any, device_ids: Any) -> Any:
+def _scatter(stock: Stock, self: Any, inputs: Any, kwargs: Any, device_ids: Any) -> Any:
     moved = tree_map_only(torch.Tensor, lambda x: x.to(self.src_device_obj), (inputs, kwargs or {}))
     return moved[:1], moved[1:]
 
 
-def _profile(stock: _Stock, self: Any, *, activities: Any = None, **kwargs: Any) -> None:
+def _profile(stock: Stock, self: Any, *, activities: Any = None, **kwargs: Any) -> None:
     kinds = torch.profiler.ProfilerActivity
     if activities is not None:
         activities = [kinds.PrivateUse1 if each == kinds.CUDA else each for each in activities]
@@ -233,7 +229,7 @@ def _profile(stock: _Stock, self: Any, *, activities: Any = None, **kwargs: Any)
 
 
 def _autograd_profile(
-    stock: _Stock, self: Any, *args: Any, use_cuda: bool = False, **kwargs: Any
+    stock: Stock, self: Any, *args: Any, use_cuda: bool = False, **kwargs: Any
 ) -> None:
     _on_tenon(stock, self, *args, **(kwargs | {"use_device": "cuda"} if use_cuda else kwargs))
 
@@ -243,6 +239,6 @@ class _TurnsOnWhenUnpickled:
         return turn_on, ()
 
 
-def _prepare_child(stock: _Stock, name: str) -> Any:
+def _prepare_child(stock: Stock, name: str) -> Any:
     """A spawned process unpickles this before it imports the script."""
     return {**stock(name), "torch_tenon": _TurnsOnWhenUnpickled()}

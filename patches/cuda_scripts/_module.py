@@ -5,7 +5,6 @@ import functools
 import itertools
 import threading
 import traceback
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,34 +12,33 @@ import torch
 
 from torch_tenon import _device
 
+from .._patch import Stock
 from .._substitutes import as_class
 from ._calls import _on_tenon, calling_module, script_is_calling
 
-_Stock = Callable[..., Any]
 
-
-def _forward(counterpart: _Stock, stock: _Stock, /, *args: Any, **kwargs: Any) -> Any:
+def _forward(counterpart: Stock, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
     # Inductor learns that there is no CUDA from the error. It would take an answer for ROCm's.
     if calling_module().startswith("torch._inductor."):
         return stock(*args, **kwargs)
     return _on_tenon(counterpart, *args, **kwargs)
 
 
-def _device_count(stock: _Stock) -> int:
+def _device_count(stock: Stock) -> int:
     """Code that knows Tenon hears that there is no CUDA, also on a machine that has it."""
     # A generator for each device: Dynamo can trace this, but not a call of the extension.
     return len(_device.default_generators) if script_is_calling() else 0
 
 
-def _is_available(stock: _Stock) -> bool:
+def _is_available(stock: Stock) -> bool:
     return _device_count(stock) > 0
 
 
-def _is_initialized(stock: _Stock) -> bool:
+def _is_initialized(stock: Stock) -> bool:
     return script_is_calling() and _device.is_initialized()
 
 
-def _seed(counterpart: _Stock, stock: _Stock, /, *args: Any, **kwargs: Any) -> None:
+def _seed(counterpart: Stock, stock: Stock, /, *args: Any, **kwargs: Any) -> None:
     """`torch.manual_seed` seeds Tenon by itself, and knows not to in a forked process."""
     if script_is_calling():
         counterpart(*args, **kwargs)
@@ -54,15 +52,15 @@ def _default_generators(stock: Any) -> Any:
     return _device.default_generators
 
 
-def _no(stock: _Stock) -> bool:
+def _no(stock: Stock) -> bool:
     return False
 
 
-def _nothing(stock: _Stock) -> None:
+def _nothing(stock: Stock) -> None:
     pass
 
 
-def _refuse(name: str, stock: _Stock, /, *args: Any, **kwargs: Any) -> Any:
+def _refuse(name: str, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
     if not script_is_calling():
         return stock(*args, **kwargs)
     raise NotImplementedError(
@@ -75,7 +73,7 @@ def _refuse_class(name: str, stock: Any) -> type:
     return as_class(stock, functools.partial(_refuse, name, stock), stock)
 
 
-def _refuse_to_start(stock: _Stock) -> NoReturn:
+def _refuse_to_start(stock: Stock) -> NoReturn:
     """Every other way to CUDA passes here. The script's line names the call."""
     ours = Path(torch.__file__).parent, Path(__file__).parents[2]
     frames = reversed(traceback.extract_stack())
@@ -93,28 +91,28 @@ _ranges: dict[int, contextlib.ExitStack] = {}
 _range_ids = itertools.count(1)
 
 
-def _range_start(stock: _Stock, msg: str) -> int:
+def _range_start(stock: Stock, msg: str) -> int:
     range_id = next(_range_ids)
     _ranges[range_id] = contextlib.ExitStack()
     _ranges[range_id].enter_context(torch.profiler.record_function(msg))
     return range_id
 
 
-def _range_end(stock: _Stock, range_id: int) -> None:
+def _range_end(stock: Stock, range_id: int) -> None:
     _ranges.pop(range_id).close()
 
 
-def _mark(stock: _Stock, msg: str) -> None:
+def _mark(stock: Stock, msg: str) -> None:
     _range_end(stock, _range_start(stock, msg))
 
 
-def _range_push(stock: _Stock, msg: str) -> int:
+def _range_push(stock: Stock, msg: str) -> int:
     nested = vars(_threads).setdefault("nested", [])
     nested.append(_range_start(stock, msg))
     return len(nested) - 1
 
 
-def _range_pop(stock: _Stock) -> int:
+def _range_pop(stock: Stock) -> int:
     if not (nested := vars(_threads).get("nested")):
         return -1
     _range_end(stock, nested.pop())

@@ -7,7 +7,6 @@ import contextvars
 import os
 import sys
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,9 +14,8 @@ import torch.distributed as dist
 
 from torch_tenon import _C, _device
 
+from .._patch import Stock
 from . import _rng_files
-
-_Stock = Callable[..., Any]
 
 # Training is wrong, and says nothing, without any one of these.
 _NEEDED = ("accelerate", "training_arguments", "trainer")
@@ -30,7 +28,7 @@ def _is_wanted(cpu: bool) -> bool:
     return not cpu and os.environ.get("ACCELERATE_TORCH_DEVICE", "tenon").startswith("tenon")
 
 
-def _prepare_backend(stock: _Stock, self: Any, cpu: bool = False, *args: Any, **kwargs: Any) -> Any:
+def _prepare_backend(stock: Stock, self: Any, cpu: bool = False, *args: Any, **kwargs: Any) -> Any:
     """MULTI_GPU is the kind that gets DDP or FSDP, and only `set_device` takes it for CUDA."""
     from accelerate import DistributedType
 
@@ -41,7 +39,7 @@ def _prepare_backend(stock: _Stock, self: Any, cpu: bool = False, *args: Any, **
     return "tenon", DistributedType.MULTI_GPU
 
 
-def _set_device(stock: _Stock, self: Any) -> None:
+def _set_device(stock: Stock, self: Any) -> None:
     if self.backend == "tenon" and self.device is None:
         self.device = torch.device("tenon", self.local_process_index % _device.device_count())
     stock(self)
@@ -49,7 +47,7 @@ def _set_device(stock: _Stock, self: Any) -> None:
         _device.set_device(self.device)
 
 
-def _default_device(stock: _Stock, self: Any) -> Any:
+def _default_device(stock: Stock, self: Any) -> Any:
     if _device.is_available():
         return torch.device("tenon", _device.current_device())
     warnings.warn(
@@ -60,14 +58,14 @@ def _default_device(stock: _Stock, self: Any) -> Any:
     return stock(self)
 
 
-def _mixed_precision(stock: _Stock, self: Any) -> Any:
+def _mixed_precision(stock: Stock, self: Any) -> Any:
     """Hides float16 from Accelerator's constructor, which has its list of devices inline."""
     precision = stock(self)
     hidden = precision == "fp16" and _constructing.get() and self.device.type == "tenon"
     return "no" if hidden else precision
 
 
-def _configure_fsdp(stock: _Stock, self: Any) -> None:
+def _configure_fsdp(stock: Stock, self: Any) -> None:
     try:
         stock(self)
     except RuntimeError as error:
@@ -126,7 +124,7 @@ def _load_rng_state(models: Any, folder: str) -> None:
     _rng_files.load(folder, PartialState().process_index)
 
 
-def _initialize(stock: _Stock, self: Any, *args: Any, **kwargs: Any) -> None:
+def _initialize(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
     """The checks use little but Accelerator's public face, so they hold where the rest misfits."""
     token = _constructing.set(True)
     try:
@@ -149,7 +147,7 @@ def _initialize(stock: _Stock, self: Any, *args: Any, **kwargs: Any) -> None:
     self.register_load_state_pre_hook(_load_rng_state)
 
 
-def _max_memory(stock: _Stock, max_memory: dict[Any, Any] | None = None) -> Any:
+def _max_memory(stock: Stock, max_memory: dict[Any, Any] | None = None) -> Any:
     from accelerate.utils import convert_file_size_to_int
 
     if not _device.is_available():
@@ -168,6 +166,6 @@ def _max_memory(stock: _Stock, max_memory: dict[Any, Any] | None = None) -> Any:
     return devices | stock({key: size for key, size in max_memory.items() if key not in devices})
 
 
-def _clear_device_cache(stock: _Stock, *args: Any, **kwargs: Any) -> None:
+def _clear_device_cache(stock: Stock, *args: Any, **kwargs: Any) -> None:
     stock(*args, **kwargs)
     _device.empty_cache()

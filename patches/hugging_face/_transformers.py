@@ -2,19 +2,17 @@
 
 import inspect
 import os
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from torch_tenon import _device
 
+from .._patch import Stock
 from . import _rng_files
 
-_Stock = Callable[..., Any]
 
-
-def _setup_devices(stock: _Stock, self: Any) -> Any:
+def _setup_devices(stock: Stock, self: Any) -> Any:
     device = stock(self)
     chosen = device if self.distributed_state is None else self.distributed_state.device
     if chosen.type != "tenon" or self.use_cpu:
@@ -24,30 +22,30 @@ def _setup_devices(stock: _Stock, self: Any) -> Any:
     return chosen
 
 
-def _has_bfloat16(stock: _Stock) -> bool:
+def _has_bfloat16(stock: Stock) -> bool:
     return _device.is_bf16_supported() or bool(stock())
 
 
-def _save_rng_state(stock: _Stock, self: Any, output_dir: str) -> None:
+def _save_rng_state(stock: Stock, self: Any, output_dir: str) -> None:
     stock(self, output_dir)
     if self.args.device.type == "tenon":
         _rng_files.save(output_dir, self.args.process_index)
 
 
-def _load_rng_state(stock: _Stock, self: Any, checkpoint: str | None) -> None:
+def _load_rng_state(stock: Stock, self: Any, checkpoint: str | None) -> None:
     stock(self, checkpoint)
     if checkpoint is not None and self.args.device.type == "tenon":
         _rng_files.load(checkpoint, self.args.process_index)
 
 
-def _choose_device_map(stock: _Stock, device_map: Any) -> Any:
+def _choose_device_map(stock: Stock, device_map: Any) -> Any:
     if device_map == "tenon" and os.environ.get("LOCAL_RANK", "").isdecimal():
         _device.init()
         device_map = f"tenon:{int(os.environ['LOCAL_RANK']) % _device.device_count()}"
     return stock(device_map)
 
 
-def _initialize_pipeline(stock: _Stock, self: Any, *args: Any, **kwargs: Any) -> None:
+def _initialize_pipeline(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
     call = inspect.signature(stock).bind(self, *args, **kwargs)
     model, device = call.arguments["model"], call.arguments.get("device")
     spread = getattr(model, "hf_device_map", None)

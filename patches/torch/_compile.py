@@ -1,7 +1,6 @@
 """Replacements for `torch.compile`. They import the compiler only when it calls them."""
 
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,34 +10,34 @@ from torch.utils._pytree import tree_map
 
 from torch_tenon import _device
 
-_Stock = Callable[..., Any]
+from .._patch import Stock
 
 
-def _register_devices(stock: _Stock) -> None:
+def _register_devices(stock: Stock) -> None:
     from torch_tenon._compile import _interface
 
     stock()
     _interface.register()
 
 
-def _compile_fx(stock: _Stock, *args: Any, **kwargs: Any) -> Any:
+def _compile_fx(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     from torch_tenon._compile import _routes
 
     return _routes.compile_graph(stock, inspect.signature(stock).bind(*args, **kwargs).arguments)
 
 
-def _is_cpu(stock: _Stock, x: Any) -> bool:
+def _is_cpu(stock: Stock, x: Any) -> bool:
     from torch._inductor.ir import get_device_type
 
     return bool(stock(x) or get_device_type(x) == "tenon")
 
 
-def _outranks_the_cpu(stock: _Stock, device: str | None) -> bool:
+def _outranks_the_cpu(stock: Stock, device: str | None) -> bool:
     """Otherwise `cpu_scalar * tensor` would be computed for the CPU."""
     return bool(stock(device) or device == "tenon")
 
 
-def _constant_divisor(stock: _Stock, x: Any) -> Any:
+def _constant_divisor(stock: Stock, x: Any) -> Any:
     """Off the CPU, Inductor would multiply by its reciprocal, and 41 / 41 would be below 1."""
     from torch._inductor.ir import get_device_type
     from torch._inductor.virtualized import V
@@ -46,7 +45,7 @@ def _constant_divisor(stock: _Stock, x: Any) -> Any:
     return None if "tenon" in (*V.graph.device_types, get_device_type(x)) else stock(x)
 
 
-def _remove_zero_bias(stock: _Stock, gm: Any, uniform_values: dict[Any, Any]) -> None:
+def _remove_zero_bias(stock: Stock, gm: Any, uniform_values: dict[Any, Any]) -> None:
     def on_tenon(node: Any) -> bool:
         value = node.meta.get("val")
         return isinstance(value, torch.Tensor) and value.device.type == "tenon"
@@ -54,12 +53,12 @@ def _remove_zero_bias(stock: _Stock, gm: Any, uniform_values: dict[Any, Any]) ->
     stock(gm, {node: value for node, value in uniform_values.items() if not on_tenon(node)})
 
 
-def _device_hint(stock: _Stock, *args: Any, **kwargs: Any) -> Any:
+def _device_hint(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     hint = stock(*args, **kwargs)
     return "cpu" if hint == "tenon" else hint
 
 
-def _as_on_cpu(stock: _Stock, *args: Any, **kwargs: Any) -> Any:
+def _as_on_cpu(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     def twin(value: Any) -> Any:
         if not isinstance(value, FakeTensor) or value.device.type != "tenon":
             return value
@@ -76,7 +75,7 @@ def _drawing_device(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.devi
     return device if (device := torch.device(found)).type == "tenon" else None
 
 
-def _run_and_save_rng_state(stock: _Stock, self: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
+def _run_and_save_rng_state(stock: Stock, self: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
     device = _drawing_device(args, kwargs)
     if device is None:
         return stock(self, op, *args, **kwargs)
@@ -88,7 +87,7 @@ def _run_and_save_rng_state(stock: _Stock, self: Any, op: Any, *args: Any, **kwa
 
 
 def _run_with_rng_state(
-    stock: _Stock, self: Any, rng_state: torch.Tensor, op: Any, *args: Any, **kwargs: Any
+    stock: Stock, self: Any, rng_state: torch.Tensor, op: Any, *args: Any, **kwargs: Any
 ) -> Any:
     device = _drawing_device(args, kwargs)
     if device is None or type(rng_state) is not torch.Tensor:

@@ -4,7 +4,6 @@ With a CUDA build of torch, that goes wrong on any machine that has a GPU beside
 """
 
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,12 +12,11 @@ import torch.distributed as dist
 from torch_tenon import _device
 from torch_tenon.distributed._backend import backend_of
 
+from .._patch import Stock
 from .._substitutes import Overlay, with_globals
 
-_Stock = Callable[..., Any]
 
-
-def _write_files(stock: _Stock, *args: Any, **kwargs: Any) -> Any:
+def _write_files(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     """With nothing in flight, stock copies each tensor from whichever device it is on."""
     call = inspect.signature(stock).bind(*args, **kwargs)
     if _device.is_available() and torch._utils._get_available_device_type() != "tenon":
@@ -26,7 +24,7 @@ def _write_files(stock: _Stock, *args: Any, **kwargs: Any) -> Any:
     return stock(*call.args, **call.kwargs)
 
 
-def _power_sgd_hook(stock: _Stock, state: Any, bucket: dist.GradBucket) -> Any:
+def _power_sgd_hook(stock: Stock, state: Any, bucket: dist.GradBucket) -> Any:
     if bucket.buffer().device.type != "tenon":
         return stock(state, bucket)
     if torch.cuda.is_available():
@@ -39,7 +37,7 @@ def _power_sgd_hook(stock: _Stock, state: Any, bucket: dist.GradBucket) -> Any:
     return future
 
 
-def _initialize_ddp(stock: _Stock, *args: Any, **kwargs: Any) -> None:
+def _initialize_ddp(stock: Stock, *args: Any, **kwargs: Any) -> None:
     def indexed(device: Any) -> Any:
         unindexed = isinstance(device, str | torch.device) and str(device) == "tenon"
         return torch.device("tenon", _device.current_device()) if unindexed else device
@@ -53,7 +51,7 @@ def _initialize_ddp(stock: _Stock, *args: Any, **kwargs: Any) -> None:
 
 
 def _new_subgroups(
-    stock: _Stock, group_size: Any = None, group: Any = None, *args: Any, **kwargs: Any
+    stock: Stock, group_size: Any = None, group: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
     if group_size is None and dist.is_initialized() and backend_of(group):
         group_size = _device.device_count()

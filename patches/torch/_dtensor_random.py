@@ -9,13 +9,15 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from torch_tenon import _device
 from torch_tenon._C import device as _native
+
+from .._patch import Stock
 
 _Sizes = tuple[tuple[int, ...], ...]
 
@@ -59,7 +61,7 @@ def _own_and_next_shift(spec: Any) -> tuple[int, int]:
     return shifts[_random._calc_shard_linear_idx(places, counts)], shifts[-1]
 
 
-def _compute_rng_offsets(stock: Callable[..., Any], self: Any, spec: Any) -> Any:
+def _compute_rng_offsets(stock: Stock, self: Any, spec: Any) -> Any:
     start, end = stock(self, spec)
     own, following = _own_and_next_shift(spec) if self._device.type == "tenon" else (0, 0)
     return start + own, end + following
@@ -67,7 +69,7 @@ def _compute_rng_offsets(stock: Callable[..., Any], self: Any, spec: Any) -> Any
 
 @contextlib.contextmanager
 def _distribute_region(
-    stock: Callable[..., Any], self: Any, spec: Any, generator: torch.Generator | None = None
+    stock: Stock, self: Any, spec: Any, generator: torch.Generator | None = None
 ) -> Iterator[None]:
     if self._device.type != "tenon" or not self.distribute_region_enabled:
         with stock(self, spec, generator):

@@ -1,9 +1,10 @@
 """Fused SGD for FSDP2, whose DTensors have a sharding rule for fused Adam only."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
+
+from .._patch import Stock
 
 
 def _is_on_tenon_mesh(tensor: Any) -> bool:
@@ -20,7 +21,7 @@ def _shard_of(tensor: Any, parameter: Any) -> Any:
 
 
 def _fused_sgd(
-    stock: Callable[..., None],
+    stock: Stock,
     params: list[Any],
     grads: list[Any],
     momentum_buffer_list: list[Any],

@@ -1,11 +1,7 @@
-"""Replacements for functions of torch.distributed, which the patch table names.
+"""`gather` and `gather_object`, which take unequal sizes and raise a fault on every rank."""
 
-Each takes the stock function first, and hands it the calls that do not involve Tenon.
-"""
-
-import itertools
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -13,46 +9,16 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from torch_tenon.distributed._backend import ProcessGroupTenon
+from .._patch import Stock
+from ._call_checks import describe, flaws, tenon_group
 
-_Stock = Callable[..., Any]
 _FIELDS, _LINE_BYTES = 5, 160
-_P2P_TRACING = "enable_p2p_compilation"
-
-
-def _tenon_group(group: Any, device_type: str) -> Any:
-    """The group, if this rank is in it and Tenon's backend serves that kind of device there."""
-    if group is None and dist.is_initialized():
-        group = dist.group.WORLD
-    config = c10d._world.pg_backend_config.get(group, "")
-    return group if f"{device_type}:tenon" in config.split(",") else None
 
 
 def _root_of(group: Any, dst: int | None, group_dst: int | None) -> int:
     if dst is None and group_dst is None:
         dst = 0
     return c10d._canonicalize_group_rank(group, dst, group_dst, return_global=False)
-
-
-def _describe(tensor: torch.Tensor) -> str:
-    dtype = str(tensor.dtype).removeprefix("torch.")
-    return f"{dtype} {list(tensor.shape)} on {tensor.device.type}"
-
-
-def _flaws(tensor: torch.Tensor, written: bool) -> Iterator[str]:
-    """What the backend would refuse, but only on this rank and with the call under way."""
-    if tensor.layout != torch.strided:
-        yield f"a tensor of layout {tensor.layout}"
-    elif written and torch._debug_has_internal_overlap(tensor) == 1:
-        yield "an expanded tensor, which cannot be written"
-
-
-def _create_process_group_wrapper(stock: _Stock, wrapped_pg: Any, *args: Any, **kwargs: Any) -> Any:
-    ours = isinstance(wrapped_pg, ProcessGroupTenon)
-    return wrapped_pg if ours else stock(wrapped_pg, *args, **kwargs)
-
-
-# ---- gather
 
 
 def _root_faults(roots: Sequence[int], counts: Sequence[int], list_name: str) -> Iterator[str]:
@@ -72,10 +38,10 @@ def _root_faults(roots: Sequence[int], counts: Sequence[int], list_name: str) ->
 
 
 def _own_faults(tensor: torch.Tensor, slots: Sequence[torch.Tensor]) -> Iterator[str]:
-    for flaw in _flaws(tensor, written=False):
+    for flaw in flaws(tensor, written=False):
         yield f"sends {flaw}."
     for index, slot in enumerate(slots):
-        for flaw in _flaws(slot, written=True):
+        for flaw in flaws(slot, written=True):
             yield f"has as gather_list[{index}] {flaw}."
         if slot.device != tensor.device:
             yield (
@@ -94,9 +60,9 @@ class _GatherPlan:
         self.own_fault = next(_own_faults(tensor, slots), "")
         # For each rank: its root, its number of slots, its own fault, what it sends, and its slot.
         lines = [[""] * _FIELDS for _ in range(world)]
-        lines[rank][:4] = str(root), str(len(slots)), self.own_fault, _describe(tensor)
+        lines[rank][:4] = str(root), str(len(slots)), self.own_fault, describe(tensor)
         for line, slot in zip(lines, slots if rank == root else (), strict=False):
-            line[4] = _describe(slot)
+            line[4] = describe(slot)
         packed = bytearray().join(self._pack(text) for line in lines for text in line)
         self._table = torch.frombuffer(packed, dtype=torch.uint8).to(tensor.device)
         self._work = dist.all_reduce(self._table, dist.ReduceOp.MAX, group, async_op=True)
@@ -156,7 +122,7 @@ class _CheckedWork(dist.Work):
 
 
 def _gather(
-    stock: _Stock,
+    stock: Stock,
     tensor: torch.Tensor,
     gather_list: list[torch.Tensor] | None = None,
     dst: int | None = None,
@@ -165,7 +131,7 @@ def _gather(
     group_dst: int | None = None,
 ) -> Any:
     plain = isinstance(tensor, torch.Tensor) and not torch.overrides.has_torch_function((tensor,))
-    ours = _tenon_group(group, tensor.device.type) if plain else None
+    ours = tenon_group(group, tensor.device.type) if plain else None
     # A coalescing block would hold the plan's all-reduce back.
     if ours is None or ours in c10d._world.pg_coalesce_state:
         return stock(tensor, gather_list, dst, group, async_op, group_dst)
@@ -194,7 +160,7 @@ def _gather(
 
 
 def _gather_object(
-    stock: _Stock,
+    stock: Stock,
     obj: Any,
     object_gather_list: list[Any] | None = None,
     dst: int | None = None,
@@ -207,7 +173,7 @@ def _gather_object(
 
     The last arguments are `weights_only`, which newer versions of torch take.
     """
-    ours = _tenon_group(group, "tenon")
+    ours = tenon_group(group, "tenon")
     if ours is None:
         return stock(obj, object_gather_list, dst, group, group_dst, *args, **kwargs)
     root, rank, world = _root_of(ours, dst, group_dst), ours.rank(), ours.size()
@@ -231,83 +197,3 @@ def _gather_object(
                 part, len(part), ours, *args, **kwargs
             )
     return None
-
-
-# ---- batch_isend_irecv
-
-
-def _batch_faults(ops: list[dist.P2POp], world: int) -> Iterator[str]:
-    device = ops[0].tensor.device
-    for index, op in enumerate(ops):
-        if op.tensor.device != device:
-            yield f"operation {index} is on {op.tensor.device}, but operation 0 is on {device}"
-        for flaw in _flaws(op.tensor, written=op.op is dist.irecv):
-            yield f"operation {index} has {flaw}"
-        if not 0 <= op.group_peer < world:
-            yield f"operation {index} names rank {op.group_peer}, but the group has {world} ranks"
-        if not 0 <= op.tag < 2**31 - 1:
-            yield f"operation {index} has tag {op.tag}, which is not from 0 to 2**31 - 2"
-    # Only a contiguous tensor is sure to own every byte between its ends. A wrapper subclass has
-    # none, and its address is 0.
-    spans = sorted(
-        (op.tensor.data_ptr(), op.tensor.nbytes, index)
-        for index, op in enumerate(ops)
-        if op.tensor.is_contiguous() and op.tensor.numel() > 0 and op.tensor.data_ptr()
-    )
-    for position, (start, size, first) in enumerate(spans):
-        for other_start, _, second in itertools.islice(spans, position + 1, None):
-            if other_start >= start + size:
-                break
-            if dist.irecv in (ops[first].op, ops[second].op):
-                yield f"operations {first} and {second} share memory, and one of them writes it"
-
-
-def _batch_isend_irecv(stock: _Stock, p2p_op_list: list[dist.P2POp]) -> Any:
-    """Stock gives the backend one group, but leaves it open on an error, and gives one Work."""
-    if torch.compiler.is_compiling() and getattr(torch._dynamo.config, _P2P_TRACING, False):
-        return stock(p2p_op_list)
-    if p2p_op_list:
-        c10d._check_p2p_op_list(p2p_op_list)
-    ours = p2p_op_list and _tenon_group(p2p_op_list[0].group, p2p_op_list[0].tensor.device.type)
-    if not ours:
-        return stock(p2p_op_list)
-    for fault in _batch_faults(p2p_op_list, ours.size()):
-        raise ValueError(
-            f"batch_isend_irecv on group {ours.group_name}: {fault}. Nothing was sent."
-        )
-    try:
-        works = stock(p2p_op_list)
-    except BaseException:
-        # Or every later all-reduce would join the open batch, and return without running.
-        c10d._world.pg_coalesce_state.pop(ours, None)
-        raise
-    return works * len(p2p_op_list) if len(works) == 1 else works
-
-
-# ---- DistributedDataParallel
-
-
-def _verify_params_across_processes(
-    stock: _Stock, process_group: Any, params: Sequence[torch.Tensor], logger: Any = None
-) -> None:
-    """Stock raises only on ranks that differ from rank 0, which goes on to wait for them."""
-    if _tenon_group(process_group, "tenon") is not None:
-        models: list[Any] = [None] * process_group.size()
-        mine = [(_describe(each), f"laid out with strides {each.stride()}") for each in params]
-        dist.all_gather_object(models, mine, process_group)
-        ranks = dist.get_process_group_ranks(process_group)
-        for index, row in enumerate(itertools.zip_longest(*models, fillvalue=("absent", ""))):
-            for versions in zip(*row, strict=True):
-                if len(set(versions)) > 1:
-                    sides = _name_sides(ranks, versions)
-                    raise RuntimeError(
-                        f"DDP needs the same model on every rank, but parameter {index} is {sides}."
-                    )
-    stock(process_group, params, logger)
-
-
-def _name_sides(ranks: list[int], versions: Sequence[str]) -> str:
-    holders: dict[str, list[str]] = {}
-    for rank, version in zip(ranks, versions, strict=True):
-        holders.setdefault(version, []).append(f"rank {rank}")
-    return " and ".join(f"{version} ({', '.join(names)})" for version, names in holders.items())

@@ -2,12 +2,15 @@
 
 from .._patch import Patch, Target
 from . import (
+    _batch_isend_irecv,
     _compile,
     _cuda_assumptions,
+    _ddp,
     _dtensor_random,
     _fixes,
     _fused_sgd,
     _gather,
+    _process_groups,
     _rpc,
     _scalers,
 )
@@ -81,14 +84,20 @@ ROWS = (
             Target(
                 (f"{_C10D}:_new_process_group_helper",),
                 "group_size, group_rank, global_ranks_in_group, backend, ...",
-                _fixes._new_process_group,
+                _process_groups._new_process_group,
             ),
         ),
     ),
     Patch(
         "barrier",
         "Once a plugin is loaded, stock's barrier with device_ids fails on other backends' groups.",
-        (Target(_distributed("barrier"), "group, async_op, device_ids, ...", _fixes._barrier),),
+        (
+            Target(
+                _distributed("barrier"),
+                "group, async_op, device_ids, ...",
+                _process_groups._barrier,
+            ),
+        ),
     ),
     Patch(
         "dlpack",
@@ -150,7 +159,7 @@ ROWS = (
                     "torch.distributed._functional_collectives:legacy_batch_p2p_ops",
                 ),
                 "p2p_op_list",
-                _gather._batch_isend_irecv,
+                _batch_isend_irecv._batch_isend_irecv,
                 optional=True,
             ),
         ),
@@ -163,7 +172,7 @@ ROWS = (
             Target(
                 _distributed("_create_process_group_wrapper"),
                 "wrapped_pg, ...",
-                _gather._create_process_group_wrapper,
+                _process_groups._create_process_group_wrapper,
             ),
         ),
     ),
@@ -182,7 +191,7 @@ ROWS = (
     Patch(
         "bf16_hooks",
         "DDP allows its bfloat16 hooks only with NCCL or XCCL.",
-        (Target((f"{_DDP}._check_comm_hook",), "self, hook", _fixes._check_comm_hook),),
+        (Target((f"{_DDP}._check_comm_hook",), "self, hook", _ddp._check_comm_hook),),
     ),
     Patch(
         "ddp_device",
@@ -214,7 +223,7 @@ ROWS = (
             Target(
                 (*_distributed("split_group"), "torch.distributed.device_mesh:split_group"),
                 "parent_pg, ...",
-                _fixes._split_group,
+                _process_groups._split_group,
                 bypasses_original=True,
             ),
         ),
@@ -296,7 +305,7 @@ ROWS = (
                     "torch.distributed:_verify_params_across_processes",
                 ),
                 "process_group, params, logger",
-                _gather._verify_params_across_processes,
+                _ddp._verify_params_across_processes,
             ),
         ),
     ),

@@ -4,13 +4,12 @@
 whose members it then refuses.
 """
 
-from collections.abc import Callable
 from enum import Enum
 from typing import Any
 
 from torch.distributed import rpc
 
-_Stock = Callable[..., Any]
+from .._patch import Stock
 
 
 def _current(backend: Any) -> Any:
@@ -18,12 +17,12 @@ def _current(backend: Any) -> Any:
     return rpc.backend_registry.BackendType[backend.name] if stale else backend
 
 
-def _init_rpc(stock: _Stock, name: str, backend: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _init_rpc(stock: Stock, name: str, backend: Any = None, *args: Any, **kwargs: Any) -> Any:
     return stock(name, _current(backend), *args, **kwargs)
 
 
 def _init_rpc_backend(
-    stock: _Stock, backend: Any, store: Any, name: str, rank: int, world_size: Any, options: Any
+    stock: Stock, backend: Any, store: Any, name: str, rank: int, world_size: Any, options: Any
 ) -> Any:
     # Tenon's options are a kind of TensorPipe's, so that is the backend that stock infers.
     if backend.name == "TENSORPIPE" and hasattr(options, "_backend"):

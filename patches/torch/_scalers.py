@@ -5,7 +5,7 @@ before the plugin. It also leaves their state, and so their `state_dict`, as it 
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from torch_tenon import _device
 
-_Stock = Callable[..., Any]
+from .._patch import Stock
 
 
 def _serves_tenon(scaler: GradScaler) -> bool:
@@ -57,19 +57,19 @@ class _ShardedGradScaler:
     """The methods that FSDP's ShardedGradScaler gets."""
 
     @staticmethod
-    def initialize(stock: _Stock, self: GradScaler, *args: Any, **kwargs: Any) -> None:
+    def initialize(stock: Stock, self: GradScaler, *args: Any, **kwargs: Any) -> None:
         if not args and "device" not in kwargs and _device.is_available():
             kwargs["device"] = "tenon"
         stock(self, *args, **kwargs)
 
     @staticmethod
-    def unscale(stock: _Stock, self: GradScaler, optimizer: Optimizer) -> None:
+    def unscale(stock: Stock, self: GradScaler, optimizer: Optimizer) -> None:
         """The base class's method lacks only the all-reduce, which `unscale_grads` has."""
         (GradScaler.unscale_ if _serves_tenon(self) else stock)(self, optimizer)
 
     @staticmethod
     def unscale_grads(
-        stock: _Stock,
+        stock: Stock,
         self: Any,
         optimizer: Optimizer,
         inv_scale: torch.Tensor,
@@ -105,7 +105,7 @@ def _kernel_cannot_skip(optimizer: Optimizer) -> bool:
     )
 
 
-def _step(stock: _Stock, self: GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+def _step(stock: Stock, self: GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     """Where need be, the host decides whether to step, as it does for unfused optimizers."""
     fused = vars(optimizer).get("_step_supports_amp_scaling")
     if not (fused and _serves_tenon(self) and _kernel_cannot_skip(optimizer)):
@@ -124,7 +124,7 @@ def _step(stock: _Stock, self: GradScaler, optimizer: Any, *args: Any, **kwargs:
         optimizer._step_supports_amp_scaling = fused
 
 
-def _replicate(stock: _Stock, self: Any, device: torch.device) -> Any:
+def _replicate(stock: Stock, self: Any, device: torch.device) -> Any:
     """Stock starts copying the scale to the CPU, and reads it at once."""
     copy = stock(self, device)
     if device.type == "cpu" and self.master.device.type == "tenon":

@@ -8,7 +8,7 @@ import torch
 
 from tests.support import once, run_python
 from torch_tenon import patches
-from torch_tenon.patches._patch import _lookup
+from torch_tenon.patches._installation import lookup
 from torch_tenon.patches._table import TABLE
 
 # Those of Hugging Face and of CUDA scripts have their own tests.
@@ -26,7 +26,7 @@ def values():
     for name in names:
         importlib.import_module(name.partition(":")[0])
     optional = {name for target in TARGETS if target.optional for name in target.names}
-    return {name: _lookup(name)[2] for name in names if _lookup(name)[2] or name not in optional}
+    return {name: lookup(name)[2] for name in names if lookup(name)[2] or name not in optional}
 
 
 def test_every_patch_fits_and_reverts_to_torchs_own_objects():

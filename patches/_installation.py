@@ -1,0 +1,134 @@
+"""How one patch goes on and comes off."""
+
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from . import _signatures
+from ._patch import MisfitError, Patch, Stock, Target
+
+
+class Override:
+    """Stands in for a function, with its name and signature.
+
+    It also compares and hashes as that function, because Dynamo and `__torch_function__` tables
+    are keyed on functions, and may have been filled before or after the patch.
+    """
+
+    def __init__(
+        self, original: Stock, replacement: Callable[..., Any], owner: "Installation"
+    ) -> None:
+        functools.update_wrapper(self, original, updated=())
+        self._original, self._replacement, self._owner = original, replacement, owner
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # Others may still hold this object after the patch is reverted.
+        if not self._owner.active:
+            return self._original(*args, **kwargs)
+        return self._replacement(self._original, *args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
+        binds = instance is not None and hasattr(self._original, "__get__")
+        return types.MethodType(self, instance) if binds else self
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or self._original == other
+
+    def __hash__(self) -> int:
+        return hash(self._original)
+
+    def __reduce__(self) -> Any:
+        if inspect.isbuiltin(self._original) or inspect.ismethoddescriptor(self._original):
+            return self._original.__reduce__()
+        return self._original.__qualname__
+
+    def __repr__(self) -> str:
+        return f"<{self._original!r}, patched by torch_tenon>"
+
+
+def lookup(name: str) -> tuple[Any, str, Any]:
+    """The object that holds a name, the attribute, and its value or None."""
+    module, _, path = name.partition(":")
+    *parents, attribute = path.split(".")
+    holder = sys.modules[module]
+    for parent in parents:
+        holder = getattr(holder, parent, None)  # type: ignore[assignment]
+    if isinstance(holder, type):
+        return holder, attribute, inspect.getattr_static(holder, attribute, None)
+    return holder, attribute, getattr(holder, "__dict__", {}).get(attribute)
+
+
+class Installation:
+    """A patch's effect on this process. The registry's lock guards it."""
+
+    def __init__(self, patch: Patch) -> None:
+        self.patch = patch
+        self.active = False
+        # Kept across reverts, so that each original has one substitute for good.
+        self._substitutes: dict[int, Any] = {}
+        self._originals: dict[int, Any] = {}
+        # Names that a class had only from its bases, and so has to lose again.
+        self._inherited: set[str] = set()
+        # What other libraries put on top of a substitute, which a revert has to leave in place.
+        self._covers: dict[str, Callable[..., Any]] = {}
+
+    def _names(self) -> Iterator[tuple[Target, str]]:
+        """A module that is imported later copies whatever the defining one holds by then."""
+        for target in self.patch.targets:
+            for name in target.names:
+                if name.partition(":")[0] in sys.modules:
+                    yield target, name
+
+    def _make_substitute(self, target: Target, value: Any) -> None:
+        if target.substitutes:
+            substitute = target.replacement(value)
+        else:
+            substitute = Override(value, target.replacement, self)
+        self._substitutes[id(value)], self._originals[id(substitute)] = substitute, value
+
+    def _restore(self, name: str, original: Any) -> None:
+        holder, attribute, _ = lookup(name)
+        if name in self._inherited:
+            delattr(holder, attribute)
+        else:
+            setattr(holder, attribute, original)
+
+    def apply(self) -> None:
+        changes = []
+        for target, name in self._names():
+            holder, attribute, value = lookup(name)
+            if value is None and target.optional:
+                continue
+            if value is None or not (callable(value) or target.substitutes):
+                raise MisfitError(f"{name} does not exist")
+            if id(value) in self._originals or self._covers.get(name) is value:
+                continue
+            if target.parameters != "..." or target.bypasses_original:
+                _signatures.check(target, name, value)
+            if id(value) not in self._substitutes:
+                self._make_substitute(target, value)
+            (self._inherited.discard if attribute in vars(holder) else self._inherited.add)(name)
+            changes.append((name, value))
+        for done, (name, value) in enumerate(changes):
+            holder, attribute, _ = lookup(name)
+            try:
+                setattr(holder, attribute, self._substitutes[id(value)])
+            except (AttributeError, TypeError) as error:
+                for change in changes[:done]:
+                    self._restore(*change)
+                raise MisfitError(f"{attribute} cannot be replaced: {error}") from None
+        # One store turns every name on, so that no thread sees half a patch.
+        self.active = True
+
+    def revert(self) -> None:
+        self.active = False
+        self._covers.clear()
+        for _, name in self._names():
+            value = lookup(name)[2]
+            if id(value) in self._originals:
+                self._restore(name, self._originals[id(value)])
+            elif id(value) not in self._substitutes:
+                self._covers[name] = value
