@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from tests import ranks
 from tests.support import assert_matches, needs_torchscript, once, ramp
 from torch_tenon import patches
-from torch_tenon.patches import _cuda_table
+from torch_tenon.patches._cuda_scripts import _rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -62,7 +62,7 @@ def test_the_table_has_every_public_function_that_takes_a_device():
     }
     public = {name for name in takers if not name.startswith("_") and hasattr(torch, name)}
     lacking = {name for name in public if "sparse_" in name or "quantized" in name}
-    assert public - lacking - set(_cuda_table._FACTORIES.split()) <= {"Generator"}
+    assert public - lacking - set(_rows._FACTORIES.split()) <= {"Generator"}
 
 
 def test_cuda_takes_an_index_keeps_the_graph_and_refuses_other_devices():
