@@ -14,8 +14,8 @@ from torch._inductor.custom_graph_pass import CustomGraphModulePass
 from torch._inductor.ir import IRNode
 from torch._inductor.virtualized import V
 
-from torch_tenon import __version__
 from torch_tenon._C import device as _native
+from torch_tenon._version import __version__
 
 from . import _launch
 

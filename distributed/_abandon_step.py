@@ -7,10 +7,16 @@ finishes its backward pass. A group does not know its wrappers, so they are sear
 import contextlib
 import gc
 import sys
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+
+# FSDP has no public way to drop a step, so its private state is reset. The patch `fsdp_reset`
+# allows that by setting this to a function, which is called before each reset.
+before_fsdp_reset: Callable[[], None] | None = None
 
 
 def abandon_steps(group: dist.ProcessGroup) -> None:
@@ -22,6 +28,19 @@ def abandon_steps(group: dist.ProcessGroup) -> None:
         for kind, reset in resets.items():
             if isinstance(wrapper, kind):
                 reset(wrapper, group)
+
+
+def _may_reset_fsdp() -> bool:
+    if before_fsdp_reset is None:
+        warnings.warn(
+            "The patch 'fsdp_reset' is off, so an FSDP model keeps the gradients and the state of "
+            "the step that failed. Build that model again before you go on.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        return False
+    before_fsdp_reset()
+    return True
 
 
 def _layers_use(model: Any, group: dist.ProcessGroup) -> bool:
@@ -48,7 +67,7 @@ def _reset_fsdp2(model: Any, group: dist.ProcessGroup) -> None:
     names = ("shard_process_group", "replicate_process_group")
     infos = [info for each in shards for info in (each.mesh_info, each.post_forward_mesh_info)]
     own = any(getattr(info, name, None) is group for info in infos for name in names)
-    if not (own or _layers_use(model, group)):
+    if not (own or _layers_use(model, group)) or not _may_reset_fsdp():
         return
     for each in shards:
         # The reset would wait for it, and so raise its failure again.
@@ -101,7 +120,7 @@ def _reset_fsdp1(root: Any, group: dist.ProcessGroup) -> None:
     states = root._all_fsdp_states
     names = ("process_group", "_inter_node_pg")
     own = any(getattr(state, name, None) is group for state in states for name in names)
-    if not (own or _layers_use(root, group)):
+    if not (own or _layers_use(root, group)) or not _may_reset_fsdp():
         return
     root._exec_order_data.next_iter()
     root._post_backward_callback_queued = False

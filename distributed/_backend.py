@@ -11,12 +11,13 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from torch_tenon import _C, _device
+from torch_tenon import _device
+from torch_tenon._C import distributed as _native
 
 from ._abandon_step import abandon_steps
 from ._rendezvous import rendezvous
 
-ProcessGroupTenon = _C.distributed.ProcessGroupTenon
+ProcessGroupTenon = _native.ProcessGroupTenon
 
 
 def is_tenon_available() -> bool:

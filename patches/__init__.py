@@ -1,17 +1,20 @@
-"""Every change that Tenon makes to another package, and the means to take it back."""
+"""What Tenon changes in other packages and in the process, where torch has no extension point.
+
+`status()` lists the patches. `revert()` takes off all that can safely come off, and `apply()` puts
+them back.
+"""
 
 import os
 
-from torch_tenon import __version__
-
-from ._registry import PatchStatus, Registry
+from ._registry import REGISTRY as _REGISTRY
+from ._registry import PatchStatus
 from ._table import TABLE
 
 __all__ = ["PatchStatus", "apply", "disabled", "revert", "status"]
 
-_registry = Registry(TABLE, __version__, os.environ.get("TENON_DISABLE_PATCHES", ""))
+_REGISTRY.load(TABLE, os.environ.get("TENON_DISABLE_PATCHES", ""))
 
-apply = _registry.apply
-disabled = _registry.disabled
-revert = _registry.revert
-status = _registry.status
+apply = _REGISTRY.apply
+disabled = _REGISTRY.disabled
+revert = _REGISTRY.revert
+status = _REGISTRY.status

@@ -25,17 +25,26 @@ class _NotifyingLoader:
         self._notify(module.__spec__.name)
 
 
-class ImportWatcher(importlib.abc.MetaPathFinder):
+class ImportHook(importlib.abc.MetaPathFinder):
     """Reports a module once it has run, before its importer can copy a name from it."""
 
-    def __init__(self, modules: set[str], notify: Callable[[str], None]) -> None:
-        self._modules, self._notify = modules, notify
+    def __init__(self, notify: Callable[[str], None]) -> None:
+        self.modules: set[str] = set()
+        self._notify = notify
         self._searching = threading.local()
+
+    def install(self) -> None:
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+
+    def remove(self) -> None:
+        # A new list: a thread that is going through the old one would otherwise skip a finder.
+        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in self._modules or name in sys.modules or hasattr(self._searching, name):
+        if name not in self.modules or name in sys.modules or hasattr(self._searching, name):
             return None
         setattr(self._searching, name, True)
         try:

@@ -4,8 +4,13 @@ import functools
 import inspect
 import sys
 import types
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
+
+import torch
+
+from torch_tenon._version import __version__
 
 from . import _signatures
 from ._patch import MisfitError, Patch, Stock, Target
@@ -28,6 +33,8 @@ class Override:
         # Others may still hold this object after the patch is reverted.
         if not self._owner.active:
             return self._original(*args, **kwargs)
+        if self._owner.owes_warning:
+            self._owner.warn_if_unchecked()
         return self._replacement(self._original, *args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
@@ -67,6 +74,7 @@ class Installation:
     def __init__(self, patch: Patch) -> None:
         self.patch = patch
         self.active = False
+        self.owes_warning = patch.is_unchecked_on(torch.__version__)
         # Kept across reverts, so that each original has one substitute for good.
         self._substitutes: dict[int, Any] = {}
         self._originals: dict[int, Any] = {}
@@ -74,6 +82,19 @@ class Installation:
         self._inherited: set[str] = set()
         # What other libraries put on top of a substitute, which a revert has to leave in place.
         self._covers: dict[str, Callable[..., Any]] = {}
+
+    def warn_if_unchecked(self) -> None:
+        """Called at each use. Dynamo cannot trace a warning, so it is left to an untraced call."""
+        if self.owes_warning and not torch.compiler.is_dynamo_compiling():
+            self.owes_warning = False
+            warnings.warn(
+                f"torch_tenon {__version__} checked its patch {self.patch.name!r} only up to torch "
+                f"{self.patch.checked_with}, and this is torch {torch.__version__}. The patch "
+                "stays on, but it bypasses torch's own code, and so may miss what has changed "
+                "there. Look for a newer torch_tenon.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
 
     def _names(self) -> Iterator[tuple[Target, str]]:
         """A module that is imported later copies whatever the defining one holds by then."""
@@ -97,6 +118,8 @@ class Installation:
             setattr(holder, attribute, original)
 
     def apply(self) -> None:
+        if self.patch.setting:
+            self.patch.setting.turn_on()
         changes = []
         for target, name in self._names():
             holder, attribute, value = lookup(name)
@@ -124,6 +147,8 @@ class Installation:
         self.active = True
 
     def revert(self) -> None:
+        if self.patch.setting and callable(self.patch.setting.turn_off):
+            self.patch.setting.turn_off()
         self.active = False
         self._covers.clear()
         for _, name in self._names():

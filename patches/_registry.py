@@ -11,11 +11,15 @@ from typing import Literal
 
 import torch
 
-from ._import_hook import ImportWatcher, when_imported
+from torch_tenon._version import __version__
+
+from ._import_hook import ImportHook, when_imported
 from ._installation import Installation
-from ._patch import MisfitError, Patch
+from ._patch import MisfitError, Patch, Setting
 
 State = Literal["applied", "waiting", "reverted", "off", "disabled", "skipped", "inapplicable"]
+
+_HOOK = "import_hook"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,29 +29,38 @@ class PatchStatus:
     reason: str
     state: State
     detail: str
-    """Why the patch is in that state, unless it is applied or reverted."""
+    """Why the patch is in that state, what keeps it on, or that this torch is newer than it."""
 
 
 class Registry:
-    def __init__(self, table: Iterable[Patch], version: str, disabled: str = "") -> None:
-        """`version` is Tenon's, for warnings. `disabled` is TENON_DISABLE_PATCHES."""
-        self._version = version
+    def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._rows = {patch.name: Installation(patch) for patch in table}
-        self._states: dict[str, tuple[State, str]] = dict.fromkeys(self._rows, ("reverted", ""))
+        self._rows: dict[str, Installation] = {}
+        self._states: dict[str, tuple[State, str]] = {}
         self._groups: dict[str, list[str]] = {}
+        self._warned: set[str] = set()
+        self._hook = ImportHook(self._imported)
+        self.import_hook_row = Patch(
+            _HOOK,
+            "An import hook applies each patch when its module is imported, so that Tenon need not "
+            "import FSDP, Inductor or Transformers itself.",
+            setting=Setting("sys.meta_path", self._hook.install, self._hook.remove),
+        )
+
+    def load(self, table: Iterable[Patch], disabled: str = "") -> None:
+        """`table` includes `import_hook_row`. `disabled` is TENON_DISABLE_PATCHES."""
+        self._rows = {patch.name: Installation(patch) for patch in table}
+        self._states = dict.fromkeys(self._rows, ("reverted", ""))
+        self._hook.modules = {row.patch.module for row in self._rows.values() if row.patch.targets}
         for name, row in self._rows.items():
             if group := row.patch.group:
                 self._groups.setdefault(group, []).append(name)
                 self._states[name] = ("off", f"until the group {group} is applied")
-        self._warned: set[str] = set()
         for name in filter(None, map(str.strip, disabled.split(","))):
             if name in self._rows:
                 self._states[name] = ("disabled", "by TENON_DISABLE_PATCHES")
             else:
                 warnings.warn(f"TENON_DISABLE_PATCHES: {self._unknown(name)}", stacklevel=2)
-        modules = {row.patch.module for row in self._rows.values()}
-        self._watcher = ImportWatcher(modules, self._imported)
 
     def _unknown(self, name: str) -> str:
         return f"there is no patch {name!r}. The patches are {', '.join(self._rows)}."
@@ -65,38 +78,59 @@ class Registry:
                 raise ValueError(f"torch_tenon.patches: {self._unknown(name)}")
         return chosen if names else enabled
 
+    def _in_state(self, *states: State) -> list[str]:
+        return [name for name, (state, _) in self._states.items() if state in states]
+
+    def _why_it_stays(self, name: str) -> str:
+        row = self._rows[name]
+        return row.patch.setting.why_it_stays() if row.patch.setting and row.active else ""
+
+    def _status_of(self, patch: Patch) -> PatchStatus:
+        state, detail = self._states[patch.name]
+        notes = [detail, self._why_it_stays(patch.name)]
+        if state == "waiting" and not self._rows[_HOOK].active:
+            notes.append(f"{_HOOK} is off, so call apply() after that")
+        if state in ("applied", "waiting") and patch.is_unchecked_on(torch.__version__):
+            notes.append(f"checked only up to torch {patch.checked_with}")
+        names = tuple(target.names[0].replace(":", ".") for target in patch.targets)
+        targets = (patch.setting.name,) if patch.setting else names
+        return PatchStatus(patch.name, targets, patch.reason, state, "; ".join(filter(None, notes)))
+
     def status(self) -> list[PatchStatus]:
         """Every patch, with its targets, its reason and its state."""
         with self._lock:
-            return [
-                PatchStatus(
-                    name,
-                    tuple(target.names[0].replace(":", ".") for target in row.patch.targets),
-                    row.patch.reason,
-                    *self._states[name],
-                )
-                for name, row in self._rows.items()
-            ]
+            return [self._status_of(row.patch) for row in self._rows.values()]
+
+    def note_use(self, name: str) -> None:
+        """For a setting with `checked_with`, since it has no function whose call would show."""
+        self._rows[name].warn_if_unchecked()
 
     def apply(self, *names: str) -> None:
         """Applies the named patches and groups, or else every patch that is on by default."""
         with self._lock:
-            if self._watcher not in sys.meta_path:
-                sys.meta_path.insert(0, self._watcher)
-            modules = set()
             for name in self._chosen(names):
-                patch = self._rows[name].patch
-                if self._states[name][0] == "applied" or (patch.group and not names):
-                    continue
-                if patch.applies_to(torch.__version__):
-                    self._states[name] = ("waiting", f"for the import of {patch.module}")
-                    modules.add(patch.module)
-                else:
-                    self._states[name] = ("inapplicable", f"to torch {torch.__version__}")
+                row = self._rows[name]
+                if not row.active and (names or not row.patch.group):
+                    self._start(row)
+            modules = {self._rows[name].patch.module for name in self._in_state("waiting")}
         for module in modules & sys.modules.keys():
             # Waits for a thread that is still running the module, so it must not hold the lock.
             importlib.import_module(module)
             when_imported(module, self._imported)
+
+    def _start(self, row: Installation) -> None:
+        patch = row.patch
+        if not patch.applies_to(torch.__version__):
+            self._states[patch.name] = ("inapplicable", f"to torch {torch.__version__}")
+        elif patch.setting and patch.setting.inapplicable:
+            self._states[patch.name] = ("inapplicable", patch.setting.inapplicable)
+        elif patch.setting:
+            self._install(row)
+        else:
+            self._states[patch.name] = ("waiting", f"for the import of {patch.module}")
+            # Or `revert()` and then `apply(name)` would leave the patch waiting for ever.
+            if patch.module not in sys.modules and self._states[_HOOK][0] != "disabled":
+                self._install(self._rows[_HOOK])
 
     def _imported(self, module: str) -> None:
         with self._lock:
@@ -116,7 +150,7 @@ class Registry:
                 version = getattr(sys.modules[package], "__version__", "")
                 where = "" if package == "torch" else f" and {package} {version}".rstrip()
                 warnings.warn(
-                    f"torch_tenon {self._version} skipped its patch {patch.name!r} on torch "
+                    f"torch_tenon {__version__} skipped its patch {patch.name!r} on torch "
                     f"{torch.__version__}{where}: {misfit}. The patch's purpose: {patch.reason}",
                     RuntimeWarning,
                     stacklevel=2,
@@ -124,28 +158,41 @@ class Registry:
         else:
             self._states[patch.name] = ("applied", "")
 
+    def _revert(self, names: Iterable[str], *, named: bool) -> None:
+        stuck = {}
+        for name in names:
+            if reason := self._why_it_stays(name):
+                stuck[name] = reason
+                continue
+            if self._rows[name].active:
+                self._rows[name].revert()
+            if self._states[name][0] not in ("disabled", "off"):
+                self._states[name] = ("reverted", "")
+        if named:
+            for name, reason in stuck.items():
+                warnings.warn(
+                    f"The patch {name!r} stays on: {reason}.", RuntimeWarning, stacklevel=3
+                )
+
     def revert(self, *names: str) -> None:
-        """Puts back the objects that the named patches, or all, replaced."""
+        """Undoes the named patches, or all. One that cannot be undone stays "applied"."""
         with self._lock:
-            for name in self._chosen(names):
-                if self._rows[name].active:
-                    self._rows[name].revert()
-                if self._states[name][0] not in ("disabled", "off"):
-                    self._states[name] = ("reverted", "")
+            self._revert(self._chosen(names), named=bool(names))
 
     @contextlib.contextmanager
     def disabled(self, *names: str) -> Iterator[None]:
         """Reverts the named patches, or all, for every thread until the block ends."""
-        with self._lock:
-            wanted = [
-                name
-                for name in self._chosen(names)
-                if self._states[name][0] in ("applied", "waiting")
-            ]
-            if wanted:
-                self.revert(*wanted)
+        wanted: list[str] = []
         try:
+            with self._lock:
+                on = self._in_state("applied", "waiting")
+                wanted = [name for name in self._chosen(names) if name in on]
+                self._revert(wanted, named=bool(names))
             yield
         finally:
             if wanted:
                 self.apply(*wanted)
+
+
+# The process's own. It stands apart from the table, so that a replacement may ask it too.
+REGISTRY = Registry()

@@ -1,7 +1,16 @@
 """The one table of patches, joined from the rows of each subject."""
 
+from . import _process
 from ._cuda_scripts import _rows as cuda_scripts
 from ._hugging_face import _rows as hugging_face
+from ._registry import REGISTRY
 from ._torch import _rows as torch
 
-TABLE = (*torch.ROWS, *hugging_face.ROWS, *cuda_scripts.ROWS)
+# docs/patches.md has a table for each of these.
+SECTIONS = {
+    "process": (REGISTRY.import_hook_row, *_process.ROWS),
+    "torch": torch.ROWS,
+    "hugging_face": hugging_face.ROWS,
+    "cuda_scripts": cuda_scripts.ROWS,
+}
+TABLE = tuple(row for rows in SECTIONS.values() for row in rows)

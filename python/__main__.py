@@ -31,7 +31,7 @@ def _list_patches(args: argparse.Namespace) -> int:
     for patch in _doctor_checks.settled_patches():
         print(f"{patch['name']}: {_doctor.state_of(patch)}")
         print(textwrap.indent(textwrap.fill(" ".join(patch["targets"]), 98), "  "))
-        print(textwrap.indent(textwrap.fill(patch["reason"], 96), "    "))
+        print(textwrap.indent(textwrap.fill(patch["reason"], 96, break_on_hyphens=False), "    "))
     return 0
 
 
@@ -73,14 +73,14 @@ def _run_cuda_script(args: argparse.Namespace) -> int:
     elif importlib.util.find_spec(args.script.partition(".")[0]) is None:
         sys.exit(f"python -m torch_tenon run: there is no module {args.script}")
     _load()
-    from torch_tenon.patches._cuda_scripts import _calls
+    from torch_tenon.patches._cuda_scripts import _start
 
     try:
-        _calls.turn_on()
+        _start.turn_on()
     except RuntimeError as error:
         sys.exit(f"python -m torch_tenon run: {error}")
     # The script may be a launcher, whose ranks would otherwise find no CUDA and train on the CPU.
-    os.environ.update({"TENON_DRIVER": _loader.chosen_driver(), _loader.RUNS_CUDA_SCRIPT: "1"})
+    os.environ.update({"TENON_DRIVER": _loader.chosen_driver(), _start.INHERITED: "1"})
     if args.module:
         sys.argv = [args.script, *args.arguments]
         runpy.run_module(args.script, run_name="__main__", alter_sys=True)

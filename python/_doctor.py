@@ -16,8 +16,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from torch_tenon import __version__, _drivers, _loader
+from torch_tenon import _drivers, _loader
 from torch_tenon._build import TORCH_VERSION
+from torch_tenon._version import __version__
 
 _PATIENCE_SECONDS = 120
 

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torch_tenon import _C, _device, patches
+from torch_tenon import _device, patches
+from torch_tenon._C import device as _native
 from torch_tenon.patches._table import TABLE
 
 
@@ -29,9 +30,9 @@ def settled_patches() -> list[dict[str, Any]]:
 def _describe_driver() -> dict[str, Any]:
     devices = map(_device.get_device_properties, range(_device.device_count()))
     return {
-        **(_C.device.driver_info() or {}),
+        **(_native.driver_info() or {}),
         "usable": _device.is_available(),
-        "why_not": _C.device.why_no_driver(),
+        "why_not": _native.why_no_driver(),
         "devices": [dataclasses.asdict(device) for device in devices],
     }
 

@@ -14,9 +14,6 @@ from typing import Any
 from torch_tenon._build import TORCH_VERSION
 from torch_tenon._drivers import NoSuchDriverError, find_driver
 
-# Set by `python -m torch_tenon run`, for the programs that its script starts.
-RUNS_CUDA_SCRIPT = "_TENON_RUNS_CUDA_SCRIPT"
-
 
 def started_as_command() -> bool:
     """True while `python -m torch_tenon` is still looking for its `__main__`."""
@@ -85,4 +82,4 @@ def load() -> None:
     extension.device.register(path, refusal)
     extension.ops.register()
     extension.register_profiler()
-    importlib.import_module("torch_tenon._register")
+    from torch_tenon import _register  # noqa: F401

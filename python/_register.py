@@ -5,7 +5,8 @@ import sys
 
 import torch
 
-from torch_tenon import _C, _device, _loader, _ops, amp, distributed, patches  # noqa: F401
+from torch_tenon import _device, _ops, amp, distributed, patches  # noqa: F401
+from torch_tenon.patches._cuda_scripts import _start
 
 _ADDED = {"amp": amp, "op_stats": _ops.op_stats, "reset_op_stats": _ops.reset_op_stats}
 vars(_device).update(_ADDED)
@@ -16,14 +17,6 @@ torch._register_device_module("tenon", _device)
 sys.modules.update({f"torch.tenon.{n}": getattr(_device, n) for n in ("amp", "memory", "random")})
 torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
 
-# Borrowed kernels run on the thread that calls them. Handing backward to autograd's device thread
-# would gain nothing, and would start a second team of OpenMP threads beside this thread's.
-if _device.is_available() and _device.get_device_properties().host_addressable:
-    torch.autograd.set_multithreading_enabled(False)
-    _C.ops.wrap_cpu_allocator()
-if _device.is_available():
-    _C.device.watch_sigint(True)
-
 patches.apply()
-if os.environ.get(_loader.RUNS_CUDA_SCRIPT):
-    patches.apply("cuda_scripts")
+if os.environ.get(_start.INHERITED):
+    patches.apply(_start.GROUP)

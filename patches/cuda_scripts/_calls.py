@@ -21,25 +21,10 @@ from .._installation import Override
 from .._patch import Stock
 from .._substitutes import as_class
 
-GROUP = "cuda_scripts"
 # These know the tenon device. Told that CUDA is there, they would reach for its kernels.
 _CORE = frozenset({"torch", "torch_tenon"})
 _AWARE = _CORE | {"accelerate", "transformers"}
 _default_type = {"is_cuda": False}
-
-
-def turn_on() -> None:
-    """Raises rather than let a script fall back to the CPU, or to float32."""
-    from torch_tenon import patches
-
-    _device.init()
-    patches.apply(GROUP)
-    for patch in patches.status():
-        if patch.name.startswith("cuda_") and patch.state == "skipped":
-            raise RuntimeError(
-                f"the patch {patch.name!r} does not fit ({patch.detail}). To run without it, add "
-                "it to TENON_DISABLE_PATCHES."
-            )
 
 
 def calling_module() -> str:
@@ -232,13 +217,3 @@ def _autograd_profile(
     stock: Stock, self: Any, *args: Any, use_cuda: bool = False, **kwargs: Any
 ) -> None:
     _on_tenon(stock, self, *args, **(kwargs | {"use_device": "cuda"} if use_cuda else kwargs))
-
-
-class _TurnsOnWhenUnpickled:
-    def __reduce__(self) -> Any:
-        return turn_on, ()
-
-
-def _prepare_child(stock: Stock, name: str) -> Any:
-    """A spawned process unpickles this before it imports the script."""
-    return {**stock(name), "torch_tenon": _TurnsOnWhenUnpickled()}

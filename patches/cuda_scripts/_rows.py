@@ -12,6 +12,7 @@ from .._patch import Patch, Target
 from .._substitutes import as_property
 from . import _calls as calls
 from . import _module as module
+from . import _start
 
 _C10D = "torch.distributed.distributed_c10d"
 
@@ -89,8 +90,8 @@ def _amp(replacement: Callable[..., Any], name: str) -> Target:
     return _target(replacement, f"torch.amp.autocast_mode:{name}", f"torch.amp:{name}")
 
 
-def _row(name: str, reason: str, *targets: Target) -> Patch:
-    return Patch(name, reason, targets, group=calls.GROUP)
+def _row(name: str, reason: str, *targets: Target, checked_with: str | None = None) -> Patch:
+    return Patch(name, reason, targets, checked_with=checked_with, group=_start.GROUP)
 
 
 ROWS = (
@@ -110,6 +111,7 @@ ROWS = (
         _target(module._range_start, "torch.cuda.nvtx:range_start"),
         _target(module._range_end, "torch.cuda.nvtx:range_end"),
         _target(module._mark, "torch.cuda.nvtx:mark"),
+        checked_with="2.16",
     ),
     _row(
         "cuda_tensors",
@@ -125,6 +127,7 @@ ROWS = (
         _target(calls._generator, "torch:Generator", substitutes=True),
         Target(("torch.random:fork_rng",), "devices, ...", calls._fork_rng),
         Target(("torch.jit._builtins:_find_builtin",), "fn", calls._find_builtin, optional=True),
+        checked_with="2.16",
     ),
     _row(
         "cuda_accelerator",
@@ -155,6 +158,7 @@ ROWS = (
         _target(calls._autocast_state, "torch:get_autocast_dtype"),
         _target(calls._autocast_state, "torch:set_autocast_dtype"),
         _target(calls._autocast_gpu_dtype, "torch:get_autocast_gpu_dtype", optional=True),
+        checked_with="2.16",
     ),
     _row(
         "cuda_nccl",
@@ -163,6 +167,7 @@ ROWS = (
         _distributed(calls._with_backend, "new_group"),
         _distributed(calls._get_backend, "get_backend"),
         _distributed(calls._has_nccl, "is_nccl_available"),
+        checked_with="2.16",
     ),
     _row(
         "cuda_device_mesh",
@@ -185,6 +190,7 @@ ROWS = (
         Target(
             ("torch.nn:DataParallel.scatter",), "self, inputs, kwargs, device_ids", calls._scatter
         ),
+        checked_with="2.16",
     ),
     _row(
         "cuda_profiler",
@@ -200,6 +206,6 @@ ROWS = (
     _row(
         "cuda_spawn",
         "Processes that the script spawns get the same patches.",
-        Target(("multiprocessing.spawn:get_preparation_data",), "name", calls._prepare_child),
+        Target(("multiprocessing.spawn:get_preparation_data",), "name", _start._prepare_child),
     ),
 )

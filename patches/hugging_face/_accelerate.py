@@ -12,9 +12,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torch_tenon import _C, _device
+from torch_tenon import _device
+from torch_tenon._C import device as _native
 
 from .._patch import Stock
+from .._registry import REGISTRY
 from . import _rng_files
 
 # Training is wrong, and says nothing, without any one of these.
@@ -51,7 +53,7 @@ def _default_device(stock: Stock, self: Any) -> Any:
     if _device.is_available():
         return torch.device("tenon", _device.current_device())
     warnings.warn(
-        f"Accelerate will not use the tenon device: {_C.device.why_no_driver()}",
+        f"Accelerate will not use the tenon device: {_native.why_no_driver()}",
         RuntimeWarning,
         stacklevel=3,
     )
@@ -77,9 +79,7 @@ def _configure_fsdp(stock: Stock, self: Any) -> None:
 
 
 def _require_patches() -> None:
-    from torch_tenon import patches
-
-    for patch in patches.status():
+    for patch in REGISTRY.status():
         if patch.name in _NEEDED and patch.state == "skipped":
             package = patch.targets[0].partition(".")[0]
             raise RuntimeError(

@@ -37,8 +37,9 @@ ROWS = (
     ),
     Patch(
         "accelerator",
-        "Accelerator takes float16 and saves the device's RNG state. It raises where a patch does "
-        "not fit, or ranks would train apart.",
+        "`Accelerator` refuses float16 on an unknown device, and does not save its RNG state. The "
+        "patch adds both. It raises if a patch that training needs does not fit, or if the ranks "
+        "would train separate models.",
         (Target(("accelerate:Accelerator.__init__",), "self, ...", _accelerate._initialize),),
     ),
     Patch(
@@ -87,7 +88,8 @@ ROWS = (
     ),
     Patch(
         "trainer",
-        "Checkpoints hold the device's RNG state, so that a resumed run repeats its dropout.",
+        "The Trainer's checkpoints would lack the device's RNG state, which a resumed run needs "
+        "to repeat its dropout.",
         (
             Target(
                 ("transformers.trainer:Trainer._save_rng_state",),
@@ -129,7 +131,8 @@ ROWS = (
     ),
     Patch(
         "safetensors",
-        "Its parser of device names refuses Tenon's.",
+        "`safe_open` refuses the device's name. The patch reads each tensor on the CPU and moves "
+        "it.",
         (
             Target(
                 (

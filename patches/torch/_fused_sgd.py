@@ -30,7 +30,8 @@ def _fused_sgd(
 ) -> None:
     """The step is elementwise, so each rank takes it on its shards."""
     if not any(map(_is_on_tenon_mesh, params)):
-        return stock(params, grads, momentum_buffer_list, *args, **kwargs)
+        stock(params, grads, momentum_buffer_list, *args, **kwargs)
+        return
     lists = (params, grads, momentum_buffer_list)
     shards, grad_shards, buffers = (list(map(_shard_of, each, params)) for each in lists)
     stock(shards, grad_shards, buffers, *args, **kwargs)

@@ -1,6 +1,9 @@
 """The rows that patch torch."""
 
-from .._patch import Patch, Target
+from torch_tenon.distributed import _abandon_step
+
+from .._patch import Patch, Setting, Target
+from .._registry import REGISTRY
 from . import (
     _batch_isend_irecv,
     _compile,
@@ -25,11 +28,16 @@ def _distributed(function: str) -> tuple[str, ...]:
     return f"{_C10D}:{function}", f"torch.distributed:{function}"
 
 
+def _allow_fsdp_reset() -> None:
+    _abandon_step.before_fsdp_reset = lambda: REGISTRY.note_use("fsdp_reset")
+
+
 ROWS = (
     Patch(
         "sharded_grad_scaler",
-        'Stock defaults to "cuda" and turns itself off, and with a fused optimizer skips a step '
-        "only on the ranks that overflowed.",
+        "`ShardedGradScaler()` assumes CUDA and turns itself off. With a fused optimizer, it "
+        "skips a step only on the ranks that overflowed. With the patch it finds the device, and "
+        "all ranks skip together.",
         (
             Target(
                 (f"{_SHARDED_SCALER}.__init__",), "self, device, ...", _ShardedGradScaler.initialize
@@ -47,11 +55,13 @@ ROWS = (
                 bypasses_original=True,
             ),
         ),
+        checked_with="2.16",
     ),
     Patch(
         "grad_scaler",
-        "Stock reads the scale for offloaded parameters before its copy has arrived, and leaves "
-        "fused SGD with uninitialised momentum if the first step overflows.",
+        "For offloaded parameters, `GradScaler` reads the scale before its copy has reached the "
+        "CPU. It also leaves fused SGD with uninitialised momentum if the first step overflows. "
+        "The patch fixes both.",
         (
             Target(
                 ("torch.amp.grad_scaler:GradScaler.step",),
@@ -67,7 +77,8 @@ ROWS = (
     ),
     Patch(
         "fused_sgd",
-        "Stock's fused SGD refuses the sharded parameters of FSDP2.",
+        "`SGD(fused=True)` refuses the sharded parameters of FSDP2. The patch has each rank step "
+        "its own shards.",
         (
             Target(
                 ("torch.optim.sgd:_fused_sgd",),
@@ -78,8 +89,9 @@ ROWS = (
     ),
     Patch(
         "init_process_group",
-        "With no backend named, stock creates Tenon's but marks Gloo as the group's default, and "
-        "DDP then fails. With a device_id, it refuses a Gloo subgroup.",
+        "With no backend named, torch creates Tenon's but marks Gloo as the group's default, and "
+        "DDP then fails. After `init_process_group(device_id=...)`, it refuses a Gloo subgroup. "
+        "The patch fixes both.",
         (
             Target(
                 (f"{_C10D}:_new_process_group_helper",),
@@ -90,7 +102,9 @@ ROWS = (
     ),
     Patch(
         "barrier",
-        "Once a plugin is loaded, stock's barrier with device_ids fails on other backends' groups.",
+        "Once a plugin is loaded, `barrier(device_ids=...)` fails on the groups of other "
+        "backends, as Accelerate uses it on the CPU. The patch gives such a backend its own kind "
+        "of device, and the same `device_ids`.",
         (
             Target(
                 _distributed("barrier"),
@@ -101,8 +115,8 @@ ROWS = (
     ),
     Patch(
         "dlpack",
-        "Stock has no DLPack code for a renamed device, and exports its memory without waiting "
-        "for the current stream.",
+        "torch has no DLPack code for a plugin's device, so `torch.from_dlpack` refuses its "
+        "tensors. The patch supplies one, and makes an export wait for the current stream.",
         (
             Target(
                 ("torch:Tensor.__dlpack_device__",),
@@ -117,16 +131,20 @@ ROWS = (
                 _fixes._export_dlpack,
             ),
         ),
+        checked_with="2.16",
     ),
     Patch(
         "byteswap",
-        "Stock swaps a storage's bytes through its pointer, which is wrong behind queued work and "
-        "crashes on memory that the host cannot address.",
+        "`UntypedStorage.byteswap` works through the storage's pointer, which is wrong behind "
+        "queued work and crashes on memory that the host cannot address. The patch swaps a copy "
+        "on the CPU.",
         (Target(("torch.storage:_StorageBase.byteswap",), "self, dtype", _fixes._byteswap),),
     ),
     Patch(
         "gather",
-        "Ranks may send different shapes, and a slot of the wrong shape raises on every rank.",
+        "torch's `gather` needs one shape from all ranks, and a mistake raises on only some. With "
+        "the patch the shapes may differ, and a wrong root, list or slot (its shape, dtype or "
+        "device) raises on every rank.",
         (
             Target(
                 _distributed("gather"),
@@ -135,11 +153,12 @@ ROWS = (
                 bypasses_original=True,
             ),
         ),
+        checked_with="2.16",
     ),
     Patch(
         "gather_object",
-        "The root needs memory for the sum of the objects, not for the largest times the number "
-        "of ranks.",
+        "torch pads every object to the size of the largest. With the patch the root needs memory "
+        "only for their sum, and a wrong root or list raises on every rank.",
         (
             Target(
                 _distributed("gather_object"),
@@ -148,10 +167,13 @@ ROWS = (
                 bypasses_original=True,
             ),
         ),
+        checked_with="2.16",
     ),
     Patch(
         "batch_isend_irecv",
-        "The whole batch is checked before anything is sent, and each operation gets a Work.",
+        "A bad operation would leave a batch half sent. The patch first checks devices, peers, "
+        "tags, layouts and overlapping buffers, so a refused batch leaves the group usable. You "
+        "get a Work for each operation, and they all end together.",
         (
             Target(
                 (
@@ -166,8 +188,8 @@ ROWS = (
     ),
     Patch(
         "debug_wrapper",
-        "With TORCH_DISTRIBUTED_DEBUG=DETAIL, stock's checks block asynchronous calls, ignore "
-        "Ctrl-C and can misreport the other rank's call. Tenon's own take their place.",
+        "With `TORCH_DISTRIBUTED_DEBUG=DETAIL`, torch's comparison of the ranks' calls blocks, "
+        "ignores Ctrl-C and can misreport a call. Tenon's own takes its place.",
         (
             Target(
                 _distributed("_create_process_group_wrapper"),
@@ -175,11 +197,13 @@ ROWS = (
                 _process_groups._create_process_group_wrapper,
             ),
         ),
+        checked_with="2.16",
     ),
     Patch(
         "power_sgd",
-        "Stock frees tensors that its callbacks' streams have yet to read. It waits for those "
-        "only on CUDA, and beside a GPU it asks CUDA to wait for this device.",
+        "DDP's PowerSGD hook frees tensors that other streams have yet to read, and waits for "
+        "those streams only on CUDA. The patch makes it wait for this device, and not for a GPU "
+        "beside it.",
         (
             Target(
                 ("torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook:powerSGD_hook",),
@@ -187,15 +211,18 @@ ROWS = (
                 _cuda_assumptions._power_sgd_hook,
             ),
         ),
+        checked_with="2.16",
     ),
     Patch(
         "bf16_hooks",
-        "DDP allows its bfloat16 hooks only with NCCL or XCCL.",
+        "DDP allows `bf16_compress_hook` and `bf16_compress_wrapper` only with NCCL or XCCL. The "
+        "patch allows them with Tenon.",
         (Target((f"{_DDP}._check_comm_hook",), "self, hook", _ddp._check_comm_hook),),
     ),
     Patch(
         "ddp_device",
-        "Beside a GPU, DDP takes a device with no index for the one that is current on CUDA.",
+        'Beside a GPU, DDP reads `device_ids=["tenon"]` as the index of CUDA\'s current device. '
+        "The patch uses Tenon's.",
         (
             Target(
                 (f"{_DDP}.__init__",),
@@ -206,7 +233,8 @@ ROWS = (
     ),
     Patch(
         "new_subgroups",
-        "Stock's default size is the number of CUDA devices.",
+        "The default size in `new_subgroups` is the number of CUDA devices. The patch counts "
+        "Tenon's.",
         (
             Target(
                 _distributed("new_subgroups"),
@@ -217,8 +245,9 @@ ROWS = (
     ),
     Patch(
         "split_group",
-        "After a new_group that left some out, stock's ranks give a split different names and "
-        "never meet. In torch 2.11 it splits only a group's CUDA backend.",
+        "After a `new_group` that left some ranks out, the ranks give a split different names, "
+        "and wait for each other for ever. Device meshes are made by splits too. The patch gives "
+        "them one name. It also lets torch 2.11 split a group that has no CUDA backend.",
         (
             Target(
                 (*_distributed("split_group"), "torch.distributed.device_mesh:split_group"),
@@ -227,10 +256,24 @@ ROWS = (
                 bypasses_original=True,
             ),
         ),
+        checked_with="2.16",
+    ),
+    Patch(
+        "fsdp_reset",
+        "FSDP has no public way to drop a step that a failed collective cut short, so "
+        "`reinit_process_group` resets the private state of FSDP1 and FSDP2. Without it, that call "
+        "warns, and the model must be built again.",
+        setting=Setting(
+            "torch_tenon.distributed.reinit_process_group",
+            _allow_fsdp_reset,
+            turn_off="it acts only inside reinit_process_group, so there is nothing to undo",
+        ),
+        checked_with="2.16",
     ),
     Patch(
         "checkpoint_writer",
-        "Beside a GPU, stock brings only CUDA's tensors to the CPU, and fails on the others.",
+        "Beside a GPU, `dcp.save` brings only CUDA's tensors to the CPU, and fails on the others. "
+        "The patch has it copy each from its own device.",
         (
             Target(
                 ("torch.distributed.checkpoint.filesystem:_write_files_from_queue",),
@@ -242,8 +285,9 @@ ROWS = (
     ),
     Patch(
         "checkpoint_stager",
-        "Stock's stager copies on a stream of its own without waiting for the caller's, and so "
-        "saves stale values.",
+        "`dcp.async_save` with a `DefaultStager` does not wait for the current stream, and so "
+        "saves stale values. The patch waits, and keeps the stager from pinning memory with a GPU "
+        "beside the device.",
         (
             Target(
                 ("torch.distributed.checkpoint.staging:DefaultStager.stage",),
@@ -254,7 +298,9 @@ ROWS = (
     ),
     Patch(
         "dtensor_random",
-        "Stock lets uneven shards share random numbers, and gives all offloaded shards the same.",
+        "Uneven shards of a random DTensor can share numbers, and shards that are offloaded to "
+        "the CPU all get the same ones. The patch keeps them apart. Where they were apart anyway, "
+        "it changes no draw.",
         (
             Target(
                 ("torch.distributed.tensor._random:OffsetBasedRNGTracker._distribute_region",),
@@ -271,7 +317,8 @@ ROWS = (
     ),
     Patch(
         "linear_cross_entropy",
-        "Stock adds up its chunks in 16 bits on any device that it does not know.",
+        "On a device that it does not know, the chunked loss adds up its chunks in 16 bits. The "
+        "patch has it use float32, as on CUDA.",
         (
             Target(
                 (
@@ -285,7 +332,9 @@ ROWS = (
     ),
     Patch(
         "attention_fast_path",
-        "In eval mode, torch.nn's attention layers heed only CUDA's autocast.",
+        "In eval mode, `MultiheadAttention` and `TransformerEncoder` take a fused path that heeds "
+        "only CUDA's autocast. The patch turns that path off inside Tenon's autocast, for layers "
+        "on the CPU too, as CUDA's does. Scripted layers are not affected.",
         (
             Target(
                 ("torch.backends.mha:get_fastpath_enabled",),
@@ -297,7 +346,9 @@ ROWS = (
     ),
     Patch(
         "verify_params_across_processes",
-        "Differing DDP models raise on every rank, naming the ranks, the parameter and the shapes.",
+        "When DDP's models differ, only the ranks that differ from rank 0 raise, and the others "
+        "wait. With the patch every rank raises, and names the ranks, the parameter's index and "
+        "the shapes.",
         (
             Target(
                 (
@@ -311,7 +362,9 @@ ROWS = (
     ),
     Patch(
         "compile",
-        "Inductor has no backend for a plugin's device, and no way to do without one.",
+        "Inductor has no backend for a plugin's device. The patch has it generate C++ where the "
+        "host can address the device's memory, and elsewhere runs the graph one operator at a "
+        "time.",
         (
             Target(
                 ("torch._inductor.compile_fx:compile_fx",),
@@ -324,10 +377,11 @@ ROWS = (
                 ("torch._inductor.lowering:get_constant_value",), "x", _compile._constant_divisor
             ),
         ),
+        checked_with="2.16",
     ),
     Patch(
         "compile_device",
-        "Dynamo can be told of a device only once it is imported, which Tenon leaves to you.",
+        "Dynamo can be told of a device only once Dynamo is imported. The patch tells it then.",
         (
             Target(
                 ("torch._dynamo.device_interface:init_device_reg",),
@@ -338,7 +392,8 @@ ROWS = (
     ),
     Patch(
         "compile_layouts",
-        "Tracing expects CUDA's result layouts of an unknown device, and Tenon's are the CPU's.",
+        "Tracing expects CUDA's result layouts of an unknown device, but Tenon's are the CPU's. "
+        "The patch gives traced convolutions and embedding bags the layouts of real ones.",
         (
             Target(
                 ("torch._meta_registrations:device_hint",), "tensor, ...", _compile._device_hint
@@ -349,7 +404,8 @@ ROWS = (
     ),
     Patch(
         "compile_attention",
-        "Inductor drops an attention bias of zeros, which changes the shape of Tenon's logsumexp.",
+        "Inductor drops an attention bias of zeros, which changes the shape of Tenon's logsumexp. "
+        "The patch keeps the bias.",
         (
             Target(
                 (
@@ -364,7 +420,8 @@ ROWS = (
     ),
     Patch(
         "compile_checkpoint",
-        "A compiled graph cannot replay a plugin's random numbers for activation checkpointing.",
+        "A compiled graph cannot replay a plugin's random numbers. The patch lets activation "
+        "checkpointing repeat its dropout there.",
         (
             Target(
                 ("torch._prims.rng_prims:run_and_save_rng_state.__class__.__call__",),
@@ -377,11 +434,12 @@ ROWS = (
                 _compile._run_with_rng_state,
             ),
         ),
+        checked_with="2.16",
     ),
     Patch(
         "init_rpc",
-        "Once a backend is registered stock refuses its own, and it cannot infer Tenon's from the "
-        "options.",
+        "Once another RPC backend is registered, `init_rpc` refuses torch's own, and it cannot "
+        "infer Tenon's from the options. The patch fixes both.",
         (
             Target(("torch.distributed.rpc:init_rpc",), "name, backend, ...", _rpc._init_rpc),
             Target(

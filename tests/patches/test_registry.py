@@ -11,6 +11,7 @@ import warnings
 import pytest
 import torch
 
+from torch_tenon import __version__
 from torch_tenon.patches._patch import Patch, Target
 from torch_tenon.patches._registry import Registry
 from torch_tenon.patches._substitutes import as_class, as_property
@@ -48,9 +49,15 @@ def toy(tmp_path, monkeypatch):
         del sys.modules[name]
 
 
+def registry_of(rows, disabled=""):
+    patches = Registry()
+    patches.load([*rows, patches.import_hook_row], disabled)
+    return patches
+
+
 def registry(*targets, disabled="", **versions):
     targets = targets or (Target(NAMES, "x, times", _plus_one),)
-    return Registry([Patch("plus", "For the test.", targets, **versions)], "9.9", disabled)
+    return registry_of([Patch("plus", "For the test.", targets, **versions)], disabled)
 
 
 def state(patches):
@@ -156,16 +163,57 @@ def test_a_misfit_skips_the_whole_patch_with_one_warning(toy, misfit, cause):
     with warnings.catch_warnings(action="error"):
         patches.apply()
     assert len(warned) == 1
-    assert all(word in str(warned[0].message) for word in ("'plus'", "9.9", torch.__version__))
+    assert all(
+        word in str(warned[0].message) for word in ("'plus'", __version__, torch.__version__)
+    )
     assert toy.double is toy.core.double is stock
     assert state(patches) == "skipped"
 
 
-@pytest.mark.parametrize("versions", [{"since": "99.0"}, {"before": "2.9"}])
-def test_a_patch_for_other_versions_is_left_off(toy, versions):
-    patches = registry(**versions)
+def test_a_patch_for_later_versions_is_left_off(toy):
+    patches = registry(since="99.0")
     patches.apply()
     assert (toy.double(5), state(patches)) == (10, "inapplicable")
+
+
+def test_a_patch_is_unchecked_only_on_a_later_minor_version():
+    patch = Patch("plus", "", (Target(NAMES, "x, times", _plus_one),), checked_with="2.16")
+    versions = ["2.9.1", "2.16.3+cu130", "2.17.0a0+git", "3.0.0"]
+    assert [patch.is_unchecked_on(each) for each in versions] == [False, False, True, True]
+
+
+def test_an_unchecked_patch_does_not_break_a_compiled_graph(toy):
+    patches = registry(checked_with="2.0")
+    patches.apply()
+    compiled = torch.compile(lambda x: toy.double(x), backend="eager", fullgraph=True)
+    assert compiled(torch.tensor(5)) == 11
+    with pytest.warns(RuntimeWarning, match="'plus' only up to torch 2.0"):
+        assert toy.double(5) == 11
+
+
+def test_a_patch_that_has_to_wait_brings_the_import_hook_back(toy):
+    finders, patches = list(sys.meta_path), registry(Target(("toy.late:Box.get",), "self", _loud))
+    patches.apply()
+    patches.revert()
+    assert sys.meta_path == finders
+    patches.apply("plus")
+    assert [each.state for each in patches.status()] == ["waiting", "applied"]
+    assert importlib.import_module("toy.late").Box().get() == "STOCK"
+
+
+def test_a_module_that_was_imported_without_the_hook_is_patched_afterwards(toy):
+    patches = registry(Target(("toy.late:Box.get",), "self", _loud))
+    patches.apply()
+    with patches.disabled("import_hook"):
+        box = importlib.import_module("toy.late").Box()
+        assert (box.get(), state(patches)) == ("stock", "waiting")
+        assert "import_hook is off, so call apply()" in patches.status()[0].detail
+    assert box.get() == "STOCK"
+
+
+def test_a_row_needs_targets_or_a_setting():
+    with pytest.raises(ValueError, match="'empty' needs either targets or a setting"):
+        Patch("empty", "")
 
 
 def tenfold(function):
@@ -196,7 +244,9 @@ def test_a_later_patch_of_another_library_is_not_undone(toy):
 
 def test_a_patch_that_would_hide_another_librarys_gives_way(toy):
     toy.double = theirs = functools.wraps(toy.double)(tenfold(toy.double))
-    patches = registry(Target(NAMES, "x, times", _plus_one, bypasses_original=True))
+    patches = registry(
+        Target(NAMES, "x, times", _plus_one, bypasses_original=True), checked_with="99.0"
+    )
     with pytest.warns(RuntimeWarning, match="another library has patched toy:double"):
         patches.apply()
     assert toy.double is theirs
@@ -242,7 +292,7 @@ def test_a_group_is_off_until_it_is_named(toy):
         Patch("plus", "", (Target(NAMES, "x, times", _plus_one),), group="extras"),
         Patch("loud", "", (Target(("toy.core:Box.get",), "self", _loud),), group="extras"),
     ]
-    patches = Registry(rows, "9.9", "loud")
+    patches = registry_of(rows, "loud")
     patches.revert()
     patches.apply()
     assert (toy.double(5), state(patches)) == (10, "off")
@@ -277,8 +327,8 @@ def test_a_property_and_a_class_are_substituted_and_an_optional_name_may_be_abse
     assert vars(box)["label"] is label
 
     made = box()
-    stand_in = as_class(box, lambda: made, box)
-    derived = type("Derived", (stand_in,), {})
-    assert stand_in() is made
-    assert all(isinstance(each, stand_in) for each in (made, derived()))
+    substitute = as_class(box, lambda: made, box)
+    derived = type("Derived", (substitute,), {})
+    assert substitute() is made
+    assert all(isinstance(each, substitute) for each in (made, derived()))
     assert (derived().get(), isinstance(made, derived)) == ("stock", False)

@@ -29,6 +29,8 @@ def state_at_start(patch):
         return f"off (until the group {patch.group} is applied)"
     if not patch.applies_to(torch.__version__):
         return f"inapplicable (to torch {torch.__version__})"
+    if patch.setting:
+        return f"applied ({patch.setting.why_it_stays()})".removesuffix(" ()")
     in_torch = patch.module.partition(".")[0] == "torch"
     return "applied" if in_torch else f"waiting (for the import of {patch.module})"
 
@@ -64,6 +66,18 @@ def test_doctor_reports_a_failed_self_test_a_crash_and_a_misfit(alter_package, b
     assert re.search(r"Driver sim \(chosen\)\n  usable.*\n.*\n.*its own\n  tenon:0", done.stdout)
     assert re.search(r"Faults\n  The self-test failed on rank \d: .*inject", done.stdout)
     assert re.search("\n  The patch sharded_grad_scaler was skipped: .*self, place", done.stdout)
+
+
+def test_doctor_says_which_patches_were_not_checked_with_this_torch(alter_package):
+    site = alter_package({})
+    table = Path(site, "torch_tenon/patches/_torch/_rows.py")
+    table.chmod(0o644)
+    table.write_text(re.sub('checked_with="[^"]*"', 'checked_with="2.9"', table.read_text()))
+    done = command("doctor", PYTHONPATH=site)
+    assert done.returncode == 0
+    for name in ("gather", "sharded_grad_scaler", "fsdp_reset"):
+        assert re.search(rf"\n  {name}: applied \(.*checked only up to torch 2.9\)", done.stdout)
+    assert "\n  barrier: applied\n" in done.stdout
 
 
 def test_doctor_gives_up_on_a_check_that_hangs(tmp_path, monkeypatch):

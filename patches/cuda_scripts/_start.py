@@ -1,0 +1,34 @@
+"""Turns the group on, in this process and in those that it starts."""
+
+from typing import Any
+
+from torch_tenon import _device
+
+from .._patch import Stock
+from .._registry import REGISTRY
+
+GROUP = "cuda_scripts"
+# `python -m torch_tenon run` sets this variable for the programs that its script starts.
+INHERITED = "_TENON_RUNS_CUDA_SCRIPT"
+
+
+def turn_on() -> None:
+    """Raises rather than let a script fall back to the CPU, or to float32."""
+    _device.init()
+    REGISTRY.apply(GROUP)
+    for patch in REGISTRY.status():
+        if patch.name.startswith("cuda_") and patch.state == "skipped":
+            raise RuntimeError(
+                f"the patch {patch.name!r} does not fit ({patch.detail}). To run without it, add "
+                "it to TENON_DISABLE_PATCHES."
+            )
+
+
+class _TurnsOnWhenUnpickled:
+    def __reduce__(self) -> Any:
+        return turn_on, ()
+
+
+def _prepare_child(stock: Stock, name: str) -> Any:
+    """A spawned process unpickles this before it imports the script."""
+    return {**stock(name), "torch_tenon": _TurnsOnWhenUnpickled()}
