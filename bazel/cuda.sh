@@ -33,6 +33,7 @@ make_gpu_bundle() (
   mkdir -p "$extra/site" "${archive%/*}"
   files | xargs -d '\n' cp --parents -t "$stage/tenon-gpu"
   quietly "assembling the package" bazel build //python:sources @cudnn_frontend
+  drop_stale_links sources
   cp -rL bazel-bin/python/sources/torch_tenon "$python_env"/lib/python3.??/site-packages/expecttest \
     "$extra/site"
   cp -rL "$(bazel info output_base 2>/dev/null)/external/cudnn_frontend/include" "$extra"

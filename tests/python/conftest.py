@@ -30,8 +30,7 @@ def alter_package(tmp_path):
         copy = tmp_path / "site/torch_tenon"
         original = Path(torch_tenon.__file__).parent
         left_out = shutil.ignore_patterns("__pycache__", *contents)
-        # Bazel leaves the link to a source that has moved.
-        shutil.copytree(original, copy, ignore=left_out, ignore_dangling_symlinks=True)
+        shutil.copytree(original, copy, ignore=left_out)
         for name, text in contents.items():
             (copy / name).write_text(text)
         return str(copy.parent)
