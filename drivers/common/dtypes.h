@@ -40,6 +40,10 @@ constexpr bool IsFloating(TenonDtype dtype) {
   return IsHalf(dtype) || dtype == TENON_FLOAT32 || dtype == TENON_FLOAT64;
 }
 
+constexpr bool IsComplex(TenonDtype dtype) {
+  return dtype == TENON_COMPLEX64 || dtype == TENON_COMPLEX128;
+}
+
 }  // namespace tenon::drivers
 
 #endif  // TENON_DRIVERS_COMMON_DTYPES_H_

@@ -1,4 +1,4 @@
-// A driver's code throws, and Guarded turns that into a status at the ABI's edge.
+// A driver's code throws, and Guard turns that into a status at the ABI's edge.
 #ifndef TENON_DRIVERS_COMMON_ERROR_H_
 #define TENON_DRIVERS_COMMON_ERROR_H_
 
@@ -60,6 +60,13 @@ TenonStatus Guarded(const TenonCore* core, Body body) {
   } catch (const std::exception& error) {
     return core->fail(TENON_FAILED, "%s", error.what());
   }
+}
+
+// Makes a table entry of a function that throws its failures, as in `.copy = Guard<Copy>`. The
+// driver's TenonContext must have the core in a member named `core`.
+template <auto function, typename Context, typename... Arguments>
+TenonStatus Guard(Context* context, Arguments... arguments) {
+  return Guarded(context->core, [&] { return function(context, arguments...); });
 }
 
 }  // namespace tenon::drivers
