@@ -1,6 +1,81 @@
 // The sim driver: a device whose streams really are asynchronous and whose memory the host cannot
 // touch, in plain code. It checks what the ABI promises a driver, and is the model for vendors.
+#include "tenon/driver.h"
+
+#include "drivers/sim/collectives/collectives.h"
+#include "drivers/sim/kernels/kernels.h"
 #include "drivers/sim/runtime/context.h"
+#include "drivers/sim/runtime/runtime.h"
+
+namespace tenon::sim {
+namespace {
+
+TenonStatus Start(const TenonCore* core, TenonContext** context, int32_t* device_count) {
+  return drivers::Guarded(core, [&] {
+    *context = new TenonContext{.core = core, .settings = ReadSettings()};
+    *device_count = (*context)->settings.device_count;
+  });
+}
+
+void Stop(TenonContext* context) {
+  for (const auto& comm : context->communicators.All()) {
+    kCollectives.abort(context, comm.get(), "the driver stopped");
+  }
+  const auto streams = context->streams.All();
+  for (const auto& stream : streams) stream->Cancel();
+  for (const auto& stream : streams) stream->Join();
+  delete context;
+}
+
+const TenonRuntime kRuntime = {
+    .size = sizeof(TenonRuntime),
+    .start = Start,
+    .stop = Guard<Stop>,
+    .device_info = Guard<DeviceInfo>,
+    .free_memory = Guard<FreeMemory>,
+    .allocate = Guard<Allocate>,
+    .release = Guard<Release>,
+    .copy = Guard<Copy>,
+    .copy_pitched = Guard<CopyPitched>,
+    .stream_create = Guard<StreamCreate>,
+    .stream_destroy = Guard<StreamDestroy>,
+    .stream_wait = Guard<StreamWait>,
+    .stream_wait_event = Guard<StreamWaitEvent>,
+    .event_create = Guard<EventCreate>,
+    .event_destroy = Guard<EventDestroy>,
+    .event_record = Guard<EventRecord>,
+    .event_wait = Guard<EventWait>,
+    .event_elapsed = Guard<EventElapsed>,
+};
+
+const TenonKernels kKernels = {
+    .size = sizeof(TenonKernels),
+    .named = kNamedKernels,
+    .cast = Guard<Cast>,
+    .fill = Guard<Fill>,
+    .elementwise = Guard<Elementwise>,
+    .reduce = Guard<Reduce>,
+    .scan = Guard<Scan>,
+    .matmul = Guard<Matmul>,
+    .convolution = Guard<Convolution>,
+    .convolution_backward = Guard<ConvolutionBackward>,
+    .softmax = Guard<Softmax>,
+    .softmax_backward = Guard<SoftmaxBackward>,
+    .norm = Guard<Norm>,
+    .norm_backward = Guard<NormBackward>,
+    .attention = Guard<Attention>,
+    .attention_backward = Guard<AttentionBackward>,
+    .gather = Guard<Gather>,
+    .scatter = Guard<Scatter>,
+    .loss = Guard<Loss>,
+    .loss_backward = Guard<LossBackward>,
+    .optimizer_step = Guard<OptimizerStep>,
+    .unscale = Guard<Unscale>,
+    .random = Guard<Random>,
+};
+
+}  // namespace
+}  // namespace tenon::sim
 
 const TenonDriver* tenon_driver() {
   using namespace tenon::sim;

@@ -1,19 +1,23 @@
 // Level 3, with the required features only, so that the core has to compose the others. Every rank
 // sends to every other and reduces in rank order, which gives all of them the same bits.
+#include "drivers/sim/collectives/collectives.h"
+
 #include <algorithm>
+#include <span>
 #include <utility>
 
 #include "drivers/sim/collectives/socket_transport.h"
+#include "drivers/sim/kernels/support/arithmetic.h"
 #include "drivers/sim/kernels/support/view.h"
-#include "drivers/sim/runtime/context.h"
+#include "drivers/sim/runtime/job.h"
 
 struct TenonCommunicator {
   TenonCommunicator(const TenonCore& core, const TenonGroup& group)
-      : device(group.device), rank(group.rank), world(group.world), mesh(core, group) {}
+      : device(group.device), rank(group.rank), world(group.world), transport(core, group) {}
 
   const int device, rank, world;
-  tenon::sim::Mesh mesh;
-  // Makes the order of turns the order of the streams' queues.
+  tenon::sim::SocketTransport transport;
+  // Makes the order of the messages the order of the streams' queues.
   std::mutex submit_mutex;
   // Where the latest collective ends.
   std::shared_ptr<TenonStream> last_stream;
@@ -41,16 +45,16 @@ class Transfer : public Job {
     const std::lock_guard lock(comm_->submit_mutex);
     const bool ordered = channel == kCollectiveChannel;
     if (ordered && comm_->last_stream) stream()->Follow(comm_->last_stream, comm_->last_position);
-    comm_->mesh.TakeTurns(channel, messages_);
+    comm_->transport.AssignSequenceNumbers(channel, messages_);
     Submit([channel, comm = comm_, messages = std::move(messages_), finish = std::move(finish),
             faulty = context_->FaultDue(kCollective)] {
       try {
         if (faulty) throw Error(TENON_FAILED, "injected collective fault");
-        comm->mesh.Move(channel, messages);
+        comm->transport.SendAndReceive(channel, messages);
         finish();
       } catch (...) {
-        comm->mesh.Break(CurrentError());
-        comm->mesh.ThrowIfBroken();
+        comm->transport.Fail(CurrentError());
+        comm->transport.ThrowIfFailed();
       }
     });
     if (!ordered) return;
@@ -164,7 +168,7 @@ void Create(TenonContext* context, const TenonGroup* group, TenonCommunicator** 
 }
 
 void Abort(TenonContext* context, TenonCommunicator* comm, const char* reason) {
-  context->communicators.Find(comm)->mesh.Break(Error(TENON_FAILED, "aborted: ", reason));
+  context->communicators.Find(comm)->transport.Fail(Error(TENON_FAILED, "aborted: ", reason));
 }
 
 void Destroy(TenonContext* context, TenonCommunicator* comm) {
@@ -173,7 +177,7 @@ void Destroy(TenonContext* context, TenonCommunicator* comm) {
 }
 
 void Query(TenonContext* context, TenonCommunicator* comm) {
-  context->communicators.Find(comm)->mesh.ThrowIfBroken();
+  context->communicators.Find(comm)->transport.ThrowIfFailed();
 }
 
 }  // namespace

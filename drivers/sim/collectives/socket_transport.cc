@@ -27,8 +27,8 @@ bool Attach(decltype(connect) call, const Socket& socket, const std::string& nam
 }
 
 // Publishes this rank's value and returns every rank's.
-std::vector<std::string> Share(const TenonCore& core, const TenonGroup& group,
-                               const std::string& topic, const std::string& value) {
+std::vector<std::string> AllGatherThroughStore(const TenonCore& core, const TenonGroup& group,
+                                               const std::string& topic, const std::string& value) {
   const auto key = [&](int rank) { return topic + "/" + std::to_string(rank); };
   TenonStatus status =
       core.store_set(group.store, key(group.rank).c_str(), value.data(), value.size());
@@ -49,14 +49,14 @@ std::vector<std::string> Share(const TenonCore& core, const TenonGroup& group,
 }  // namespace
 
 // On the wire, a message is its length and then its bytes.
-struct Mesh::Progress {
+struct SocketTransport::Progress {
   uint64_t length;
   uint64_t moved = 0;
   bool done = false;
 };
 
-Mesh::Mesh(const TenonCore& core, const TenonGroup& group)
-    : timeout_ns_(group.timeout_ns), links_(group.world * kChannelCount) {
+SocketTransport::SocketTransport(const TenonCore& core, const TenonGroup& group)
+    : timeout_ns_(group.timeout_ns), connections_(group.world * kChannelCount) {
   std::random_device entropy;
   const std::string address =
       "tenon-sim-" + std::to_string(entropy()) + "-" + std::to_string(entropy());
@@ -65,23 +65,23 @@ Mesh::Mesh(const TenonCore& core, const TenonGroup& group)
   if (!Attach(bind, listener, address) || listen(listener.get(), SOMAXCONN) != 0) {
     problem = "cannot listen on a unix socket (" + LastError() + ")";
   }
-  const auto addresses = Share(core, group, "address", address);
-  if (problem.empty()) problem = Dial(addresses, group.rank);
+  const auto addresses = AllGatherThroughStore(core, group, "address", address);
+  if (problem.empty()) problem = Connect(addresses, group.rank);
   // After this round all ranks reach one verdict, and every connection waits in a backlog.
-  const auto problems = Share(core, group, "problem", problem);
+  const auto problems = AllGatherThroughStore(core, group, "problem", problem);
   for (int rank = 0; rank < group.world; ++rank) {
     if (problems[rank].empty()) continue;
     throw Error(TENON_DECLINED, "Rank ", rank, " ", problems[rank],
                 ". The sim driver joins the processes of one machine only.");
   }
-  Answer(listener, group.rank, group.world);
+  Accept(listener, group.rank, group.world);
 }
 
-std::string Mesh::Dial(const std::vector<std::string>& addresses, int rank) {
+std::string SocketTransport::Connect(const std::vector<std::string>& addresses, int rank) {
   for (int index = 0; index < rank * kChannelCount; ++index) {
     const int peer = index / kChannelCount;
     const int index_at_peer = rank * kChannelCount + index % kChannelCount;
-    const Socket& socket = links_[index].socket = NewSocket();
+    const Socket& socket = connections_[index].socket = NewSocket();
     if (!Attach(connect, socket, addresses[peer]) ||
         send(socket.get(), &index_at_peer, sizeof(int), MSG_NOSIGNAL) != sizeof(int)) {
       return "cannot reach rank " + std::to_string(peer) + " (" + LastError() + ")";
@@ -90,9 +90,9 @@ std::string Mesh::Dial(const std::vector<std::string>& addresses, int rank) {
   return "";
 }
 
-void Mesh::Answer(const Socket& listener, int rank, int world) {
+void SocketTransport::Accept(const Socket& listener, int rank, int world) {
   const int first = (rank + 1) * kChannelCount, end = world * kChannelCount;
-  for (int answered = first; answered < end; ++answered) {
+  for (int accepted = first; accepted < end; ++accepted) {
     Socket socket(accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
     ucred caller = {};
     socklen_t size = sizeof(caller);
@@ -103,38 +103,38 @@ void Mesh::Answer(const Socket& listener, int rank, int world) {
     }
     // Abstract addresses have no permissions of their own.
     if (caller.uid != geteuid() || recv(socket.get(), &index, sizeof(int), 0) != sizeof(int) ||
-        index < first || index >= end || links_[index].socket.get() >= 0) {
+        index < first || index >= end || connections_[index].socket.get() >= 0) {
       throw Error(TENON_FAILED, "A process outside the group connected to rank ", rank, ".");
     }
-    links_[index].socket = std::move(socket);
+    connections_[index].socket = std::move(socket);
   }
 }
 
-void Mesh::TakeTurns(Channel channel, std::vector<Message>& messages) {
+void SocketTransport::AssignSequenceNumbers(Channel channel, std::vector<Message>& messages) {
   for (Message& message : messages) {
-    message.turn = link(channel, message.peer).turns_taken[message.is_send]++;
+    message.sequence = connection(channel, message.peer).issued[message.is_send]++;
   }
 }
 
-void Mesh::Move(Channel channel, const std::vector<Message>& messages) {
+void SocketTransport::SendAndReceive(Channel channel, const std::vector<Message>& messages) {
   using Clock = std::chrono::steady_clock;
   std::vector<Progress> progress;
   progress.reserve(messages.size());
   for (const Message& message : messages) progress.push_back({.length = message.bytes});
   const auto start = Clock::now();
   while (true) {
-    ThrowIfBroken();
+    ThrowIfFailed();
     std::vector<pollfd> blocked;
     int late_peer = -1, pause_ms = 100;
     for (size_t i = 0; i < messages.size(); ++i) {
       if (progress[i].done) continue;
       const Message& message = messages[i];
-      Link& route = link(channel, message.peer);
-      if (route.turns_done[message.is_send] != message.turn) {
-        pause_ms = 1;  // Another stream may have the turn, and no socket tells when that ends.
+      Connection& route = connection(channel, message.peer);
+      if (route.completed[message.is_send] != message.sequence) {
+        pause_ms = 1;  // An earlier message is on another stream, and no socket tells its end.
       } else if (Advance(route.socket.get(), message, progress[i])) {
         progress[i].done = true;
-        ++route.turns_done[message.is_send];
+        ++route.completed[message.is_send];
         continue;
       } else {
         blocked.push_back({route.socket.get(), message.is_send ? short{POLLOUT} : short{POLLIN}});
@@ -151,7 +151,7 @@ void Mesh::Move(Channel channel, const std::vector<Message>& messages) {
 }
 
 // Moves what the socket allows without blocking, and says whether the message is complete.
-bool Mesh::Advance(int socket, const Message& message, Progress& progress) {
+bool SocketTransport::Advance(int socket, const Message& message, Progress& progress) {
   constexpr uint64_t kHeader = sizeof(progress.length);
   while (progress.moved < kHeader + message.bytes) {
     const bool in_header = progress.moved < kHeader;
@@ -172,14 +172,14 @@ bool Mesh::Advance(int socket, const Message& message, Progress& progress) {
   return true;
 }
 
-void Mesh::Break(const Error& error) {
+void SocketTransport::Fail(const Error& error) {
   const std::lock_guard lock(mutex_);
   if (failure_) return;
   failure_ = error;
-  for (const Link& each : links_) shutdown(each.socket.get(), SHUT_RDWR);
+  for (const Connection& each : connections_) shutdown(each.socket.get(), SHUT_RDWR);
 }
 
-void Mesh::ThrowIfBroken() {
+void SocketTransport::ThrowIfFailed() {
   const std::lock_guard lock(mutex_);
   if (failure_) throw Error(*failure_);
 }

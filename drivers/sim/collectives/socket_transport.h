@@ -4,36 +4,20 @@
 #ifndef TENON_DRIVERS_SIM_COLLECTIVES_SOCKET_TRANSPORT_H_
 #define TENON_DRIVERS_SIM_COLLECTIVES_SOCKET_TRANSPORT_H_
 
-#include <unistd.h>
-
 #include <atomic>
 #include <cstddef>
 #include <mutex>
 #include <optional>
-#include <utility>
+#include <string>
 #include <vector>
 
+#include "drivers/common/file_descriptor.h"
 #include "drivers/sim/runtime/error.h"
 #include "tenon/driver.h"
 
 namespace tenon::sim {
 
-class Socket {
- public:
-  explicit Socket(int descriptor = -1) : descriptor_(descriptor) {}
-  Socket(Socket&& other) noexcept : descriptor_(std::exchange(other.descriptor_, -1)) {}
-  Socket& operator=(Socket&& other) noexcept {
-    std::swap(descriptor_, other.descriptor_);
-    return *this;
-  }
-  ~Socket() {
-    if (descriptor_ >= 0) close(descriptor_);
-  }
-  int get() const { return descriptor_; }
-
- private:
-  int descriptor_;
-};
+using Socket = drivers::FileDescriptor;
 
 // Separate sockets, so that neither kind of work holds up the other.
 enum Channel { kCollectiveChannel, kExchangeChannel, kChannelCount };
@@ -43,37 +27,39 @@ struct Message {
   bool is_send;
   std::byte* data;
   uint64_t bytes;
-  uint64_t turn = 0;
+  uint64_t sequence = 0;
 };
 
-class Mesh {
+class SocketTransport {
  public:
   // Meets the other ranks through the store. Throws TENON_DECLINED if any cannot reach another.
-  Mesh(const TenonCore& core, const TenonGroup& group);
+  SocketTransport(const TenonCore& core, const TenonGroup& group);
 
   // Fixes the messages' order among those of the same channel, peer and direction.
-  void TakeTurns(Channel channel, std::vector<Message>& messages);
+  void AssignSequenceNumbers(Channel channel, std::vector<Message>& messages);
   // Moves all the messages together, each when its turn comes.
-  void Move(Channel channel, const std::vector<Message>& messages);
+  void SendAndReceive(Channel channel, const std::vector<Message>& messages);
 
   // Keeps the first failure only.
-  void Break(const Error& error);
-  void ThrowIfBroken();
+  void Fail(const Error& error);
+  void ThrowIfFailed();
 
  private:
-  struct Link {
+  struct Connection {
     Socket socket;
-    std::atomic<uint64_t> turns_taken[2], turns_done[2];  // By is_send.
+    std::atomic<uint64_t> issued[2], completed[2];  // By is_send.
   };
   struct Progress;
 
-  Link& link(Channel channel, int peer) { return links_[peer * kChannelCount + channel]; }
-  std::string Dial(const std::vector<std::string>& addresses, int rank);
-  void Answer(const Socket& listener, int rank, int world);
+  Connection& connection(Channel channel, int peer) {
+    return connections_[peer * kChannelCount + channel];
+  }
+  std::string Connect(const std::vector<std::string>& addresses, int rank);
+  void Accept(const Socket& listener, int rank, int world);
   bool Advance(int socket, const Message& message, Progress& progress);
 
   const int64_t timeout_ns_;
-  std::vector<Link> links_;
+  std::vector<Connection> connections_;
   std::mutex mutex_;
   std::optional<Error> failure_;
 };

@@ -1,22 +1,12 @@
-// Kernels whose every element stands alone.
 #include <cmath>
 #include <numbers>
+#include <utility>
 
-#include "drivers/common/philox.h"
 #include "drivers/sim/kernels/kernels.h"
+#include "drivers/sim/kernels/support/kernel.h"
 
 namespace tenon::sim {
 namespace {
-
-// Elements of `view` as they are after a conversion to `dtype`.
-template <typename T>
-std::vector<T> ReadAs(TenonDtype dtype, const View& view, int64_t begin, int64_t length) {
-  if (view.dtype == dtype) return view.Read<T>(begin, length);
-  std::vector<std::byte> bytes(length * ElementSize(dtype));
-  const View converted = View::Dense(bytes.data(), dtype, length);
-  WithComputeType(view.dtype, [&]<typename S>(S) { converted.Write(view.Read<S>(begin, length)); });
-  return converted.Read<T>();
-}
 
 template <typename T>
 T Sigmoid(T x) {
@@ -107,57 +97,7 @@ Operation<T> FindOperation(int op, bool boolean) {
   return {};
 }
 
-template <typename T>
-T Draw(const TenonRandom& random, uint64_t position) {
-  const auto word = [&](uint32_t k) -> uint64_t {
-    const auto low = [](uint64_t value) { return static_cast<uint32_t>(value); };
-    return drivers::Philox({low(position / 4), low(position / 4 >> 32), k, 0},
-                           {low(random.seed), low(random.seed >> 32)})[position % 4];
-  };
-  const auto unit = [&](uint32_t k) -> T {
-    if (sizeof(T) == sizeof(float)) return (word(k) >> 8) * 0x1p-24;
-    return ((word(k) << 32 | word(k + 2)) >> 11) * 0x1p-53;
-  };
-  const T a = random.a, b = random.b;
-  if (random.distribution == TENON_BERNOULLI) return word(0) < random.a * 0x1p32 ? 1 : 0;
-  if (random.distribution == TENON_UNIFORM) return a + (b - a) * unit(0);
-  return a +
-         b * std::sqrt(-2 * std::log(1 - unit(0))) * std::cos(2 * std::numbers::pi_v<T> * unit(1));
-}
-
 }  // namespace
-
-TenonStatus Cast(TenonContext* context, const TenonLaunch* launch, const TenonCast* args) {
-  Kernel kernel(context, launch);
-  const View out = kernel.Out(args->out), in = kernel.In(args->in, out.shape);
-  return kernel.Run([=] {
-    InPieces(out.count(), [&](int64_t begin, int64_t length) {
-      if (in.dtype == out.dtype) return out.WriteBytes(in.ReadBytes(begin, length), begin);
-      WithComputeType(in.dtype,
-                      [&]<typename T>(T) { out.Write(in.Read<T>(begin, length), begin); });
-    });
-  });
-}
-
-TenonStatus Fill(TenonContext* context, const TenonLaunch* launch, const TenonFill* args) {
-  Kernel kernel(context, launch);
-  const View out = kernel.Out(args->out);
-  const View start = kernel.Constant(args->start, out.shape),
-             step = kernel.Constant(args->step, {});
-  return kernel.Run([=] {
-    WithComputeType(std::max(start.dtype, step.dtype), [&]<typename T>(T) {
-      InPieces(out.count(), [&](int64_t begin, int64_t length) {
-        std::vector<T> values = start.Read<T>(begin, length);
-        for (const T stride : step.Read<T>()) {
-          for (int64_t i = 0; i < length; ++i) {
-            values[i] = Add(values[i], Multiply(static_cast<T>(begin + i), stride));
-          }
-        }
-        out.Write(values, begin);
-      });
-    });
-  });
-}
 
 TenonStatus Elementwise(TenonContext* context, const TenonLaunch* launch,
                         const TenonElementwise* args) {
@@ -177,7 +117,7 @@ TenonStatus Elementwise(TenonContext* context, const TenonLaunch* launch,
             operation.operands, " operands.");
     status = kernel.Run([=] {
       const T scale = alpha ? ReadAs<T>(compute, alpha, 0, 1)[0] : T(1);
-      InPieces(out.count(), [&](int64_t begin, int64_t length) {
+      ForEachChunk(out.count(), [&](int64_t begin, int64_t length) {
         std::vector<std::vector<T>> in;
         in.reserve(operands.size());
         for (const View& operand : operands)
@@ -192,32 +132,6 @@ TenonStatus Elementwise(TenonContext* context, const TenonLaunch* launch,
     });
   });
   return status;
-}
-
-TenonStatus Random(TenonContext* context, const TenonLaunch* launch, const TenonRandom* args) {
-  Kernel kernel(context, launch);
-  const View out = kernel.Out(args->out);
-  Require(args->offset % 4 == 0, "A random offset must be a multiple of 4.");
-  if (args->distribution != TENON_BERNOULLI && !IsFloating(out.dtype)) return TENON_DECLINED;
-  return kernel.Run([out, random = *args] {
-    const auto rounded = [&](double value) {
-      return ReadAs<double>(out.dtype, View::Dense(&value, TENON_FLOAT64, 1), 0, 1)[0];
-    };
-    InPieces(out.count(), [&](int64_t begin, int64_t length) {
-      std::vector<double> values(length);
-      for (int64_t i = 0; i < length; ++i) {
-        const uint64_t position = random.offset + begin + i;
-        values[i] = out.dtype == TENON_FLOAT64 ? Draw<double>(random, position)
-                                               : Draw<float>(random, position);
-      }
-      if (random.distribution == TENON_UNIFORM) {
-        values =
-            ReadAs<double>(out.dtype, View::Dense(values.data(), TENON_FLOAT64, length), 0, length);
-        std::ranges::replace(values, rounded(random.b), random.a);
-      }
-      out.Write(values, begin);
-    });
-  });
 }
 
 }  // namespace tenon::sim

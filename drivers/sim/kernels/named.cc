@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "drivers/sim/kernels/kernels.h"
+#include "drivers/sim/kernels/support/kernel.h"
 
 namespace tenon::sim {
 namespace {
@@ -17,7 +18,7 @@ TenonStatus LeakyRelu(TenonContext* context, const TenonLaunch* launch, Argument
              in = kernel.In(arguments[0]->tensor, out.shape);
   const double slope = arguments[1]->scalar->real;
   return kernel.Run([=] {
-    InPieces(out.count(), [&](int64_t begin, int64_t length) {
+    ForEachChunk(out.count(), [&](int64_t begin, int64_t length) {
       std::vector<double> values = in.Read<double>(begin, length);
       for (double& x : values) x = x > 0 ? x : slope * x;
       out.Write(values, begin);
@@ -35,7 +36,7 @@ TenonStatus Swiglu(TenonContext* context, const TenonLaunch* launch, Arguments a
   Require(IsFloating(out.dtype) && IsFloating(gate.dtype) && IsFloating(up.dtype),
           "swiglu takes floating-point tensors.");
   return kernel.Run([=] {
-    InPieces(out.count(), [&](int64_t begin, int64_t length) {
+    ForEachChunk(out.count(), [&](int64_t begin, int64_t length) {
       const std::vector<double> gates = gate.Read<double>(begin, length);
       std::vector<double> values = up.Read<double>(begin, length);
       for (int64_t i = 0; i < length; ++i) values[i] *= gates[i] / (1 + std::exp(-gates[i]));

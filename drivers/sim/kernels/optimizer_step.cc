@@ -1,7 +1,8 @@
-// Kernels over a model's whole list of parameters.
+// SGD, Adam and AdamW, over a model's whole list of parameters.
 #include <cmath>
 
 #include "drivers/sim/kernels/kernels.h"
+#include "drivers/sim/kernels/support/kernel.h"
 
 namespace tenon::sim {
 namespace {
@@ -49,12 +50,6 @@ void Step(const TenonOptimizerStep& options, const Parameter& views, double rate
   views.max_second.Write(max_second);
 }
 
-View OneElement(const View& view) {
-  Require(!view || view.count() == 1, "A tensor must have one element, and has ", view.count(),
-          ".");
-  return view;
-}
-
 }  // namespace
 
 TenonStatus OptimizerStep(TenonContext* context, const TenonLaunch* launch,
@@ -86,30 +81,6 @@ TenonStatus OptimizerStep(TenonContext* context, const TenonLaunch* launch,
     if (found_inf && found_inf.Read()[0] != 0) return;
     for (const Parameter& parameter : parameters)
       Step(options, parameter, rate.Read()[0], grad_scale);
-  });
-}
-
-TenonStatus Unscale(TenonContext* context, const TenonLaunch* launch, const TenonUnscale* args) {
-  Kernel kernel(context, launch);
-  std::vector<View> grads;
-  for (const TenonTensor* grad : std::span(args->grads, args->count)) {
-    if (!IsFloating(grad->dtype)) return TENON_DECLINED;
-    grads.push_back(kernel.Out(grad));
-  }
-  const View inverse_scale = OneElement(kernel.In(args->inverse_scale));
-  const View found_inf = OneElement(kernel.Out(args->found_inf));
-  return kernel.Run([=] {
-    const double scale = inverse_scale.Read()[0];
-    for (const View& grad : grads) {
-      InPieces(grad.count(), [&](int64_t begin, int64_t length) {
-        std::vector<double> values = grad.Read<double>(begin, length);
-        if (!std::ranges::all_of(values, [](double value) { return std::isfinite(value); })) {
-          found_inf.Write(std::vector{1.0});
-        }
-        for (double& value : values) value *= scale;
-        grad.Write(values, begin);
-      });
-    }
   });
 }
 

@@ -1,11 +1,10 @@
-// What the three tables share: the driver's state, and the way that work reaches a stream.
+// The driver's state, which its three tables share.
 #ifndef TENON_DRIVERS_SIM_RUNTIME_CONTEXT_H_
 #define TENON_DRIVERS_SIM_RUNTIME_CONTEXT_H_
 
 #include <atomic>
 #include <cstddef>
 #include <cstdlib>
-#include <functional>
 #include <memory>
 #include <mutex>
 #include <unordered_map>
@@ -85,41 +84,5 @@ struct TenonContext {
   tenon::sim::Handles<TenonEvent> events{"event"};
   tenon::sim::Handles<TenonCommunicator> communicators{"communicator"};
 };
-
-namespace tenon::sim {
-
-// One launch: it turns buffers into checked addresses, and then queues the work that uses them.
-class Job {
- public:
-  Job(TenonContext* context, const TenonLaunch* launch);
-
-  // The first of `bytes` bytes, which must be on the launch's device.
-  std::byte* Local(const TenonBuffer* buffer, uint64_t bytes);
-  // The same, on any device or on the host.
-  std::byte* Anywhere(const TenonBuffer* buffer, uint64_t bytes);
-
-  const std::shared_ptr<TenonStream>& stream() const { return stream_; }
-  void Submit(std::function<void()> body);
-  // The same, but an injected fault of this kind may take the work's place.
-  void Submit(Fault kind, std::function<void()> body);
-
- private:
-  TenonContext* context_;
-  const TenonLaunch* launch_;
-  std::shared_ptr<TenonStream> stream_;
-  std::vector<std::shared_ptr<TenonMemory>> memories_;
-};
-
-// Makes a table entry of a function that throws its failures and returns void or a status.
-template <auto kFunction, typename... Arguments>
-TenonStatus Guard(TenonContext* context, Arguments... arguments) {
-  return drivers::Guarded(context->core, [&] { return kFunction(context, arguments...); });
-}
-
-extern const TenonRuntime kRuntime;
-extern const TenonKernels kKernels;
-extern const TenonCollectives kCollectives;
-
-}  // namespace tenon::sim
 
 #endif  // TENON_DRIVERS_SIM_RUNTIME_CONTEXT_H_

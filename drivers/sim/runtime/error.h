@@ -1,4 +1,4 @@
-// Inside the driver, failures are exceptions. Guard (context.h) stops them at the ABI.
+// Inside the driver, failures are exceptions. Guard stops them at the ABI.
 #ifndef TENON_DRIVERS_SIM_RUNTIME_ERROR_H_
 #define TENON_DRIVERS_SIM_RUNTIME_ERROR_H_
 
@@ -7,6 +7,7 @@
 namespace tenon::sim {
 
 using drivers::Error;
+using drivers::Guard;
 
 // Checks a promise of the ABI. A real driver would trust the core; sim exists to catch it out.
 template <typename... Parts>

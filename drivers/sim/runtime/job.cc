@@ -1,6 +1,6 @@
-#include <utility>
+#include "drivers/sim/runtime/job.h"
 
-#include "drivers/sim/runtime/context.h"
+#include <utility>
 
 namespace tenon::sim {
 

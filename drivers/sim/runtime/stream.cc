@@ -1,7 +1,10 @@
 #include "drivers/sim/runtime/stream.h"
 
 #include <algorithm>
-#include <optional>
+#include <utility>
+
+#include "drivers/sim/runtime/context.h"
+#include "drivers/sim/runtime/runtime.h"
 
 using tenon::sim::Error;
 
@@ -26,11 +29,8 @@ void TenonStream::Follow(std::shared_ptr<TenonStream> other, uint64_t position) 
   Submit("", [this, other = std::move(other), position] {
     std::unique_lock lock(other->mutex_);
     other->advanced_.wait(lock, [&] { return other->reached_ >= position; });
-    const auto failures = other->failures_;
     lock.unlock();
-    for (const auto& [at, failure] : failures) {
-      if (at <= position) AddFailure(failure);
-    }
+    failures_.Inherit(reached_ + 1, other->failures_, position);
   });
 }
 
@@ -41,14 +41,7 @@ bool TenonStream::Wait(uint64_t position, int64_t timeout_ns) {
   const auto reached = [&] { return reached_ >= position; };
   std::unique_lock lock(mutex_);
   if (!reached() && (timeout_ns == 0 || !advanced_.wait_for(lock, timeout, reached))) return false;
-
-  // Later failures usually follow from the first, so they are settled along with it.
-  std::optional<Error> first;
-  for (const auto& [at, failure] : failures_) {
-    if (at <= position && !failure->reported.exchange(true) && !first) first = failure->error;
-  }
-  std::erase_if(failures_, [](const auto& entry) { return entry.second->reported.load(); });
-  if (first) throw Error(*first);
+  failures_.Report(position);
   return true;
 }
 
@@ -79,7 +72,7 @@ void TenonStream::Run() {
       if (run) work.body();
     } catch (...) {
       const Error error = tenon::sim::CurrentError();
-      AddFailure(std::make_shared<Failure>(Error(error.status(), work.label, ": ", error.what())));
+      failures_.Post(reached_ + 1, Error(error.status(), work.label, ": ", error.what()));
     }
     work.body = nullptr;  // Lets go of its memory before anyone learns that it is done.
     lock.lock();
@@ -91,14 +84,38 @@ void TenonStream::Run() {
 std::chrono::microseconds TenonStream::NextDelay() {
   // Rare pauses reorder streams as well as constant ones do, and keep long sweeps quick.
   constexpr int kOneIn = 16;
-  if (random_() % kOneIn != 0) return pace_.fixed_delay;
-  return pace_.fixed_delay +
-         std::chrono::microseconds(random_() % (pace_.largest_random_delay.count() + 1));
+  if (random_() % kOneIn != 0) return delays_.fixed_delay;
+  return delays_.fixed_delay +
+         std::chrono::microseconds(random_() % (delays_.largest_random_delay.count() + 1));
 }
 
-void TenonStream::AddFailure(std::shared_ptr<Failure> failure) {
-  const std::lock_guard lock(mutex_);
-  const auto same = [&](const auto& entry) { return entry.second == failure; };
-  if (std::ranges::none_of(failures_, same))
-    failures_.emplace_back(reached_ + 1, std::move(failure));
+namespace tenon::sim {
+
+void StreamCreate(TenonContext* context, int32_t device, int32_t priority, TenonStream** stream,
+                  uintptr_t* native) {
+  context->CheckDevice(device);
+  Require(kHighestPriority <= priority && priority <= 0, "There is no priority ", priority, ".");
+  const Settings& settings = context->settings;
+  const uint64_t number = ++context->streams_created;
+  const TenonStream::Delays delays = {
+      .seed = settings.seed * 0x9e3779b97f4a7c15 + number,
+      .largest_random_delay = settings.largest_delay,
+      .fixed_delay = settings.slow_priority_delay * (priority == kHighestPriority ? 1 : 0)};
+  *stream = context->streams.Add(std::make_shared<TenonStream>(device, delays));
+  *native = number;
 }
+
+void StreamDestroy(TenonContext* context, TenonStream* handle) {
+  const auto stream = context->streams.Find(handle);
+  Require(stream->Wait(stream->end(), 0), "A stream was destroyed while it had work.");
+  context->streams.Remove(handle);
+  stream->Cancel();
+  stream->Join();
+}
+
+TenonStatus StreamWait(TenonContext* context, TenonStream* handle, int64_t timeout_ns) {
+  const auto stream = context->streams.Find(handle);
+  return stream->Wait(stream->end(), timeout_ns) ? TENON_OK : TENON_PENDING;
+}
+
+}  // namespace tenon::sim

@@ -3,7 +3,6 @@
 #ifndef TENON_DRIVERS_SIM_RUNTIME_STREAM_H_
 #define TENON_DRIVERS_SIM_RUNTIME_STREAM_H_
 
-#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <deque>
@@ -11,21 +10,21 @@
 #include <memory>
 #include <mutex>
 #include <random>
+#include <string>
 #include <thread>
-#include <utility>
-#include <vector>
 
+#include "drivers/common/late_failures.h"
 #include "drivers/sim/runtime/error.h"
 #include "tenon/driver.h"
 
 struct TenonStream {
  public:
-  struct Pace {
+  struct Delays {
     uint64_t seed;
     std::chrono::microseconds largest_random_delay, fixed_delay;
   };
 
-  TenonStream(int device, Pace pace) : device_(device), pace_(pace), random_(pace.seed) {}
+  TenonStream(int device, Delays delays) : device_(device), delays_(delays), random_(delays.seed) {}
 
   int device() const { return device_; }
   // The position after all the work queued so far.
@@ -49,23 +48,19 @@ struct TenonStream {
     std::string label;
     std::function<void()> body;
   };
-  struct Failure {
-    tenon::sim::Error error;
-    std::atomic<bool> reported = false;
-  };
 
   void Run();
   std::chrono::microseconds NextDelay();
-  void AddFailure(std::shared_ptr<Failure> failure);
 
   const int device_;
-  const Pace pace_;
+  const Delays delays_;
   std::mt19937_64 random_;
   std::mutex mutex_;
   std::condition_variable submitted_, advanced_;
   std::deque<Work> queue_;
-  uint64_t end_ = 0, reached_ = 0;
-  std::vector<std::pair<uint64_t, std::shared_ptr<Failure>>> failures_;
+  uint64_t end_ = 0;
+  uint64_t reached_ = 0;  // Only the worker writes it, so the worker may read it with no lock.
+  tenon::drivers::FailureLog failures_;  // By position.
   bool cancelled_ = false;
   std::thread worker_;
 };

@@ -1,9 +1,11 @@
-#include "drivers/sim/kernels/kernels.h"
+#include "drivers/sim/kernels/support/kernel.h"
+
+#include <utility>
 
 namespace tenon::sim {
 namespace {
 
-View Shaped(View view, const Shape& shape) {
+View Shaped(View view, const Dims& shape) {
   Require(!view || view.shape == shape, "A tensor's shape does not fit the kernel's others.");
   return view;
 }
@@ -15,16 +17,12 @@ View Kernel::In(const TenonTensor* tensor) {
   Require(0 <= tensor->rank && tensor->rank <= TENON_MAX_RANK, "A tensor has rank ", tensor->rank,
           ".");
   Require(ElementSize(tensor->dtype) > 0, "There is no dtype ", tensor->dtype, ".");
-  View view = {.dtype = tensor->dtype,
-               .shape = {tensor->shape, tensor->shape + tensor->rank},
-               .strides = {tensor->strides, tensor->strides + tensor->rank}};
-  int64_t last = 0;
-  for (int dim = 0; dim < tensor->rank; ++dim) {
+  View view = {tensor};
+  for (int dim = 0; dim < view.rank(); ++dim) {
     Require(view.shape[dim] >= 0 && view.strides[dim] >= 0,
             "A tensor has a negative size or stride.");
-    last += (view.shape[dim] - 1) * view.strides[dim];
   }
-  view.data = Local(tensor->data, (view.count() > 0 ? last + 1 : 0) * ElementSize(view.dtype));
+  view.data = reinterpret_cast<char*>(Local(tensor->data, view.Extent() * ElementSize(view.dtype)));
   return view;
 }
 
@@ -37,21 +35,21 @@ View Kernel::Out(const TenonTensor* tensor) {
   return view;
 }
 
-View Kernel::In(const TenonTensor* tensor, const Shape& shape) { return Shaped(In(tensor), shape); }
-View Kernel::Out(const TenonTensor* tensor, const Shape& shape) {
+View Kernel::In(const TenonTensor* tensor, const Dims& shape) { return Shaped(In(tensor), shape); }
+View Kernel::Out(const TenonTensor* tensor, const Dims& shape) {
   return Shaped(Out(tensor), shape);
 }
 
-View Kernel::Constant(const TenonScalar* scalar, const Shape& shape) {
+View Kernel::Constant(const TenonScalar* scalar, const Dims& shape) {
   if (scalar == nullptr) return {};
   TenonScalar& copy = *constants_.emplace_back(std::make_shared<TenonScalar>(*scalar));
   // `real` and `imaginary` lie as a complex number does.
   const size_t field =
       copy.dtype == TENON_INT64 ? offsetof(TenonScalar, integer) : offsetof(TenonScalar, real);
-  return {reinterpret_cast<std::byte*>(&copy) + field, copy.dtype, shape, Shape(shape.size(), 0)};
+  return {{reinterpret_cast<std::byte*>(&copy) + field, copy.dtype, shape, Dims(shape.size())}};
 }
 
-View Kernel::Operand(const TenonOperand* operand, const Shape& shape) {
+View Kernel::Operand(const TenonOperand* operand, const Dims& shape) {
   if (operand == nullptr) return {};
   Require((operand->tensor == nullptr) != (operand->constant == nullptr),
           "An operand must be either a tensor or a constant.");
@@ -64,30 +62,10 @@ TenonStatus Kernel::Run(std::function<void()> body) {
   return TENON_OK;
 }
 
-const TenonKernels kKernels = {
-    .size = sizeof(TenonKernels),
-    .named = kNamedKernels,
-    .cast = Guard<Cast>,
-    .fill = Guard<Fill>,
-    .elementwise = Guard<Elementwise>,
-    .reduce = Guard<Reduce>,
-    .scan = Guard<Scan>,
-    .matmul = Guard<Matmul>,
-    .convolution = Guard<Convolution>,
-    .convolution_backward = Guard<ConvolutionBackward>,
-    .softmax = Guard<Softmax>,
-    .softmax_backward = Guard<SoftmaxBackward>,
-    .norm = Guard<Norm>,
-    .norm_backward = Guard<NormBackward>,
-    .attention = Guard<Attention>,
-    .attention_backward = Guard<AttentionBackward>,
-    .gather = Guard<Gather>,
-    .scatter = Guard<Scatter>,
-    .loss = Guard<Loss>,
-    .loss_backward = Guard<LossBackward>,
-    .optimizer_step = Guard<OptimizerStep>,
-    .unscale = Guard<Unscale>,
-    .random = Guard<Random>,
-};
+View OneElement(const View& view) {
+  Require(!view || view.count() == 1, "A tensor must have one element, and has ", view.count(),
+          ".");
+  return view;
+}
 
 }  // namespace tenon::sim

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
-#include <numeric>
 #include <utility>
 
 #include "drivers/sim/runtime/error.h"
@@ -72,25 +71,17 @@ void CopyRun(std::byte* to, int64_t to_step, const std::byte* from, int64_t from
 
 }  // namespace
 
-int64_t View::count() const {
-  return std::accumulate(shape.begin(), shape.end(), int64_t{*this ? 1 : 0}, std::multiplies());
-}
-
 View View::WithLast(int dim) const {
   if (!*this) return {};
-  Require(0 <= dim && dim < std::ssize(shape), "There is no dimension ", dim, ".");
-  View moved = *this;
-  for (auto* list : {&moved.shape, &moved.strides}) {
-    std::rotate(list->begin() + dim, list->begin() + dim + 1, list->end());
-  }
-  return moved;
+  Require(0 <= dim && dim < rank(), "There is no dimension ", dim, ".");
+  return {MovedLast(dim)};
 }
 
 void View::Walk(int64_t begin, int64_t length,
                 const std::function<void(std::byte*, int64_t, int64_t)>& visit) const {
   if (length == 0) return;
   // A run is as many trailing dimensions as lie evenly spaced.
-  int64_t outer = std::ssize(shape), run = 1, step = 1;
+  int64_t outer = rank(), run = 1, step = 1;
   for (; outer > 0 && (run == 1 || shape[outer - 1] == 1 || strides[outer - 1] == run * step);
        --outer) {
     if (run == 1) step = strides[outer - 1];
@@ -98,12 +89,12 @@ void View::Walk(int64_t begin, int64_t length,
   }
   const int64_t size = ElementSize(dtype);
   for (int64_t at = begin, taken = 0; at < begin + length; at += taken) {
-    int64_t offset = at % run * step;
+    int64_t element = at % run * step;
     for (int64_t dim = outer - 1, rest = at / run; dim >= 0; rest /= shape[dim--]) {
-      offset += rest % shape[dim] * strides[dim];
+      element += rest % shape[dim] * strides[dim];
     }
     taken = std::min(run - at % run, begin + length - at);
-    visit(data + offset * size, step * size, taken);
+    visit(reinterpret_cast<std::byte*>(data) + element * size, step * size, taken);
   }
 }
 

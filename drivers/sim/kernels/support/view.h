@@ -1,65 +1,28 @@
-// Strided tensors of any dtype, read and written through four compute types: int64_t, float,
-// double and Complex. Kernels work on dense copies, so none of them knows about strides or dtypes.
+// Reads and writes the elements of a tensor of any dtype, as dense vectors of a compute type.
+// Kernels work on those copies, so none of them knows about strides or dtypes.
 #ifndef TENON_DRIVERS_SIM_KERNELS_SUPPORT_VIEW_H_
 #define TENON_DRIVERS_SIM_KERNELS_SUPPORT_VIEW_H_
 
-#include <complex>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
-#include <span>
 #include <vector>
 
-#include "drivers/common/dtypes.h"
+#include "drivers/common/tensor.h"
+#include "drivers/sim/kernels/support/arithmetic.h"
 #include "tenon/driver.h"
 
 namespace tenon::sim {
 
-using Complex = std::complex<double>;
+using drivers::Dims;
 
-using drivers::ElementSize;
-using drivers::IsFloating;
-
-inline bool IsIntegral(TenonDtype dtype) { return dtype <= TENON_INT64; }
-inline bool IsComplex(TenonDtype dtype) { return dtype >= TENON_COMPLEX64; }
-
-// Calls body(T()), where T is the compute type that holds every value of `dtype`.
-template <typename Body>
-void WithComputeType(TenonDtype dtype, const Body& body) {
-  if (IsIntegral(dtype)) return body(int64_t{});
-  if (IsComplex(dtype)) return body(Complex{});
-  if (dtype == TENON_FLOAT64) return body(double{});
-  body(float{});
-}
-
-// Arithmetic in any compute type: integers wrap around, and NaN wins.
-template <typename T>
-T Add(T x, T y) {
-  if constexpr (std::is_integral_v<T>) return static_cast<uint64_t>(x) + y;
-  return x + y;
-}
-template <typename T>
-T Multiply(T x, T y) {
-  if constexpr (std::is_integral_v<T>) return static_cast<uint64_t>(x) * y;
-  return x * y;
-}
-template <typename T>
-T Maximum(T x, T y) {
-  return x < y || std::isnan(y) ? y : x;
-}
-template <typename T>
-T Minimum(T x, T y) {
-  return y < x || std::isnan(y) ? y : x;
-}
-
-struct View {
+// A tensor whose `data` is the host's own address of the first element.
+struct View : drivers::Tensor {
   static View Dense(void* data, TenonDtype dtype, int64_t count) {
-    return {static_cast<std::byte*>(data), dtype, {count}, {1}};
+    return {{data, dtype, {count}, {1}}};
   }
 
-  // False for an optional tensor that was left out, which has no elements.
-  explicit operator bool() const { return dtype != 0; }
-  int64_t count() const;
+  // MovedLast, for a `dim` that the core sent.
   View WithLast(int dim) const;
 
   // Calls visit(first, step in bytes, length) on the runs that make up `length` elements from
@@ -79,11 +42,17 @@ struct View {
   // The same, with no conversion.
   std::vector<std::byte> ReadBytes(int64_t begin, int64_t length) const;
   void WriteBytes(const std::vector<std::byte>& bytes, int64_t begin) const;
-
-  std::byte* data = nullptr;
-  TenonDtype dtype = 0;
-  std::vector<int64_t> shape, strides;
 };
+
+// Elements of `view` as they are after a conversion to `dtype`.
+template <typename T>
+std::vector<T> ReadAs(TenonDtype dtype, const View& view, int64_t begin, int64_t length) {
+  if (view.dtype == dtype) return view.Read<T>(begin, length);
+  std::vector<std::byte> bytes(length * ElementSize(dtype));
+  const View converted = View::Dense(bytes.data(), dtype, length);
+  WithComputeType(view.dtype, [&]<typename S>(S) { converted.Write(view.Read<S>(begin, length)); });
+  return converted.Read<T>();
+}
 
 }  // namespace tenon::sim
 
