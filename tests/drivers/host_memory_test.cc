@@ -2,7 +2,7 @@
 #include <fstream>
 #include <map>
 
-#include "drivers/host/runtime/memory.h"
+#include "drivers/host/runtime/memory_limits.h"
 #include "tests/drivers/fake_core.h"
 
 namespace tenon::testing {

@@ -14,13 +14,13 @@ namespace {
 using drivers::ElementSize;
 using drivers::Join;
 
-static_assert(sizeof(Collective) <= Link::kNoticeBytes);
+static_assert(sizeof(Collective) <= SharedMemory::kCallRecordBytes);
 static_assert(std::has_unique_object_representations_v<CallName>);
 
 constexpr uint64_t kCacheLine = 64;
 // Up to this much from all peers, an all-reduce is cheaper done whole by every rank, in one step.
 constexpr uint64_t kAtOnceBytes = 16 << 10;
-// From this much a rank, a copy saved is worth a system call and a further meeting.
+// From this much a rank, a copy saved is worth a system call and a further barrier.
 constexpr uint64_t kSingleCopyBytes = 32 << 10;
 // An all-reduce saves less, since its data crosses between the cores twice either way.
 constexpr uint64_t kSingleCopyAllReduceBytes = 1 << 20;
@@ -33,7 +33,7 @@ void CopyBytes(char* to, const char* from, uint64_t bytes) {
 
 // The bytes for each peer that fit one slot together.
 uint64_t PieceBytes(int32_t world) {
-  return Link::kSlotBytes / std::max(world - 1, 1) / kCacheLine * kCacheLine;
+  return SharedMemory::kSlotBytes / std::max(world - 1, 1) / kCacheLine * kCacheLine;
 }
 
 // Where `other` comes among the peers of `rank`.
@@ -85,10 +85,10 @@ void CollectiveRunner::Run(const Collective& collective, int32_t (*interrupted)(
   mine_ = &collective;
   interrupted_ = interrupted;
   compared_ = false;
-  std::memcpy(link_.notice(link_.rank(), ++collectives_), &collective, sizeof(collective));
+  std::memcpy(shared_.call_record(shared_.rank(), ++collectives_), &collective, sizeof(collective));
 
-  const uint64_t bytes = collective.count * ElementSize(collective.dtype), world = link_.world();
-  if (bytes == 0) return Meet();
+  const uint64_t bytes = collective.count * ElementSize(collective.dtype), world = shared_.world();
+  if (bytes == 0) return Barrier();
   Parts parts = {bytes, bytes * world};
   uint64_t large = kSingleCopyBytes;
   if (collective.kind == Collective::kAllReduce) {
@@ -96,15 +96,15 @@ void CollectiveRunner::Run(const Collective& collective, int32_t (*interrupted)(
     parts = {(bytes / world / kCacheLine + 1) * kCacheLine, bytes};
     large = kSingleCopyAllReduceBytes;
   }
-  if (link_.single_copy() && parts.stride >= large) return RunWithSingleCopy(parts);
+  if (shared_.single_copy() && parts.stride >= large) return RunWithSingleCopy(parts);
   RunThroughSlots(parts);
 }
 
 void CollectiveRunner::RunThroughSlots(const Parts& parts) {
   const Collective::Kind kind = mine_->kind;
   const bool one_piece_a_slot = kind == Collective::kBroadcast || kind == Collective::kAllGather;
-  const uint64_t piece = one_piece_a_slot ? Link::kSlotBytes : PieceBytes(link_.world());
-  const int32_t rank = link_.rank();
+  const uint64_t piece = one_piece_a_slot ? SharedMemory::kSlotBytes : PieceBytes(shared_.world());
+  const int32_t rank = shared_.rank();
   for (uint64_t at = 0; at < parts.stride; at += piece) {
     const uint64_t length = parts.Length(rank, at, piece);
     switch (kind) {
@@ -125,7 +125,7 @@ void CollectiveRunner::RunThroughSlots(const Parts& parts) {
         break;
       case Collective::kAllToAll:
         ScatterStep(parts, at, piece);
-        for (int32_t peer = 0; peer < link_.world(); ++peer) {
+        for (int32_t peer = 0; peer < shared_.world(); ++peer) {
           CopyBytes(mine_->out + parts.Begin(peer, at), inputs_[peer].values, length);
         }
         break;
@@ -134,68 +134,69 @@ void CollectiveRunner::RunThroughSlots(const Parts& parts) {
 }
 
 void CollectiveRunner::AllReduceAtOnce(uint64_t bytes) {
-  CopyBytes(link_.slot(link_.rank(), steps_ + 1), mine_->in, bytes);
-  Meet();
-  for (int32_t rank = 0; rank < link_.world(); ++rank) {
-    inputs_[rank].values = link_.slot(rank, steps_);
+  CopyBytes(shared_.slot(shared_.rank(), steps_ + 1), mine_->in, bytes);
+  Barrier();
+  for (int32_t rank = 0; rank < shared_.world(); ++rank) {
+    inputs_[rank].values = shared_.slot(rank, steps_);
   }
   ReduceInputs(mine_->out, bytes);
 }
 
 void CollectiveRunner::BroadcastStep(uint64_t at, uint64_t length) {
-  char* slot = link_.slot(mine_->root, steps_ + 1);
-  if (link_.rank() == mine_->root) CopyBytes(slot, mine_->out + at, length);
-  Meet();
-  if (link_.rank() != mine_->root) CopyBytes(mine_->out + at, slot, length);
+  char* slot = shared_.slot(mine_->root, steps_ + 1);
+  if (shared_.rank() == mine_->root) CopyBytes(slot, mine_->out + at, length);
+  Barrier();
+  if (shared_.rank() != mine_->root) CopyBytes(mine_->out + at, slot, length);
 }
 
 void CollectiveRunner::ScatterStep(const Parts& parts, uint64_t at, uint64_t piece) {
-  const int32_t rank = link_.rank();
+  const int32_t rank = shared_.rank();
   // Packed, so that small collectives touch few pages.
   const uint64_t pitch = std::min(piece, (parts.stride + kCacheLine - 1) / kCacheLine * kCacheLine);
-  for (int32_t peer = 0; peer < link_.world(); ++peer) {
+  for (int32_t peer = 0; peer < shared_.world(); ++peer) {
     if (peer == rank) continue;
-    CopyBytes(link_.slot(rank, steps_ + 1) + PeerIndex(rank, peer) * pitch,
+    CopyBytes(shared_.slot(rank, steps_ + 1) + PeerIndex(rank, peer) * pitch,
               mine_->in + parts.Begin(peer, at), parts.Length(peer, at, piece));
   }
-  Meet();
-  for (int32_t peer = 0; peer < link_.world(); ++peer) {
-    inputs_[peer].values = peer == rank ? mine_->in + parts.Begin(rank, at)
-                                        : link_.slot(peer, steps_) + PeerIndex(peer, rank) * pitch;
+  Barrier();
+  for (int32_t peer = 0; peer < shared_.world(); ++peer) {
+    inputs_[peer].values = peer == rank
+                               ? mine_->in + parts.Begin(rank, at)
+                               : shared_.slot(peer, steps_) + PeerIndex(peer, rank) * pitch;
   }
 }
 
 void CollectiveRunner::GatherStep(const char* mine, const Parts& parts, uint64_t at,
                                   uint64_t piece) {
-  const int32_t rank = link_.rank();
-  CopyBytes(link_.slot(rank, steps_ + 1), mine, parts.Length(rank, at, piece));
+  const int32_t rank = shared_.rank();
+  CopyBytes(shared_.slot(rank, steps_ + 1), mine, parts.Length(rank, at, piece));
   CopyBytes(mine_->out + parts.Begin(rank, at), mine, parts.Length(rank, at, piece));
-  Meet();
-  for (int32_t peer = 0; peer < link_.world(); ++peer) {
+  Barrier();
+  for (int32_t peer = 0; peer < shared_.world(); ++peer) {
     if (peer == rank) continue;
-    CopyBytes(mine_->out + parts.Begin(peer, at), link_.slot(peer, steps_),
+    CopyBytes(mine_->out + parts.Begin(peer, at), shared_.slot(peer, steps_),
               parts.Length(peer, at, piece));
   }
 }
 
 void CollectiveRunner::RunWithSingleCopy(const Parts& parts) {
-  const int32_t rank = link_.rank(), world = link_.world();
+  const int32_t rank = shared_.rank(), world = shared_.world();
   // Each rank starts with its own part and goes round, so that they do not all read the same peer.
   const auto gather = [&](auto source) {
     for (uint64_t at = 0; at < parts.stride; at += kGatherPiece) {
       CopyBytes(mine_->out + parts.Begin(rank, at), source(rank) + at,
                 parts.Length(rank, at, kGatherPiece));
       for (int32_t peer = (rank + 1) % world; peer != rank; peer = (peer + 1) % world) {
-        link_.ReadPeer(peer, mine_->out + parts.Begin(peer, at), source(peer) + at,
-                       parts.Length(peer, at, kGatherPiece));
+        shared_.ReadPeer(peer, mine_->out + parts.Begin(peer, at), source(peer) + at,
+                         parts.Length(peer, at, kGatherPiece));
       }
     }
   };
-  Meet();
+  Barrier();
   switch (mine_->kind) {
     case Collective::kBroadcast:
       if (rank != mine_->root) {
-        link_.ReadPeer(mine_->root, mine_->out, Posted(mine_->root).out, parts.stride);
+        shared_.ReadPeer(mine_->root, mine_->out, Posted(mine_->root).out, parts.stride);
       }
       break;
     case Collective::kAllGather:
@@ -206,7 +207,7 @@ void CollectiveRunner::RunWithSingleCopy(const Parts& parts) {
       break;
     case Collective::kAllReduce:
       ReduceFromPeers(mine_->out + parts.Begin(rank), parts);
-      Meet();
+      Barrier();
       gather([&](int32_t peer) { return Posted(peer).out + parts.Begin(peer); });
       break;
     case Collective::kAllToAll:
@@ -214,17 +215,17 @@ void CollectiveRunner::RunWithSingleCopy(const Parts& parts) {
       break;
   }
   // Keeps every buffer in place while it is read, and throws if its owner left before that.
-  Meet();
+  Barrier();
 }
 
 void CollectiveRunner::ReduceFromPeers(char* out, const Parts& parts) {
-  const int32_t rank = link_.rank();
-  const uint64_t piece = std::max<uint64_t>(PieceBytes(link_.world()), 32 << 10);
+  const int32_t rank = shared_.rank();
+  const uint64_t piece = std::max<uint64_t>(PieceBytes(shared_.world()), 32 << 10);
   const uint64_t pitch = piece + kCacheLine;  // Each copy is shifted by less than a line.
-  fetched_.resize(pitch * (link_.world() - 1));
+  fetched_.resize(pitch * (shared_.world() - 1));
   for (uint64_t at = 0; at < parts.Length(rank); at += piece) {
     const uint64_t length = parts.Length(rank, at, piece);
-    for (int32_t peer = 0; peer < link_.world(); ++peer) {
+    for (int32_t peer = 0; peer < shared_.world(); ++peer) {
       inputs_[peer].values = Posted(peer).in + parts.Begin(rank, at);
       if (peer == rank) continue;
       char* copy = fetched_.data() + PeerIndex(rank, peer) * pitch;
@@ -232,7 +233,7 @@ void CollectiveRunner::ReduceFromPeers(char* out, const Parts& parts) {
       copy +=
           (reinterpret_cast<uintptr_t>(inputs_[peer].values) - reinterpret_cast<uintptr_t>(copy)) %
           kCacheLine;
-      link_.ReadPeer(peer, copy, inputs_[peer].values, length);
+      shared_.ReadPeer(peer, copy, inputs_[peer].values, length);
       inputs_[peer].values = copy;
     }
     ReduceInputs(out + at, length);
@@ -240,56 +241,56 @@ void CollectiveRunner::ReduceFromPeers(char* out, const Parts& parts) {
 }
 
 void CollectiveRunner::ReduceInputs(char* out, uint64_t bytes) {
-  for (int32_t rank = 0; rank < link_.world(); ++rank) {
+  for (int32_t rank = 0; rank < shared_.world(); ++rank) {
     inputs_[rank].premultiplier = Posted(rank).premultiplier;
   }
   Reduce(out, inputs_, bytes / ElementSize(mine_->dtype), mine_->dtype, mine_->reduction);
 }
 
-void CollectiveRunner::Meet() {
+void CollectiveRunner::Barrier() {
   // No rank can have finished this step yet, so one that has left did not do its part.
-  if (link_.departures() != 0) throw Error(*FirstAbsence());
-  link_.arrivals(link_.rank()) = ++steps_;
-  AllArrived() ? link_.barrier_bell().Ring() : AwaitPeers();
+  if (shared_.departures() != 0) throw Error(*FirstAbsence());
+  shared_.arrivals(shared_.rank()) = ++steps_;
+  AllArrived() ? shared_.barrier_event().Notify() : AwaitPeers();
   if (!std::exchange(compared_, true)) CompareCalls();
 }
 
 void CollectiveRunner::AwaitPeers() {
-  const Clock::time_point deadline = link_.NextDeadline();
-  const auto settled = [this] { return AllArrived() || link_.departures() != 0; };
-  for (auto spin = link_.spin();; spin = {}) {
-    link_.barrier_bell().Await(settled, spin);
+  const Clock::time_point deadline = shared_.NextDeadline();
+  const auto settled = [this] { return AllArrived() || shared_.departures() != 0; };
+  for (auto spin = shared_.spin();; spin = {}) {
+    shared_.barrier_event().Wait(settled, spin);
     if (AllArrived()) return;
     const std::optional<Error> absence = FirstAbsence();
     // Looked at after the absence, since a rank may arrive, finish and leave at any moment.
     std::vector<int32_t> missing;
-    for (int32_t rank = 0; rank < link_.world(); ++rank) {
-      if (link_.arrivals(rank) < steps_) missing.push_back(rank);
+    for (int32_t rank = 0; rank < shared_.world(); ++rank) {
+      if (shared_.arrivals(rank) < steps_) missing.push_back(rank);
     }
     if (missing.empty()) return;
     if (absence) throw Error(*absence);
-    if (Clock::now() >= deadline) throw link_.TimedOut(missing);
+    if (Clock::now() >= deadline) throw shared_.TimedOut(missing);
     if (interrupted_ && interrupted_()) throw Error(TENON_INTERRUPTED, "interrupted");
   }
 }
 
 bool CollectiveRunner::AllArrived() const {
-  for (int32_t rank = 0; rank < link_.world(); ++rank) {
-    if (link_.arrivals(rank) < steps_) return false;
+  for (int32_t rank = 0; rank < shared_.world(); ++rank) {
+    if (shared_.arrivals(rank) < steps_) return false;
   }
   return true;
 }
 
 std::optional<Error> CollectiveRunner::FirstAbsence() const {
-  for (int32_t rank = 0; rank < link_.world(); ++rank) {
-    if (std::optional<Error> absence = link_.Absence(rank)) return absence;
+  for (int32_t rank = 0; rank < shared_.world(); ++rank) {
+    if (std::optional<Error> absence = shared_.Absence(rank)) return absence;
   }
   return std::nullopt;
 }
 
 void CollectiveRunner::CompareCalls() const {
   const Collective& first = Posted(0);
-  for (int32_t rank = 1; rank < link_.world(); ++rank) {
+  for (int32_t rank = 1; rank < shared_.world(); ++rank) {
     const Collective& other = Posted(rank);
     if (std::memcmp(&first, &other, offsetof(Collective, out)) == 0) continue;
     const bool look_alike = Describe(first, false) == Describe(other, false);
@@ -299,7 +300,7 @@ void CollectiveRunner::CompareCalls() const {
 }
 
 const Collective& CollectiveRunner::Posted(int32_t rank) const {
-  return *static_cast<const Collective*>(link_.notice(rank, collectives_));
+  return *static_cast<const Collective*>(shared_.call_record(rank, collectives_));
 }
 
 }  // namespace tenon::host

@@ -1,8 +1,8 @@
 // The collectives themselves, run by one thread of each rank at a time.
 //
-// They advance in steps: fill your slot, meet the others, read theirs. Steps alternate between two
-// slots, so one meeting a step is enough. Where the kernel lets ranks read each other's memory,
-// large buffers skip the slots: one copy, and two or three meetings whatever the size.
+// They advance in steps: fill your slot, pass a barrier, read theirs. Steps alternate between two
+// slots, so one barrier a step is enough. Where the kernel lets ranks read each other's memory,
+// large buffers skip the slots: one copy, and two or three barriers whatever the size.
 #ifndef TENON_DRIVERS_HOST_COLLECTIVES_COLLECTIVE_RUNNER_H_
 #define TENON_DRIVERS_HOST_COLLECTIVES_COLLECTIVE_RUNNER_H_
 
@@ -36,9 +36,9 @@ struct Collective {
 
 class CollectiveRunner {
  public:
-  explicit CollectiveRunner(Link& link) : link_(link), inputs_(link.world()) {}
+  explicit CollectiveRunner(SharedMemory& shared) : shared_(shared), inputs_(shared.world()) {}
 
-  // `interrupted` is null on a thread of the driver's own. After a throw the link is unusable.
+  // `interrupted` is null on a thread of the driver's own. After a throw the group is unusable.
   void Run(const Collective& collective, int32_t (*interrupted)());
 
  private:
@@ -62,14 +62,14 @@ class CollectiveRunner {
 
   void ReduceInputs(char* out, uint64_t bytes);
   // Waits until every rank has finished this step.
-  void Meet();
+  void Barrier();
   void AwaitPeers();
   bool AllArrived() const;
   std::optional<Error> FirstAbsence() const;
   void CompareCalls() const;
   const Collective& Posted(int32_t rank) const;
 
-  Link& link_;
+  SharedMemory& shared_;
   uint64_t collectives_ = 0, steps_ = 0;
   std::vector<Contribution> inputs_;
   std::vector<char> fetched_;

@@ -6,24 +6,24 @@ namespace tenon::host {
 
 Communicator::Communicator(const TenonCore* core, const TenonGroup& group, bool single_copy)
     : core_(core),
-      link_(std::make_shared<Link>(core, group, single_copy)),
-      runner_(*link_),
-      exchanges_(core, link_) {}
+      shared_(std::make_shared<SharedMemory>(core, group, single_copy)),
+      runner_(*shared_),
+      exchanges_(core, shared_) {}
 
 void Communicator::CheckUsable() const {
   if (inherited()) {
-    throw Error(TENON_INVALID, "group ", link_->name(), " cannot be used in a forked child");
+    throw Error(TENON_INVALID, "group ", shared_->name(), " cannot be used in a forked child");
   }
 }
 
 void Communicator::Submit(Collective::Kind kind, const TenonLaunch& launch,
                           const TenonCollective& call) {
   CheckUsable();
-  const Collective collective = Collective::Of(kind, call, link_->world());
+  const Collective collective = Collective::Of(kind, call, shared_->world());
   std::unique_lock lock(mutex_);
-  link_->ThrowIfFailed();
+  shared_->ThrowIfFailed();
   if (caller_is_running_) {
-    throw Error(TENON_INVALID, call.call->collective, " was called on group ", link_->name(),
+    throw Error(TENON_INVALID, call.call->collective, " was called on group ", shared_->name(),
                 " from a signal handler or another thread while an earlier call was waiting");
   }
   Completions earlier = launch.stream->Pending();
@@ -36,7 +36,7 @@ void Communicator::Submit(Collective::Kind kind, const TenonLaunch& launch,
     return;
   }
   if (!thread_.joinable()) thread_ = StartThread("tenon-group", [this] { Serve(); });
-  auto completion = std::make_shared<Completion>(Completion::Lane{link_->id(), this}, ++queued_);
+  auto completion = std::make_shared<Completion>(Completion::Queue{shared_->id(), this}, ++queued_);
   queue_.push_back({collective, launch.label, std::move(earlier), completion});
   launch.stream->Add({std::move(completion)});
   lock.unlock();
@@ -53,14 +53,14 @@ std::optional<Error> Communicator::Run(const Collective& collective, const char*
   try {
     for (const auto& completion : earlier) {
       do {
-        link_->ThrowIfFailed();
+        shared_->ThrowIfFailed();
       } while (!completion->WaitUntil(Clock::now() + kPollInterval));
     }
-    link_->ThrowIfFailed();
+    shared_->ThrowIfFailed();
     if (MayFollow(earlier)) runner_.Run(collective, interrupted);
     return std::nullopt;
   } catch (const std::exception& error) {
-    return link_->FailCall(collective.name, label, error);
+    return shared_->FailCall(collective.name, label, error);
   }
 }
 
@@ -71,20 +71,21 @@ void Communicator::Serve() {
     if (queue_.empty()) return;
     const Queued next = std::move(queue_.front());
     lock.unlock();
-    std::optional<Error> failure = Run(next.collective, next.label.c_str(), next.earlier, nullptr);
+    const std::optional<Error> failure =
+        Run(next.collective, next.label.c_str(), next.earlier, nullptr);
     lock.lock();
     queue_.pop_front();
-    next.completion->Finish(std::move(failure));
+    next.completion->Finish(failure);
   }
 }
 
 void Communicator::Abort(const char* reason) {
   if (inherited()) return;
-  link_->Fail(Error(TENON_FAILED, "group ", link_->name(), " was aborted: ", reason));
+  shared_->Fail(Error(TENON_FAILED, "group ", shared_->name(), " was aborted: ", reason));
 }
 
 void Communicator::Close() {
-  link_->Fail(Error(TENON_FAILED, "group ", link_->name(), " was destroyed"));
+  shared_->Fail(Error(TENON_FAILED, "group ", shared_->name(), " was destroyed"));
   {
     const std::lock_guard lock(mutex_);
     closing_ = true;

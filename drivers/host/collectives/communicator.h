@@ -28,10 +28,10 @@ class Communicator {
   void Submit(Collective::Kind kind, const TenonLaunch& launch, const TenonCollective& call);
   void Submit(const TenonLaunch& launch, const TenonExchange& call);
   void Abort(const char* reason);
-  void ThrowIfFailed() const { link_->ThrowIfFailed(); }
+  void ThrowIfFailed() const { shared_->ThrowIfFailed(); }
   // Leaves the group and ends the threads. It must come before the destructor.
   void Close();
-  bool inherited() const { return link_->inherited(); }
+  bool inherited() const { return shared_->inherited(); }
 
  private:
   struct Queued {
@@ -47,7 +47,7 @@ class Communicator {
   void Serve();
 
   const TenonCore* core_;
-  const std::shared_ptr<Link> link_;
+  const std::shared_ptr<SharedMemory> shared_;
   CollectiveRunner runner_;
   Exchanges exchanges_;
   std::mutex mutex_;

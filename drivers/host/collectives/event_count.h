@@ -11,25 +11,25 @@
 #include <cstdint>
 #include <ctime>
 
-#include "drivers/host/runtime/stream.h"
+#include "drivers/host/runtime/completion.h"
 
 namespace tenon::host {
 
-// Wakes threads of any process that maps it. It lives in zeroed shared memory, and holds no lock
-// that a killed process could leave taken.
-class alignas(64) Bell {
+// An event count on a futex, which wakes threads of any process that maps it. It lives in zeroed
+// shared memory, and holds no lock that a killed process could leave taken.
+class alignas(64) EventCount {
  public:
-  uint32_t rings() const { return rings_; }
+  uint32_t epoch() const { return epoch_; }
 
   // Call it after making a waiter's condition true.
-  void Ring() {
-    ++rings_;
-    if (sleepers_ != 0) syscall(SYS_futex, &rings_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+  void Notify() {
+    ++epoch_;
+    if (sleepers_ != 0) syscall(SYS_futex, &epoch_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
   }
 
   // Spins for `spin`, and then sleeps. False if kPollInterval passes before `condition` holds.
   template <typename Condition>
-  bool Await(Condition condition, std::chrono::nanoseconds spin) {
+  bool Wait(Condition condition, std::chrono::nanoseconds spin) {
     const Clock::time_point start = Clock::now();
     while (!condition()) {
       const std::chrono::nanoseconds waited = Clock::now() - start;
@@ -40,8 +40,8 @@ class alignas(64) Bell {
       }
       const timespec limit = {0, (kPollInterval - waited).count()};
       ++sleepers_;
-      const uint32_t seen = rings_;
-      if (!condition()) syscall(SYS_futex, &rings_, FUTEX_WAIT, seen, &limit, nullptr, 0);
+      const uint32_t seen = epoch_;
+      if (!condition()) syscall(SYS_futex, &epoch_, FUTEX_WAIT, seen, &limit, nullptr, 0);
       --sleepers_;
     }
     return true;
@@ -56,7 +56,7 @@ class alignas(64) Bell {
 #endif
   }
 
-  std::atomic<uint32_t> rings_, sleepers_;
+  std::atomic<uint32_t> epoch_, sleepers_;
 };
 
 }  // namespace tenon::host

@@ -18,18 +18,19 @@ bool Overlap(int32_t peer, int32_t other) {
 
 }  // namespace
 
-Exchanges::Exchanges(const TenonCore* core, std::shared_ptr<Link> link)
-    : core_(core), link_(std::move(link)), peers_(link_->world()) {}
+Exchanges::Exchanges(const TenonCore* core, std::shared_ptr<SharedMemory> shared)
+    : core_(core), shared_(std::move(shared)), peers_(shared_->world()) {}
 
 void Exchanges::Submit(const TenonLaunch& launch, const TenonExchange& call) {
   std::list<Exchange> added(1);
   Exchange& exchange = added.front();
   for (int32_t i = 0; i < call.count; ++i) {
     const TenonTransfer& given = *call.transfers[i];
-    const int32_t lowest = given.is_send || link_->world() == 1 ? 0 : TENON_ANY_SOURCE;
-    if (given.peer < lowest || given.peer >= link_->world() || given.peer == link_->rank()) {
+    const int32_t lowest = given.is_send || shared_->world() == 1 ? 0 : TENON_ANY_SOURCE;
+    if (given.peer < lowest || given.peer >= shared_->world() || given.peer == shared_->rank()) {
       throw Error(TENON_INVALID, call.call->collective, " names rank ", given.peer,
-                  ", which is no peer of rank ", link_->rank(), " in a group of ", link_->world());
+                  ", which is no peer of rank ", shared_->rank(), " in a group of ",
+                  shared_->world());
     }
     char* data = given.bytes != 0 ? static_cast<char*>(given.data->address) : nullptr;
     exchange.transfers.push_back(
@@ -40,18 +41,18 @@ void Exchanges::Submit(const TenonLaunch& launch, const TenonExchange& call) {
   exchange.in_background = !call.call->may_block;
 
   std::unique_lock lock(mutex_);
-  link_->ThrowIfFailed();
+  shared_->ThrowIfFailed();
   if (exchange.in_background && !thread_.joinable()) {
     thread_ = StartThread("tenon-exchange", [this] { Serve(); });
   }
   exchange.earlier = launch.stream->Pending();
   for (const auto& earlier : exchange.earlier) {
-    earlier->OnFinish([weak = std::weak_ptr(link_)] {
-      if (const auto link = weak.lock()) link->exchange_bell(link->rank()).Ring();
+    earlier->OnFinish([weak = std::weak_ptr(shared_)] {
+      if (const auto shared = weak.lock()) shared->exchange_event(shared->rank()).Notify();
     });
   }
   const auto completion =
-      std::make_shared<Completion>(Completion::Lane{link_->id(), launch.stream}, ++submitted_);
+      std::make_shared<Completion>(Completion::Queue{shared_->id(), launch.stream}, ++submitted_);
   exchange.completion = completion;
   launch.stream->Add({completion});
   exchanges_.splice(exchanges_.end(), added);
@@ -59,7 +60,7 @@ void Exchanges::Submit(const TenonLaunch& launch, const TenonExchange& call) {
   if (exchange.in_background) {
     ++in_background_;
     wanted_.notify_one();
-    return link_->exchange_bell(link_->rank()).Ring();
+    return shared_->exchange_event(shared_->rank()).Notify();
   }
   for (Clock::time_point poll = Clock::now() + kPollInterval; !completion->done();) {
     Advance(lock, completion.get());
@@ -69,12 +70,12 @@ void Exchanges::Submit(const TenonLaunch& launch, const TenonExchange& call) {
     const bool interrupted = core_->interrupted();
     lock.lock();
     if (interrupted && !completion->done()) {
-      link_->FailCall(exchange.name, launch.label, Error(TENON_INTERRUPTED, "interrupted"));
+      shared_->FailCall(exchange.name, launch.label, Error(TENON_INTERRUPTED, "interrupted"));
     }
   }
   if (completion->failure()) {
-    completion->ClaimFailure();
-    throw Error(*completion->failure());
+    completion->failure()->Claim();
+    throw Error(completion->failure()->error());
   }
 }
 
@@ -97,24 +98,24 @@ void Exchanges::Serve() {
 }
 
 void Exchanges::Advance(std::unique_lock<std::mutex>& lock, const Completion* wanted) {
-  Bell& bell = link_->exchange_bell(link_->rank());
-  const uint32_t seen = bell.rings();
+  EventCount& event = shared_->exchange_event(shared_->rank());
+  const uint32_t seen = event.epoch();
   current_ = &exchanges_.front();
   try {
     // Any progress may allow more, here or on the other thread that is advancing.
-    if (Step()) bell.Ring();
+    if (Step()) event.Notify();
   } catch (const std::exception& error) {
-    FailAll(link_->FailCall(current_->name, current_->label.c_str(), error));
-    bell.Ring();
+    FailAll(shared_->FailCall(current_->name, current_->label.c_str(), error));
+    event.Notify();
   }
   if (wanted != nullptr && wanted->done()) return;
   lock.unlock();
-  bell.Await([&] { return bell.rings() != seen; }, link_->spin());
+  event.Wait([&] { return event.epoch() != seen; }, shared_->spin());
   lock.lock();
 }
 
 bool Exchanges::Step() {
-  link_->ThrowIfFailed();
+  shared_->ThrowIfFailed();
   // Before any ring is read, so that all that an absent peer sent is seen.
   NoteAbsences();
   const std::vector<Transfer*> eligible = Eligible();
@@ -131,7 +132,7 @@ bool Exchanges::Step() {
       message != messages_.end() ? Match(message, *transfer) : unmatched.push_back(transfer);
     }
   }
-  for (int32_t peer = 0; peer < link_->world(); ++peer) moved |= Receive(peer, unmatched);
+  for (int32_t peer = 0; peer < shared_->world(); ++peer) moved |= Receive(peer, unmatched);
   for (const Transfer* transfer : eligible) {
     current_ = transfer->exchange;
     if (!transfer->done) CheckReachable(*transfer);
@@ -146,12 +147,12 @@ bool Exchanges::Step() {
 }
 
 void Exchanges::NoteAbsences() {
-  const uint32_t departures = link_->departures();
-  if (departures == departures_ && Clock::now() < next_roll_call_) return;
+  const uint32_t departures = shared_->departures();
+  if (departures == departures_ && Clock::now() < next_liveness_check_) return;
   departures_ = departures;
-  next_roll_call_ = Clock::now() + kPollInterval;
-  for (int32_t peer = 0; peer < link_->world(); ++peer) {
-    if (!peers_[peer].absence) peers_[peer].absence = link_->Absence(peer);
+  next_liveness_check_ = Clock::now() + kPollInterval;
+  for (int32_t peer = 0; peer < shared_->world(); ++peer) {
+    if (!peers_[peer].absence) peers_[peer].absence = shared_->Absence(peer);
   }
 }
 
@@ -172,7 +173,7 @@ std::vector<Exchanges::Transfer*> Exchanges::Eligible() {
     current_ = &exchange;
     if (!exchange.started && MayFollow(exchange.earlier)) {
       exchange.started = true;
-      exchange.deadline = link_->NextDeadline();
+      exchange.deadline = shared_->NextDeadline();
     }
     for (Transfer& transfer : exchange.transfers) {
       if (transfer.done) continue;
@@ -189,11 +190,11 @@ std::vector<Exchanges::Transfer*> Exchanges::Eligible() {
 bool Exchanges::Send(Transfer& send) {
   Peer& peer = peers_[send.peer];
   if (peer.sending == nullptr) peer.sending = &send;
-  Ring ring = link_->ring(link_->rank(), send.peer);
+  Ring ring = shared_->ring(shared_->rank(), send.peer);
   if (peer.sending != &send || ring.room() < sizeof(Header)) return false;
   if (!send.matched) {
     // The ring would take a short message even though nobody is left to read it.
-    if (const std::optional<Error> absence = link_->Absence(send.peer)) throw Error(*absence);
+    if (const std::optional<Error> absence = shared_->Absence(send.peer)) throw Error(*absence);
     const Header header = {send.tag, send.bytes};
     ring.Write(&header, sizeof(header));
     send.matched = true;
@@ -204,13 +205,13 @@ bool Exchanges::Send(Transfer& send) {
   }
   send.done = send.moved == send.bytes;
   if (send.done) peer.sending = nullptr;
-  send.exchange->deadline = link_->NextDeadline();
-  link_->exchange_bell(send.peer).Ring();
+  send.exchange->deadline = shared_->NextDeadline();
+  shared_->exchange_event(send.peer).Notify();
   return true;
 }
 
 bool Exchanges::Receive(int32_t peer, std::vector<Transfer*>& unmatched) {
-  Ring ring = link_->ring(peer, link_->rank());
+  Ring ring = shared_->ring(peer, shared_->rank());
   auto& arriving = peers_[peer].arriving;
   const auto from_peer = [&](const Transfer* receive) { return Overlap(receive->peer, peer); };
   if ((!arriving && std::ranges::none_of(unmatched, from_peer)) || ring.filled() == 0) return false;
@@ -235,7 +236,7 @@ bool Exchanges::Receive(int32_t peer, std::vector<Transfer*>& unmatched) {
     ring.Read((receive ? receive->data : message.set_aside.get()) + message.received, count);
     message.received += count;
   }
-  if (receive) receive->exchange->deadline = link_->NextDeadline();
+  if (receive) receive->exchange->deadline = shared_->NextDeadline();
   if (message.received == message.header.bytes) {
     if (receive) {
       receive->done = true;
@@ -243,7 +244,7 @@ bool Exchanges::Receive(int32_t peer, std::vector<Transfer*>& unmatched) {
     }
     arriving.reset();
   }
-  link_->exchange_bell(peer).Ring();
+  shared_->exchange_event(peer).Notify();
   return true;
 }
 
@@ -251,7 +252,7 @@ void Exchanges::Match(std::list<Message>::iterator message, Transfer& receive) {
   current_ = receive.exchange;
   if (message->header.bytes != receive.bytes) {
     throw Error(TENON_INVALID, "rank ", message->peer, " sent ", message->header.bytes,
-                " bytes, but rank ", link_->rank(), " expected ", receive.bytes,
+                " bytes, but rank ", shared_->rank(), " expected ", receive.bytes,
                 ". A receive must have the size of its send.");
   }
   receive.matched = true;
@@ -269,12 +270,12 @@ void Exchanges::Match(std::list<Message>::iterator message, Transfer& receive) {
 }
 
 void Exchanges::CheckReachable(const Transfer& transfer) const {
-  const int32_t rank = link_->rank();
+  const int32_t rank = shared_->rank();
   const Error* absence = nullptr;
-  for (int32_t peer = 0; peer < link_->world(); ++peer) {
+  for (int32_t peer = 0; peer < shared_->world(); ++peer) {
     if (peer == rank || !Overlap(peer, transfer.peer)) continue;
     if (!peers_[peer].absence) return;
-    if (!transfer.is_send && link_->ring(peer, rank).filled() != 0) return;
+    if (!transfer.is_send && shared_->ring(peer, rank).filled() != 0) return;
     absence = &*peers_[peer].absence;
   }
   throw Error(*absence);
@@ -293,15 +294,15 @@ bool Exchanges::RetireFinished() {
 void Exchanges::CheckDeadline(const Exchange& exchange, Clock::time_point now) const {
   if (!exchange.started || now < exchange.deadline) return;
   std::vector<int32_t> missing;
-  for (int32_t peer = 0; peer < link_->world(); ++peer) {
+  for (int32_t peer = 0; peer < shared_->world(); ++peer) {
     const auto awaits = [&](const Transfer& each) {
       return !each.done && Overlap(each.peer, peer);
     };
-    if (peer != link_->rank() && std::ranges::any_of(exchange.transfers, awaits)) {
+    if (peer != shared_->rank() && std::ranges::any_of(exchange.transfers, awaits)) {
       missing.push_back(peer);
     }
   }
-  throw link_->TimedOut(missing);
+  throw shared_->TimedOut(missing);
 }
 
 void Exchanges::FailAll(const Error& failure) {

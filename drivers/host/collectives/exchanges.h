@@ -22,10 +22,10 @@ namespace tenon::host {
 
 class Exchanges {
  public:
-  Exchanges(const TenonCore* core, std::shared_ptr<Link> link);
+  Exchanges(const TenonCore* core, std::shared_ptr<SharedMemory> shared);
 
   void Submit(const TenonLaunch& launch, const TenonExchange& call);
-  // Ends the thread. The link must have failed first, so that no work is left waiting.
+  // Ends the thread. The group must have failed first, so that no work is left waiting.
   void Close();
 
  private:
@@ -76,7 +76,7 @@ class Exchanges {
   };
 
   void Serve();
-  // Moves all exchanges on, and then waits a while for news, unless `wanted` has finished.
+  // Moves all exchanges on, and then waits a while for an event, unless `wanted` has finished.
   void Advance(std::unique_lock<std::mutex>& lock, const Completion* wanted);
   // Step, Send, Receive and RetireFinished return whether anything moved.
   bool Step();
@@ -92,7 +92,7 @@ class Exchanges {
   void FailAll(const Error& failure);
 
   const TenonCore* core_;
-  const std::shared_ptr<Link> link_;
+  const std::shared_ptr<SharedMemory> shared_;
   std::mutex mutex_;
   std::condition_variable wanted_;
   std::thread thread_;
@@ -102,7 +102,7 @@ class Exchanges {
   const Exchange* current_ = nullptr;  // The one to blame for an exception.
   std::list<Message> messages_;
   std::vector<Peer> peers_;
-  Clock::time_point next_roll_call_;
+  Clock::time_point next_liveness_check_;
   uint32_t departures_ = 0;
 };
 

@@ -12,27 +12,28 @@
 #include <cstring>
 
 #include "drivers/common/error.h"
-#include "drivers/host/runtime/stream.h"
+#include "drivers/host/runtime/completion.h"
 
 namespace tenon::host {
 namespace {
 
 using drivers::Join;
 
-Descriptor NewSocket() {
-  return Descriptor(
+FileDescriptor NewSocket() {
+  return FileDescriptor(
       CheckSystem(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), "open a socket"));
 }
 
 // Calls bind or connect with an abstract address.
-int CallWithAddress(decltype(connect) function, const Descriptor& socket, const std::string& name) {
+int CallWithAddress(decltype(connect) function, const FileDescriptor& socket,
+                    const std::string& name) {
   sockaddr_un address{AF_UNIX};
   const size_t length = name.copy(address.sun_path + 1, sizeof(address.sun_path) - 1);
   return function(socket.get(), reinterpret_cast<sockaddr*>(&address),
                   offsetof(sockaddr_un, sun_path) + 1 + length);
 }
 
-bool IsOwnUser(const Descriptor& socket) {
+bool IsOwnUser(const FileDescriptor& socket) {
   ucred peer{};
   socklen_t length = sizeof(peer);
   return getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 &&
@@ -40,7 +41,7 @@ bool IsOwnUser(const Descriptor& socket) {
 }
 
 // One byte, with room for a descriptor beside it.
-struct Envelope {
+struct DescriptorMessage {
   char byte = 0;
   iovec data = {&byte, 1};
   alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {};
@@ -48,12 +49,12 @@ struct Envelope {
 };
 
 // Every rank has connected by now, so the queue holds them all.
-void SendToQueued(const Descriptor& listener, const Descriptor& file, int32_t peers) {
+void SendToQueued(const FileDescriptor& listener, const FileDescriptor& file, int32_t peers) {
   while (peers > 0) {
-    const Descriptor peer(
+    const FileDescriptor peer(
         CheckSystem(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC), "accept a rank"));
     if (!IsOwnUser(peer)) continue;
-    Envelope envelope;
+    DescriptorMessage envelope;
     cmsghdr* header = CMSG_FIRSTHDR(&envelope.message);
     header->cmsg_len = CMSG_LEN(sizeof(int));
     header->cmsg_level = SOL_SOCKET;
@@ -94,7 +95,7 @@ std::string Rendezvous::Get(const std::string& key, int32_t rank) {
   return {value, std::min(length, sizeof(value))};
 }
 
-void Rendezvous::Together(const std::function<void()>& step) {
+void Rendezvous::RunOnAllRanks(const std::function<void()>& step) {
   const std::string fine = "ok", key = Join("step", ++steps_, ".rank");
   std::string outcome = fine;
   try {
@@ -110,13 +111,13 @@ void Rendezvous::Together(const std::function<void()>& step) {
   }
 }
 
-Descriptor Rendezvous::ReceiveFile(const Descriptor& socket) {
+FileDescriptor Rendezvous::ReceiveFile(const FileDescriptor& socket) {
   const Clock::time_point deadline = Deadline(Clock::now(), group_.timeout_ns);
   for (pollfd ready = {socket.get(), POLLIN}; poll(&ready, 1, kPollInterval.count()) <= 0;) {
     if (core_->interrupted()) throw Error(TENON_INTERRUPTED, "interrupted while joining a group");
     if (Clock::now() >= deadline) throw Error(TENON_FAILED, "timed out waiting for rank 0");
   }
-  Envelope envelope;
+  DescriptorMessage envelope;
   CheckSystem(recvmsg(socket.get(), &envelope.message, MSG_CMSG_CLOEXEC), "receive shared memory");
   const cmsghdr* header = CMSG_FIRSTHDR(&envelope.message);
   if (header == nullptr || header->cmsg_type != SCM_RIGHTS) {
@@ -124,15 +125,15 @@ Descriptor Rendezvous::ReceiveFile(const Descriptor& socket) {
   }
   int number = -1;
   std::memcpy(&number, CMSG_DATA(header), sizeof(number));
-  return Descriptor(number);
+  return FileDescriptor(number);
 }
 
-Descriptor Rendezvous::ShareFile(uint64_t bytes) {
-  Descriptor file, socket;
-  Together([&] {
+FileDescriptor Rendezvous::ShareFile(uint64_t bytes) {
+  FileDescriptor file, socket;
+  RunOnAllRanks([&] {
     socket = NewSocket();
     if (group_.rank != 0) return;
-    file = Descriptor(CheckSystem(memfd_create("tenon", MFD_CLOEXEC), "create shared memory"));
+    file = FileDescriptor(CheckSystem(memfd_create("tenon", MFD_CLOEXEC), "create shared memory"));
     CheckSystem(fchmod(file.get(), 0600), "protect shared memory");
     CheckSystem(ftruncate(file.get(), bytes), "size shared memory");
     const std::string name = Join("tenon-", std::hex, RandomWord(), RandomWord());
@@ -140,16 +141,16 @@ Descriptor Rendezvous::ShareFile(uint64_t bytes) {
     CheckSystem(listen(socket.get(), SOMAXCONN), "listen on a socket");
     Set("address", name);
   });
-  Together([&] {
+  RunOnAllRanks([&] {
     if (group_.rank == 0) return;
     CheckSystem(CallWithAddress(connect, socket, Get("address", 0)),
                 "share memory with rank 0, which is on another machine or in another network "
                 "namespace");
     if (!IsOwnUser(socket)) throw Error(TENON_FAILED, "runs as another user than rank 0");
   });
-  Together([&] {
+  RunOnAllRanks([&] {
     // Closed on any way out of this step, which ends the wait of the ranks that got nothing.
-    const Descriptor closing = std::move(socket);
+    const FileDescriptor closing = std::move(socket);
     if (group_.rank == 0) return SendToQueued(closing, file, group_.world - 1);
     file = ReceiveFile(closing);
     struct stat status{};

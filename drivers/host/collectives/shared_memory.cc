@@ -16,15 +16,15 @@ namespace tenon::host {
 
 using drivers::Join;
 
-struct alignas(128) Link::Lobby {
-  Bell barrier_bell;
+struct alignas(128) SharedMemory::GroupState {
+  EventCount barrier_event;
   alignas(64) std::atomic<uint32_t> departures;
 };
 
-struct alignas(128) Link::Seat {
+struct alignas(128) SharedMemory::RankState {
   std::atomic<uint64_t> arrivals;
-  alignas(64) char notices[2][kNoticeBytes];
-  Bell exchange_bell;
+  alignas(64) char call_records[2][kCallRecordBytes];
+  EventCount exchange_event;
   std::atomic<TenonStatus> departure;  // TENON_OK while the rank is here.
   char reason[1024];
   // Set while joining.
@@ -41,9 +41,9 @@ constexpr int32_t kMostRanks = 1024;
 // Longer than a sleeping peer takes to wake, or two ranks would keep putting each other to sleep.
 constexpr std::chrono::microseconds kSpin{100};
 // With more ranks than cores, the awaited peer may need this very core.
-constexpr std::chrono::microseconds kCrowdedSpin{2};
+constexpr std::chrono::microseconds kOversubscribedSpin{2};
 
-std::atomic<uint64_t> links_made = 0;
+std::atomic<uint64_t> groups_joined = 0;
 
 struct flock LockOn(int32_t rank) {
   return {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = rank, .l_len = 1};
@@ -71,12 +71,12 @@ CallName CallName::Of(const TenonCall& call) {
   return name;
 }
 
-Link::Link(const TenonCore* core, const TenonGroup& group, bool single_copy)
+SharedMemory::SharedMemory(const TenonCore* core, const TenonGroup& group, bool single_copy)
     : rank_(group.rank),
       world_(group.world),
       name_(group.name),
       timeout_ns_(group.timeout_ns),
-      id_(++links_made) {
+      id_(++groups_joined) {
   if (rank_ < 0 || rank_ >= world_) {
     throw Error(TENON_INVALID, "there is no rank ", rank_, " in a group of ", world_);
   }
@@ -85,82 +85,90 @@ Link::Link(const TenonCore* core, const TenonGroup& group, bool single_copy)
   }
   // Only the pages that get used take up memory.
   const uint64_t pairs = world_ * world_;
-  cursors_offset_ = sizeof(Lobby) + world_ * sizeof(Seat);
+  cursors_offset_ = sizeof(GroupState) + world_ * sizeof(RankState);
   slots_offset_ = (cursors_offset_ + pairs * sizeof(Ring::Cursors) + 4095) / 4096 * 4096;
   rings_offset_ = slots_offset_ + world_ * 2 * kSlotBytes;
   const uint64_t bytes = rings_offset_ + pairs * Ring::kCapacity;
 
   Rendezvous rendezvous(core, group);
   file_ = rendezvous.ShareFile(bytes);
-  rendezvous.Together([&] {
+  rendezvous.RunOnAllRanks([&] {
     void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file_.get(), 0);
     CheckSystem(address == MAP_FAILED ? -1 : 0, "map shared memory");
     memory_ = {static_cast<char*>(address), Unmap{bytes}};
     madvise(address, bytes, MADV_DONTFORK);
     madvise(address, bytes, MADV_DONTDUMP);
-    TakeSeat();
+    Register();
   });
-  rendezvous.Together([&] { InspectPeers(single_copy); });
+  rendezvous.RunOnAllRanks([&] { InspectPeers(single_copy); });
 
   cpu_set_t cores{};
   for (int32_t rank = 0; rank < world_; ++rank) {
-    CPU_OR(&cores, &cores, &seat(rank).cores);
-    single_copy_ &= seat(rank).reads_peers;
+    CPU_OR(&cores, &cores, &rank_state(rank).cores);
+    single_copy_ &= rank_state(rank).reads_peers;
   }
-  spin_ = CPU_COUNT(&cores) >= world_ ? kSpin : kCrowdedSpin;
+  spin_ = CPU_COUNT(&cores) >= world_ ? kSpin : kOversubscribedSpin;
 }
 
-void Link::TakeSeat() {
+void SharedMemory::Register() {
   struct flock lock = LockOn(rank_);
   CheckSystem(fcntl(file_.get(), F_SETLK, &lock), "lock shared memory");
-  Seat& mine = seat(rank_);
+  RankState& mine = rank_state(rank_);
   mine.pid = getpid();
   sched_getaffinity(0, sizeof(mine.cores), &mine.cores);
   mine.token = RandomWord();
   mine.token_address = reinterpret_cast<const char*>(&mine.token);
 }
 
-void Link::InspectPeers(bool single_copy) {
+void SharedMemory::InspectPeers(bool single_copy) {
   for (int32_t rank = 0; rank < world_; ++rank) {
-    const Seat& peer = seat(rank);
+    const RankState& peer = rank_state(rank);
     pids_.push_back(LockHolder(rank).value_or(peer.pid == getpid() ? getpid() : 0));
     uint64_t token = 0;
     single_copy = single_copy && pids_[rank] > 0 &&
                   ReadProcess(pids_[rank], &token, peer.token_address, sizeof(token)) > 0 &&
                   token == peer.token;
   }
-  seat(rank_).reads_peers = single_copy;
+  rank_state(rank_).reads_peers = single_copy;
 }
 
-std::optional<pid_t> Link::LockHolder(int32_t rank) const {
+std::optional<pid_t> SharedMemory::LockHolder(int32_t rank) const {
   struct flock lock = LockOn(rank);
   CheckSystem(fcntl(file_.get(), F_GETLK, &lock), "read a lock on shared memory");
   return lock.l_type == F_UNLCK ? std::nullopt : std::optional(lock.l_pid);
 }
 
-void Link::Unmap::operator()(char* address) const { munmap(address, bytes); }
+void SharedMemory::Unmap::operator()(char* address) const { munmap(address, bytes); }
 
-Link::Lobby& Link::lobby() const { return *reinterpret_cast<Lobby*>(memory_.get()); }
-Link::Seat& Link::seat(int32_t rank) const {
-  return reinterpret_cast<Seat*>(memory_.get() + sizeof(Lobby))[rank];
+SharedMemory::GroupState& SharedMemory::group_state() const {
+  return *reinterpret_cast<GroupState*>(memory_.get());
 }
-Bell& Link::barrier_bell() const { return lobby().barrier_bell; }
-Bell& Link::exchange_bell(int32_t rank) const { return seat(rank).exchange_bell; }
-uint32_t Link::departures() const { return lobby().departures; }
-std::atomic<uint64_t>& Link::arrivals(int32_t rank) const { return seat(rank).arrivals; }
-void* Link::notice(int32_t rank, uint64_t turn) const { return seat(rank).notices[turn % 2]; }
+SharedMemory::RankState& SharedMemory::rank_state(int32_t rank) const {
+  return reinterpret_cast<RankState*>(memory_.get() + sizeof(GroupState))[rank];
+}
+EventCount& SharedMemory::barrier_event() const { return group_state().barrier_event; }
+EventCount& SharedMemory::exchange_event(int32_t rank) const {
+  return rank_state(rank).exchange_event;
+}
+uint32_t SharedMemory::departures() const { return group_state().departures; }
+std::atomic<uint64_t>& SharedMemory::arrivals(int32_t rank) const {
+  return rank_state(rank).arrivals;
+}
+void* SharedMemory::call_record(int32_t rank, uint64_t turn) const {
+  return rank_state(rank).call_records[turn % 2];
+}
 
-char* Link::slot(int32_t rank, uint64_t turn) const {
+char* SharedMemory::slot(int32_t rank, uint64_t turn) const {
   return memory_.get() + slots_offset_ + (rank * 2 + turn % 2) * kSlotBytes;
 }
 
-Ring Link::ring(int32_t from, int32_t to) const {
+Ring SharedMemory::ring(int32_t from, int32_t to) const {
   const uint64_t pair = to * world_ + from;
   return {reinterpret_cast<Ring::Cursors*>(memory_.get() + cursors_offset_)[pair],
           memory_.get() + rings_offset_ + pair * Ring::kCapacity};
 }
 
-void Link::ReadPeer(int32_t peer, char* to, const char* from, uint64_t bytes) const {
+void SharedMemory::ReadPeer(int32_t peer, char* to, const char* from, uint64_t bytes) const {
   // Short enough for an abort to be prompt.
   constexpr uint64_t kLongestRead = 16 << 20;
   for (uint64_t done = 0; done < bytes;) {
@@ -178,41 +186,41 @@ void Link::ReadPeer(int32_t peer, char* to, const char* from, uint64_t bytes) co
   }
 }
 
-Error Link::Fail(const Error& error) {
+Error SharedMemory::Fail(const Error& error) {
   const std::lock_guard lock(failing_);
   if (failure_) return *failure_;
   failure_ = error;
   // Peers learn of it first: once this rank's work ends, the memory they are reading may be reused.
-  CopyText(seat(rank_).reason, error.what());
-  seat(rank_).departure = error.status() == TENON_TIMED_OUT ? TENON_TIMED_OUT : TENON_FAILED;
-  ++lobby().departures;
+  CopyText(rank_state(rank_).reason, error.what());
+  rank_state(rank_).departure = error.status() == TENON_TIMED_OUT ? TENON_TIMED_OUT : TENON_FAILED;
+  ++group_state().departures;
   failed_ = true;
-  barrier_bell().Ring();
-  for (int32_t rank = 0; rank < world_; ++rank) exchange_bell(rank).Ring();
+  barrier_event().Notify();
+  for (int32_t rank = 0; rank < world_; ++rank) exchange_event(rank).Notify();
   return error;
 }
 
-Error Link::FailCall(const CallName& call, const char* label, const std::exception& cause) {
+Error SharedMemory::FailCall(const CallName& call, const char* label, const std::exception& cause) {
   const bool plain = *label == '\0' || std::string_view(label) == call.collective;
   const auto* error = dynamic_cast<const Error*>(&cause);
   return Fail(Error(error ? error->status() : TENON_FAILED, call.collective, " #", call.sequence,
                     " on group ", name_, plain ? "" : Join(" (", label, ")"), ": ", cause.what()));
 }
 
-void Link::ThrowIfFailed() const {
+void SharedMemory::ThrowIfFailed() const {
   if (failed_) throw Error(*failure_);
 }
 
-std::optional<Error> Link::Absence(int32_t peer) const {
+std::optional<Error> SharedMemory::Absence(int32_t peer) const {
   // In this order, because a rank gives its reason before it gives up its lock.
   const bool alive = pids_[peer] == pids_[rank_] || LockHolder(peer);
-  if (const TenonStatus status = seat(peer).departure; status != TENON_OK) {
-    return Error(status, "rank ", peer, " has left: ", seat(peer).reason);
+  if (const TenonStatus status = rank_state(peer).departure; status != TENON_OK) {
+    return Error(status, "rank ", peer, " has left: ", rank_state(peer).reason);
   }
   return alive ? std::nullopt : std::optional(Gone(peer));
 }
 
-Error Link::TimedOut(const std::vector<int32_t>& missing) const {
+Error SharedMemory::TimedOut(const std::vector<int32_t>& missing) const {
   std::string ranks;
   for (const int32_t rank : missing) ranks += Join(ranks.empty() ? "" : ", ", "rank ", rank);
   return Error(TENON_TIMED_OUT, "timed out after ", timeout_ns_ / 1e9, " s waiting for ", ranks);

@@ -1,7 +1,7 @@
 // One rank's view of the memory that a group shares, and of who is still there.
 //
-// A rank that fails, aborts or closes says why in its seat. A rank that is killed cannot, so each
-// holds a POSIX lock on its own byte of the file: the kernel drops that with the process, and
+// A rank that fails, aborts or closes says why in its RankState. A rank that is killed cannot, so
+// each holds a POSIX lock on its own byte of the file: the kernel drops that with the process, and
 // unlike a socket it is not kept alive by forked children. Absence fails only the waits that need
 // the absent rank, so one that has done its part is free to go.
 #ifndef TENON_DRIVERS_HOST_COLLECTIVES_SHARED_MEMORY_H_
@@ -23,7 +23,7 @@
 #include "drivers/host/collectives/event_count.h"
 #include "drivers/host/collectives/rendezvous.h"
 #include "drivers/host/collectives/ring.h"
-#include "drivers/host/runtime/stream.h"
+#include "drivers/host/runtime/completion.h"
 #include "tenon/driver.h"
 
 namespace tenon::host {
@@ -37,14 +37,14 @@ struct CallName {
   char detail[128];
 };
 
-class Link {
+class SharedMemory {
  public:
   // What a rank shows its peers in one step of a collective. It fits a core's own cache.
   static constexpr uint64_t kSlotBytes = 256 << 10;
-  static constexpr uint64_t kNoticeBytes = 320;
+  static constexpr uint64_t kCallRecordBytes = 320;
 
   // Called on every rank. Throws TENON_DECLINED on all if they cannot share memory.
-  Link(const TenonCore* core, const TenonGroup& group, bool single_copy);
+  SharedMemory(const TenonCore* core, const TenonGroup& group, bool single_copy);
 
   int32_t rank() const { return rank_; }
   int32_t world() const { return world_; }
@@ -57,17 +57,17 @@ class Link {
   // Whether this process is a forked child of the one that joined the group.
   bool inherited() const { return getpid() != pids_[rank_]; }
 
-  // For collectives. A rank has two notices and two slots, which `turn` alternates between.
-  Bell& barrier_bell() const;
+  // For collectives. A rank has two call records and two slots, which `turn` alternates between.
+  EventCount& barrier_event() const;
   std::atomic<uint64_t>& arrivals(int32_t rank) const;
-  void* notice(int32_t rank, uint64_t turn) const;
+  void* call_record(int32_t rank, uint64_t turn) const;
   char* slot(int32_t rank, uint64_t turn) const;
   // Whether every rank can read every other's private memory, with ReadPeer.
   bool single_copy() const { return single_copy_; }
   void ReadPeer(int32_t peer, char* to, const char* from, uint64_t bytes) const;
 
   // For exchanges.
-  Bell& exchange_bell(int32_t rank) const;
+  EventCount& exchange_event(int32_t rank) const;
   Ring ring(int32_t from, int32_t to) const;
 
   // Leaves the group, unless this rank already has. Returns its first failure.
@@ -82,16 +82,16 @@ class Link {
   Error TimedOut(const std::vector<int32_t>& missing) const;
 
  private:
-  struct Lobby;
-  struct Seat;
+  struct GroupState;
+  struct RankState;
   struct Unmap {
     void operator()(char* address) const;
     uint64_t bytes;
   };
 
-  Lobby& lobby() const;
-  Seat& seat(int32_t rank) const;
-  void TakeSeat();
+  GroupState& group_state() const;
+  RankState& rank_state(int32_t rank) const;
+  void Register();
   void InspectPeers(bool single_copy);
   // The other process that holds `rank`'s lock, if any; 0 if it is in another PID namespace.
   std::optional<pid_t> LockHolder(int32_t rank) const;
@@ -101,7 +101,7 @@ class Link {
   const int64_t timeout_ns_;
   const uint64_t id_;
   uint64_t cursors_offset_, slots_offset_, rings_offset_;
-  Descriptor file_;
+  FileDescriptor file_;
   std::unique_ptr<char, Unmap> memory_;
   std::vector<pid_t> pids_;
   bool single_copy_ = true;

@@ -11,6 +11,7 @@
 #include "drivers/host/kernels/support/sgemm.h"
 #include "drivers/host/kernels/support/vector_math.h"
 #include "drivers/host/kernels/support/workers.h"
+#include "drivers/host/runtime/context.h"
 #include "drivers/host/runtime/stream.h"
 
 namespace tenon::host {
@@ -21,15 +22,24 @@ constexpr int64_t kKeysPerTile = 512;
 // With fewer queries than this, gathering the keys costs more than the tiles save.
 constexpr int64_t kFewQueries = 16;
 
-// One head of a [B,H,rows,columns] tensor, or of a [B,H,columns] one as a single row.
-Matrices HeadOf(const TenonTensor* tensor, int64_t batch, int64_t head) {
-  const int64_t* strides = tensor->strides;
-  const int last = tensor->rank - 1;
-  char* data = static_cast<char*>(tensor->data->address) +
-               drivers::ElementSize(tensor->dtype) * (batch * strides[0] + head * strides[1]);
-  return {data,       tensor->dtype, 1, last == 3 ? tensor->shape[2] : 1, tensor->shape[last], 0,
-          strides[2], strides[last]};
-}
+// The heads of a [B,H,rows,columns] tensor, or of a [B,H,columns] one as single rows.
+class Heads {
+ public:
+  explicit Heads(const Tensor& tensor)
+      : first_(Matrices::Of(tensor.Selected(0, 0).Selected(0, 0))),
+        batch_stride_(tensor ? tensor.strides[0] : 0),
+        head_stride_(tensor ? tensor.strides[1] : 0) {}
+
+  Matrices At(int64_t batch, int64_t head) const {
+    Matrices one = first_;
+    one.data += drivers::ElementSize(one.dtype) * (batch * batch_stride_ + head * head_stride_);
+    return one;
+  }
+
+ private:
+  Matrices first_;
+  int64_t batch_stride_, head_stride_;
+};
 
 struct Problem {
   Problem(const TenonCore* core, const TenonAttention& call)
@@ -67,6 +77,8 @@ struct Problem {
 
   const TenonCore* core;
   const TenonAttention& call;
+  const Heads query{call.query}, key{call.key}, value{call.value}, mask{call.mask}, out{call.out},
+      logsumexp{call.logsumexp};
   int64_t heads, key_heads, queries, keys, key_width, value_width, tile_rows, tile_columns;
   int64_t parts = 1;  // Of each head's queries, where there are too few heads for the threads.
   mutable std::atomic<bool> failed = false;
@@ -86,13 +98,13 @@ class Tiles {
   void LoadKeys(int64_t batch, int64_t key_head) {
     const int64_t wanted = batch * p_.key_heads + key_head;
     if (std::exchange(loaded_, wanted) == wanted) return;
-    p_.Gather(key_, HeadOf(p_.call.key, batch, key_head));
-    p_.Gather(value_, HeadOf(p_.call.value, batch, key_head));
+    p_.Gather(key_, p_.key.At(batch, key_head));
+    p_.Gather(value_, p_.value.At(batch, key_head));
   }
 
-  Matrices LoadRows(const Matrices& room, const TenonTensor* from, int64_t batch, int64_t head,
+  Matrices LoadRows(const Matrices& room, const Heads& from, int64_t batch, int64_t head,
                     int64_t row) const {
-    return p_.Gather(room, HeadOf(from, batch, head).Block(row, 0, p_.tile_rows, room.columns));
+    return p_.Gather(room, from.At(batch, head).Block(row, 0, p_.tile_rows, room.columns));
   }
 
   // Calls visit(i, scores, n) with the n masked scores that row i may see, and zeroes the rest.
@@ -105,8 +117,8 @@ class Tiles {
     for (int64_t i = 0; i < query.rows; ++i) {
       const int64_t seen = std::clamp<int64_t>(p_.KeysSeen(row + i + 1) - column, 0, count);
       if (p_.call.mask != nullptr && seen > 0) {
-        p_.Gather(mask_, HeadOf(p_.call.mask, batch, head).Block(row + i, column, 1, seen));
-        Rows().add(Row(scores, i), Row(mask_), seen);
+        p_.Gather(mask_, p_.mask.At(batch, head).Block(row + i, column, 1, seen));
+        Simd().add(Row(scores, i), Row(mask_), seen);
       }
       visit(i, Row(scores, i), seen);
       std::fill(Row(scores, i) + seen, Row(scores, i) + count, 0.0F);
@@ -143,19 +155,19 @@ class Forward : Tiles {
 
  private:
   void Attend(int64_t batch, int64_t head, int64_t row) {
-    const Matrices query = LoadRows(query_, p_.call.query, batch, head, row);
+    const Matrices query = LoadRows(query_, p_.query, batch, head, row);
     const Matrices out = out_.Block(0, 0, query.rows, p_.value_width);
     float *max = Row(max_), *sum = Row(sum_);
     std::fill_n(max, query.rows, -kInfinity);
     std::fill_n(sum, query.rows, 0.0F);
     for (int64_t column = 0; column < p_.KeysSeen(row + query.rows); column += p_.tile_columns) {
       const auto exponentiate = [&](int64_t i, float* scores, int64_t n) {
-        const float before = std::exchange(max[i], std::max(max[i], Rows().max(scores, n)));
-        const float added = Rows().exponentiate(scores, n, max[i] == -kInfinity ? 0 : max[i]);
+        const float before = std::exchange(max[i], std::max(max[i], Simd().max(scores, n)));
+        const float added = Simd().exponentiate(scores, n, max[i] == -kInfinity ? 0 : max[i]);
         if (column > 0 && before != max[i]) {
           const float shrink = std::exp(before - max[i]);
           sum[i] *= shrink;
-          Rows().scale(Row(out, i), out.columns, shrink);
+          Simd().scale(Row(out, i), out.columns, shrink);
         }
         sum[i] += added;
       };
@@ -164,12 +176,11 @@ class Forward : Tiles {
     }
     for (int64_t i = 0; i < query.rows; ++i) {
       const bool sees_nothing = sum[i] == 0;
-      Rows().scale(Row(out, i), out.columns, sees_nothing ? 0 : 1 / sum[i]);
+      Simd().scale(Row(out, i), out.columns, sees_nothing ? 0 : 1 / sum[i]);
       max[i] = sees_nothing ? 0 : max[i] + std::log(sum[i]);
     }
-    CopyMatrices(p_.core, HeadOf(p_.call.out, batch, head).Block(row, 0, out.rows, out.columns),
-                 out);
-    CopyMatrices(p_.core, HeadOf(p_.call.logsumexp, batch, head).Block(0, row, 1, out.rows),
+    CopyMatrices(p_.core, p_.out.At(batch, head).Block(row, 0, out.rows, out.columns), out);
+    CopyMatrices(p_.core, p_.logsumexp.At(batch, head).Block(0, row, 1, out.rows),
                  max_.Block(0, 0, 1, out.rows));
   }
 
@@ -199,40 +210,41 @@ class Backward : Tiles {
     for (int64_t head = key_head * group; head < (key_head + 1) * group; ++head) {
       for (int64_t row = 0; row < p_.queries; row += p_.tile_rows) Differentiate(batch, head, row);
     }
-    CopyMatrices(p_.core, HeadOf(p_.call.grad_key, batch, key_head), grad_key_);
-    CopyMatrices(p_.core, HeadOf(p_.call.grad_value, batch, key_head), grad_value_);
+    CopyMatrices(p_.core, all_grad_key_.At(batch, key_head), grad_key_);
+    CopyMatrices(p_.core, all_grad_value_.At(batch, key_head), grad_value_);
   }
 
  private:
   void Differentiate(int64_t batch, int64_t head, int64_t row) {
-    const Matrices query = LoadRows(query_, p_.call.query, batch, head, row);
-    const Matrices out = LoadRows(out_, p_.call.out, batch, head, row);
-    const Matrices grad_out = LoadRows(grad_out_, p_.call.grad_out, batch, head, row);
+    const Matrices query = LoadRows(query_, p_.query, batch, head, row);
+    const Matrices out = LoadRows(out_, p_.out, batch, head, row);
+    const Matrices grad_out = LoadRows(grad_out_, all_grad_out_, batch, head, row);
     const Matrices grad_query = grad_query_.Block(0, 0, query.rows, query.columns);
-    p_.Gather(logsumexp_, HeadOf(p_.call.logsumexp, batch, head).Block(0, row, 1, query.rows));
+    p_.Gather(logsumexp_, p_.logsumexp.At(batch, head).Block(0, row, 1, query.rows));
     for (int64_t i = 0; i < query.rows; ++i) {
-      Row(mean_grad_)[i] = Rows().dot(Row(out, i), Row(grad_out, i), out.columns);
+      Row(mean_grad_)[i] = Simd().dot(Row(out, i), Row(grad_out, i), out.columns);
     }
     for (int64_t column = 0; column < p_.KeysSeen(row + query.rows); column += p_.tile_columns) {
       const auto exponentiate = [&](int64_t i, float* scores, int64_t n) {
-        Rows().exponentiate(scores, n, Row(logsumexp_)[i]);
+        Simd().exponentiate(scores, n, Row(logsumexp_)[i]);
       };
       const Matrices weights = Score(query, batch, head, row, column, exponentiate);
       const Matrices grad = grad_scores_.Block(0, 0, weights.rows, weights.columns);
       p_.Multiply(KeysAt(grad_value_, column, weights), weights.Transposed(), grad_out, 1, 1);
       p_.Multiply(grad, grad_out, KeysAt(value_, column, weights).Transposed(), 1, 0);
       for (int64_t i = 0; i < query.rows; ++i) {
-        Rows().softmax_backward(Row(grad, i), Row(weights, i), grad.columns, Row(mean_grad_)[i],
+        Simd().softmax_backward(Row(grad, i), Row(weights, i), grad.columns, Row(mean_grad_)[i],
                                 p_.scale());
       }
       p_.Multiply(grad_query, grad, KeysAt(key_, column, weights), 1, column > 0 ? 1 : 0);
       p_.Multiply(KeysAt(grad_key_, column, weights), grad.Transposed(), query, 1, 1);
     }
-    CopyMatrices(p_.core,
-                 HeadOf(p_.call.grad_query, batch, head).Block(row, 0, query.rows, query.columns),
+    CopyMatrices(p_.core, all_grad_query_.At(batch, head).Block(row, 0, query.rows, query.columns),
                  grad_query);
   }
 
+  const Heads all_grad_out_{p_.call.grad_out}, all_grad_query_{p_.call.grad_query},
+      all_grad_key_{p_.call.grad_key}, all_grad_value_{p_.call.grad_value};
   Matrices grad_key_, grad_value_, grad_query_, grad_scores_, out_, grad_out_, logsumexp_,
       mean_grad_;
 };
@@ -249,8 +261,10 @@ bool Takes(const TenonAttention& call, std::initializer_list<const TenonTensor*>
 
 }  // namespace
 
-TenonStatus Attention(const TenonCore* core, const TenonLaunch* launch,
-                      const TenonAttention& call) {
+TenonStatus Attention(TenonContext* context, const TenonLaunch* launch,
+                      const TenonAttention* args) {
+  const TenonCore* core = context->core;
+  const TenonAttention& call = *args;
   if (!Takes(call, {})) return TENON_DECLINED;
   launch->stream->Drain(core);
   Problem problem(core, call);
@@ -261,8 +275,10 @@ TenonStatus Attention(const TenonCore* core, const TenonLaunch* launch,
   return problem.Finish();
 }
 
-TenonStatus AttentionBackward(const TenonCore* core, const TenonLaunch* launch,
-                              const TenonAttention& call) {
+TenonStatus AttentionBackward(TenonContext* context, const TenonLaunch* launch,
+                              const TenonAttention* args) {
+  const TenonCore* core = context->core;
+  const TenonAttention& call = *args;
   if (!Takes(call, {call.grad_out, call.grad_query, call.grad_key, call.grad_value}) ||
       call.grad_query == nullptr || call.grad_key == nullptr || call.grad_value == nullptr) {
     return TENON_DECLINED;

@@ -4,8 +4,6 @@
 // batches of many small matrices, and other architectures.
 //
 // An operand that neither can take as it lies is first copied to scratch memory.
-#include "drivers/host/kernels/matmul.h"
-
 #include <algorithm>
 #include <cmath>
 #include <optional>
@@ -13,22 +11,24 @@
 
 #include "drivers/common/dtypes.h"
 #include "drivers/common/error.h"
+#include "drivers/host/kernels/kernels.h"
+#include "drivers/host/kernels/support/matmul_primitives.h"
 #include "drivers/host/kernels/support/matrices.h"
 #include "drivers/host/kernels/support/sgemm.h"
+#include "drivers/host/runtime/context.h"
 #include "drivers/host/runtime/stream.h"
 
 namespace tenon::host {
 namespace {
 
 // Multiply-adds below which a call to sgemm costs about as much as its arithmetic.
-constexpr int64_t kSmallProduct = 16 * 16 * 16;
+constexpr int64_t kSmallGemm = 16 * 16 * 16;
 constexpr int64_t kManyMatrices = 64;
 constexpr int64_t kPanelElements = 1 << 20;
 constexpr int64_t kUntiled = INT64_MAX;
 
-bool PrefersPrimitive(const Product& product) {
-  return !kHasFastSgemm ||
-         (product.out.batch >= kManyMatrices && product.MultiplyAdds() <= kSmallProduct);
+bool PrefersPrimitive(const Gemm& gemm) {
+  return !kHasFastSgemm || (gemm.out.batch >= kManyMatrices && gemm.MultiplyAdds() <= kSmallGemm);
 }
 
 class Multiplication {
@@ -36,9 +36,9 @@ class Multiplication {
   Multiplication(const TenonCore* core, const TenonLaunch* launch, const TenonMatmul& call)
       : core_(core),
         launch_(launch),
-        given_{Matrices::Of(*call.out), Matrices::Of(*call.a), Matrices::Of(*call.b),
+        given_{Matrices::Of(call.out), Matrices::Of(call.a), Matrices::Of(call.b),
                static_cast<float>(call.alpha), call.bias ? static_cast<float>(call.beta) : 0} {
-    if (given_.beta != 0) bias_ = Matrices::Of(*call.bias);
+    if (given_.beta != 0) bias_ = Matrices::Of(call.bias);
     if (!given_.out.RowMajor() && given_.out.Transposed().RowMajor()) {
       given_ = {given_.out.Transposed(), given_.b.Transposed(), given_.a.Transposed(), given_.alpha,
                 given_.beta};
@@ -53,16 +53,15 @@ class Multiplication {
     };
     // The primitive broadcasts one input, not both.
     if (given_.a.batch < given_.out.batch && given_.b.batch < given_.out.batch) return false;
-    const Product product =
-        Arrange(given_, dtype, usable, given_.out.Contiguous(), Spacing::kDense);
-    const auto primitive = primitives.Find(product, core_->thread_count());
+    const Gemm gemm = Arrange(given_, dtype, usable, given_.out.Contiguous(), Spacing::kDense);
+    const auto primitive = primitives.Find(gemm, core_->thread_count());
     if (!primitive) return false;
     TenonBuffer scratch{sizeof(TenonBuffer)};
     if (const uint64_t bytes = MatmulPrimitives::ScratchBytes(*primitive); bytes != 0) {
       drivers::CheckCore(core_->scratch(launch_, bytes, &scratch));
     }
-    Run(product, kUntiled,
-        [&](const Product& whole) { MatmulPrimitives::Run(*primitive, whole, scratch.address); });
+    Run(gemm, kUntiled,
+        [&](const Gemm& whole) { MatmulPrimitives::Run(*primitive, whole, scratch.address); });
     return true;
   }
 
@@ -71,13 +70,13 @@ class Multiplication {
       return m.dtype == TENON_FLOAT32 && (m.RowMajor() || m.Transposed().RowMajor());
     };
     const int64_t side = drivers::IsHalf(given_.a.dtype) ? TileSide() : kUntiled;
-    const Product first = Tile(0, 0, side);
+    const Gemm first = Tile(0, 0, side);
     Scratch panels(core_, launch_);
     Run(Arrange(first, TENON_FLOAT32, usable, given_.out.RowMajor(), Spacing::kPadded), side,
-        [&](const Product& product) { Sgemm(core_, panels, product); });
+        [&](const Gemm& gemm) { Sgemm(core_, panels, gemm); });
   }
 
-  const Product& given() const { return given_; }
+  const Gemm& given() const { return given_; }
 
  private:
   // Widening by tiles bounds the scratch memory, and finds each panel still in the cache.
@@ -87,32 +86,32 @@ class Multiplication {
   }
 
   // The part of the product that makes one square of the result.
-  Product Tile(int64_t row, int64_t column, int64_t side) const {
+  Gemm Tile(int64_t row, int64_t column, int64_t side) const {
     return {given_.out.Block(row, column, side, side), given_.a.Block(row, 0, side, kUntiled),
             given_.b.Block(0, column, kUntiled, side), given_.alpha, given_.beta};
   }
 
-  // `product` with inputs of `dtype` and a float32 result, in scratch memory where need be.
+  // `gemm` with inputs of `dtype` and a float32 result, in scratch memory where need be.
   template <typename Usable>
-  Product Arrange(Product product, TenonDtype dtype, Usable usable, bool out_is_usable,
-                  Spacing spacing) const {
-    for (Matrices* input : {&product.a, &product.b}) {
+  Gemm Arrange(Gemm gemm, TenonDtype dtype, Usable usable, bool out_is_usable,
+               Spacing spacing) const {
+    for (Matrices* input : {&gemm.a, &gemm.b}) {
       if (usable(*input)) continue;
       // Keeping the orientation makes the copy a run of vectors.
       *input = input->row_stride == 1 && input->column_stride != 1
                    ? ScratchLike(core_, launch_, input->Transposed(), dtype, spacing).Transposed()
                    : ScratchLike(core_, launch_, *input, dtype, spacing);
     }
-    if (!out_is_usable || product.out.dtype != TENON_FLOAT32) {
-      product.out = ScratchLike(core_, launch_, product.out, TENON_FLOAT32, spacing);
+    if (!out_is_usable || gemm.out.dtype != TENON_FLOAT32) {
+      gemm.out = ScratchLike(core_, launch_, gemm.out, TENON_FLOAT32, spacing);
     }
-    return product;
+    return gemm;
   }
 
   // Multiplies tile by tile. Each uses the scratch memory that was `arranged` for the first.
   template <typename Multiply>
-  void Run(const Product& arranged, int64_t side, Multiply multiply) const {
-    const auto place = [&](Matrices Product::* operand, const Product& tile) {
+  void Run(const Gemm& arranged, int64_t side, Multiply multiply) const {
+    const auto place = [&](Matrices Gemm::* operand, const Gemm& tile) {
       const Matrices &room = arranged.*operand, &block = tile.*operand;
       const bool in_place = room.data == (given_.*operand).data;
       return in_place ? block : room.Block(0, 0, block.rows, block.columns);
@@ -122,32 +121,33 @@ class Multiplication {
     };
     for (int64_t column = 0; column < given_.out.columns; column += side) {
       for (int64_t row = 0; row < given_.out.rows; row += side) {
-        const Product tile = Tile(row, column, side);
-        const Product product = {place(&Product::out, tile), place(&Product::a, tile),
-                                 place(&Product::b, tile), tile.alpha, tile.beta};
-        if (column == 0 || given_.out.rows > side) copy(product.a, tile.a);
-        if (row == 0) copy(product.b, tile.b);
-        if (bias_) copy(product.out, bias_->Block(row, column, side, side));
-        multiply(product);
-        copy(tile.out, product.out);
+        const Gemm tile = Tile(row, column, side);
+        const Gemm gemm = {place(&Gemm::out, tile), place(&Gemm::a, tile), place(&Gemm::b, tile),
+                           tile.alpha, tile.beta};
+        if (column == 0 || given_.out.rows > side) copy(gemm.a, tile.a);
+        if (row == 0) copy(gemm.b, tile.b);
+        if (bias_) copy(gemm.out, bias_->Block(row, column, side, side));
+        multiply(gemm);
+        copy(tile.out, gemm.out);
       }
     }
   }
 
   const TenonCore* core_;
   const TenonLaunch* launch_;
-  Product given_;
+  Gemm given_;
   std::optional<Matrices> bias_;
 };
 
 }  // namespace
 
-TenonStatus Matmul(const TenonCore* core, MatmulPrimitives& primitives, const TenonLaunch* launch,
-                   const TenonMatmul& call) {
-  const TenonDtype dtype = call.a->dtype;
+TenonStatus Matmul(TenonContext* context, const TenonLaunch* launch, const TenonMatmul* call) {
+  const TenonCore* core = context->core;
+  MatmulPrimitives& primitives = *context->primitives;
+  const TenonDtype dtype = call->a->dtype;
   if (dtype != TENON_FLOAT32 && !drivers::IsHalf(dtype)) return TENON_DECLINED;
   launch->stream->Drain(core);
-  Multiplication multiplication(core, launch, call);
+  Multiplication multiplication(core, launch, *call);
   if (drivers::IsHalf(dtype) && primitives.Multiplies(dtype) &&
       multiplication.ByPrimitive(primitives, dtype)) {
     return TENON_OK;

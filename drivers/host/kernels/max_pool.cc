@@ -7,6 +7,7 @@
 #include "drivers/host/kernels/kernels.h"
 #include "drivers/host/kernels/support/vector_math.h"
 #include "drivers/host/kernels/support/workers.h"
+#include "drivers/host/runtime/context.h"
 #include "drivers/host/runtime/stream.h"
 
 namespace tenon::host {
@@ -52,13 +53,10 @@ std::optional<Axis> AxisOf(const TenonArgument* const* arguments, int axis) {
   return results == a.results && results == extent(7) ? std::optional(a) : std::nullopt;
 }
 
-bool IsDense(const TenonTensor& tensor, TenonDtype dtype, const TenonTensor& like) {
-  if (tensor.dtype != dtype || tensor.rank != like.rank) return false;
-  int64_t elements = 1;
-  for (int32_t dim = tensor.rank; dim-- > 0; elements *= tensor.shape[dim]) {
-    if (tensor.shape[dim] != 1 && tensor.strides[dim] != elements) return false;
-  }
-  return elements != 0 && std::equal(tensor.shape, tensor.shape + tensor.rank - 2, like.shape);
+bool IsDense(const Tensor& tensor, TenonDtype dtype, const Tensor& like) {
+  return tensor.dtype == dtype && tensor.rank() == like.rank() && tensor.count() != 0 &&
+         tensor.IsContiguous() &&
+         std::equal(tensor.shape.begin(), tensor.shape.end() - 2, like.shape.begin());
 }
 
 struct Problem {
@@ -84,7 +82,7 @@ class Worker {
         for (int64_t tap = 0; tap < across.window; ++tap) {
           const int64_t first = across.Below(0, tap), past = across.Below(across.length, tap);
           if (first == past) continue;
-          Rows().keep_larger(p_.out + start + first, where_ + first, past - first, in,
+          Simd().keep_larger(p_.out + start + first, where_ + first, past - first, in,
                              y * across.length + across.Place(first, tap), across.stride);
         }
       }
@@ -99,12 +97,13 @@ class Worker {
 
 }  // namespace
 
-TenonStatus MaxPool(const TenonCore* core, const TenonLaunch* launch,
-                    const TenonArgument* const* arguments) {
-  const TenonTensor *in = arguments[0]->tensor, *out = arguments[6]->tensor;
-  const TenonTensor* indices = arguments[7]->tensor;
-  if (in == nullptr || (in->rank != 3 && in->rank != 4) || !IsDense(*in, TENON_FLOAT32, *in) ||
-      !IsDense(*out, TENON_FLOAT32, *in) || !IsDense(*indices, TENON_INT64, *in)) {
+TenonStatus MaxPool(TenonContext* context, const TenonLaunch* launch,
+                    const TenonArgument* const* arguments, int32_t /*count*/) {
+  const TenonCore* core = context->core;
+  const Tensor in = arguments[0]->tensor, out = arguments[6]->tensor;
+  const Tensor indices = arguments[7]->tensor;
+  if ((in.rank() != 3 && in.rank() != 4) || !IsDense(in, TENON_FLOAT32, in) ||
+      !IsDense(out, TENON_FLOAT32, in) || !IsDense(indices, TENON_INT64, in)) {
     return TENON_DECLINED;
   }
   const std::optional<Axis> down = AxisOf(arguments, 0), across = AxisOf(arguments, 1);
@@ -113,10 +112,10 @@ TenonStatus MaxPool(const TenonCore* core, const TenonLaunch* launch,
     return TENON_DECLINED;
   }
   launch->stream->Drain(core);
-  const Problem problem = {static_cast<const float*>(in->data->address),
-                           static_cast<float*>(out->data->address),
-                           static_cast<int64_t*>(indices->data->address), *down, *across};
-  RunWorkers<Worker>(core, launch, in->shape[0] * (in->rank == 4 ? in->shape[1] : 1), problem);
+  const Problem problem = {reinterpret_cast<const float*>(in.data),
+                           reinterpret_cast<float*>(out.data),
+                           reinterpret_cast<int64_t*>(indices.data), *down, *across};
+  RunWorkers<Worker>(core, launch, in.shape[0] * (in.rank() == 4 ? in.shape[1] : 1), problem);
   return TENON_OK;
 }
 

@@ -5,6 +5,7 @@
 #include "drivers/host/kernels/kernels.h"
 #include "drivers/host/kernels/support/vector_math.h"
 #include "drivers/host/kernels/support/workers.h"
+#include "drivers/host/runtime/context.h"
 #include "drivers/host/runtime/stream.h"
 
 namespace tenon::host {
@@ -14,15 +15,6 @@ constexpr int64_t kElementsPerTask = 1 << 15;
 // Each task sums its own rows' share of the parameters' gradients, and those are added in order. So
 // the result does not depend on the number of threads.
 constexpr int64_t kMostTasks = 256;
-
-// A matrix, or a vector as one row. With no tensor it has no data.
-Matrices MatrixOf(const TenonTensor* tensor) {
-  if (tensor == nullptr) return {};
-  const int last = tensor->rank - 1;
-  return {static_cast<char*>(tensor->data->address), tensor->dtype,        1,
-          last == 0 ? 1 : tensor->shape[0],          tensor->shape[last],  0,
-          last == 0 ? 0 : tensor->strides[0],        tensor->strides[last]};
-}
 
 bool IsDenseFloat32(const Matrices& m) { return m.dtype == TENON_FLOAT32 && m.column_stride == 1; }
 
@@ -77,13 +69,13 @@ class Worker {
  private:
   void Forward(int64_t first, int64_t count) {
     const TenonNorm& call = p_.call;
-    const Matrices in = MatrixOf(call.in), out = MatrixOf(call.out);
-    const float* weight = p_.Read(MatrixOf(call.weight), 0, weight_);
-    const float* bias = p_.Read(MatrixOf(call.bias), 0, other_);
+    const Matrices in = Matrices::Of(call.in), out = Matrices::Of(call.out);
+    const float* weight = p_.Read(Matrices::Of(call.weight), 0, weight_);
+    const float* bias = p_.Read(Matrices::Of(call.bias), 0, other_);
     for (int64_t i = 0; i < count; ++i) {
       p_.WriteRow(out, first + i, out_, [&](float* row) {
         const Moments moments =
-            Rows().norm(row, p_.Read(in, first + i, in_), weight, bias, p_.columns,
+            Simd().norm(row, p_.Read(in, first + i, in_), weight, bias, p_.columns,
                         call.mean != nullptr, static_cast<float>(call.epsilon));
         Row(means_)[i] = moments.mean;
         Row(rstds_)[i] = moments.rstd;
@@ -91,29 +83,29 @@ class Worker {
     }
     for (const auto& [tensor, values] : {std::pair(call.mean, means_), {call.rstd, rstds_}}) {
       if (tensor == nullptr) continue;
-      CopyMatrices(p_.core, MatrixOf(tensor).Block(0, first, 1, count),
+      CopyMatrices(p_.core, Matrices::Of(tensor).Block(0, first, 1, count),
                    values.Block(0, 0, 1, count));
     }
   }
 
   void Backward(int64_t task, int64_t first, int64_t count) {
     const TenonNorm& call = p_.call;
-    const Matrices in = MatrixOf(call.in), grad_out = MatrixOf(call.grad_out);
-    const Matrices grad_in = MatrixOf(call.grad_in);
-    const float* weight = p_.Read(MatrixOf(call.weight), 0, weight_);
+    const Matrices in = Matrices::Of(call.in), grad_out = Matrices::Of(call.grad_out);
+    const Matrices grad_in = Matrices::Of(call.grad_in);
+    const float* weight = p_.Read(Matrices::Of(call.weight), 0, weight_);
     for (const auto& [tensor, values] : {std::pair(call.mean, means_), {call.rstd, rstds_}}) {
       if (tensor == nullptr) continue;
       CopyMatrices(p_.core, values.Block(0, 0, 1, count),
-                   MatrixOf(tensor).Block(0, first, 1, count));
+                   Matrices::Of(tensor).Block(0, first, 1, count));
     }
     float* sums = Row(p_.partial_sums, task);
     std::fill_n(sums, 2 * p_.columns, 0.0F);
     const bool centred = call.mean != nullptr;
     for (int64_t i = 0; i < count; ++i) {
       const float* grad = p_.Read(grad_out, first + i, other_);
-      if (call.grad_bias != nullptr) Rows().add(sums + p_.columns, grad, p_.columns);
+      if (call.grad_bias != nullptr) Simd().add(sums + p_.columns, grad, p_.columns);
       p_.WriteRow(grad_in, first + i, out_, [&](float* row) {
-        Rows().norm_backward(row, call.grad_weight != nullptr ? sums : nullptr, grad,
+        Simd().norm_backward(row, call.grad_weight != nullptr ? sums : nullptr, grad,
                              p_.Read(in, first + i, in_), weight, p_.columns, centred,
                              {centred ? Row(means_)[i] : 0, Row(rstds_)[i]});
       });
@@ -130,7 +122,9 @@ bool Takes(std::initializer_list<const TenonTensor*> tensors, const TenonTensor&
 
 }  // namespace
 
-TenonStatus Norm(const TenonCore* core, const TenonLaunch* launch, const TenonNorm& call) {
+TenonStatus Norm(TenonContext* context, const TenonLaunch* launch, const TenonNorm* args) {
+  const TenonCore* core = context->core;
+  const TenonNorm& call = *args;
   if (!Takes({call.out, call.in, call.weight, call.bias, call.mean, call.rstd}, *call.in)) {
     return TENON_DECLINED;
   }
@@ -142,7 +136,9 @@ TenonStatus Norm(const TenonCore* core, const TenonLaunch* launch, const TenonNo
   return TENON_OK;
 }
 
-TenonStatus NormBackward(const TenonCore* core, const TenonLaunch* launch, const TenonNorm& call) {
+TenonStatus NormBackward(TenonContext* context, const TenonLaunch* launch, const TenonNorm* args) {
+  const TenonCore* core = context->core;
+  const TenonNorm& call = *args;
   if (!Takes({call.in, call.weight, call.mean, call.rstd, call.grad_out, call.grad_in,
               call.grad_weight, call.grad_bias},
              *call.in)) {
@@ -155,13 +151,13 @@ TenonStatus NormBackward(const TenonCore* core, const TenonLaunch* launch, const
       core, launch, Workspace().Take(problem.tasks, 2 * columns), TENON_FLOAT32, Spacing::kDense);
   RunWorkers<Worker>(core, launch, problem.tasks, problem);
   for (int64_t task = 1; task < problem.tasks; ++task) {
-    Rows().add(Row(sums), Row(sums, task), 2 * columns);
+    Simd().add(Row(sums), Row(sums, task), 2 * columns);
   }
   if (call.grad_weight != nullptr) {
-    CopyMatrices(core, MatrixOf(call.grad_weight), sums.Block(0, 0, 1, columns));
+    CopyMatrices(core, Matrices::Of(call.grad_weight), sums.Block(0, 0, 1, columns));
   }
   if (call.grad_bias != nullptr) {
-    CopyMatrices(core, MatrixOf(call.grad_bias), sums.Block(0, columns, 1, columns));
+    CopyMatrices(core, Matrices::Of(call.grad_bias), sums.Block(0, columns, 1, columns));
   }
   return TENON_OK;
 }

@@ -6,10 +6,11 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
-#include <fstream>
-#include <optional>
+#include <vector>
 
 #include "drivers/common/error.h"
+#include "drivers/host/runtime/context.h"
+#include "drivers/host/runtime/runtime.h"
 
 namespace tenon::host {
 namespace {
@@ -21,58 +22,8 @@ constexpr uint64_t kHugePage = 2 * kMiB;
 
 uint64_t PageSize() { return sysconf(_SC_PAGESIZE); }
 uint64_t RoundUp(uint64_t value, uint64_t step) { return (value + step - 1) / step * step; }
-uint64_t Surplus(uint64_t a, uint64_t b) { return a > b ? a - b : 0; }
-
-// The number after `key` on the first line that starts with it.
-std::optional<uint64_t> ReadNumber(const std::string& path, const std::string& key = "") {
-  std::ifstream file(path);
-  for (std::string line; std::getline(file, line);) {
-    if (!line.starts_with(key)) continue;
-    char* end = nullptr;
-    const uint64_t value = std::strtoull(line.c_str() + key.size(), &end, 10);
-    if (end != line.c_str() + key.size()) return value;
-  }
-  return std::nullopt;
-}
 
 }  // namespace
-
-MemoryLimits::MemoryLimits(const std::string& root) : meminfo_(root + "/proc/meminfo") {
-  const std::optional<uint64_t> kib = ReadNumber(meminfo_, "MemTotal:");
-  const uint64_t machine = kib ? *kib * 1024 : sysconf(_SC_PHYS_PAGES) * PageSize();
-  total_ = machine;
-  std::ifstream memberships(root + "/proc/self/cgroup");
-  for (std::string line; std::getline(memberships, line);) {
-    const bool unified = line.starts_with("0::");
-    if (!unified && line.find(":memory:") == std::string::npos) continue;
-    const std::string mount = root + (unified ? "/sys/fs/cgroup" : "/sys/fs/cgroup/memory");
-    // Every ancestor's limit applies, and a container may see its own cgroup as the root.
-    std::string path = line.substr(line.find(':', line.find(':') + 1) + 1);
-    for (;; path.resize(path.rfind('/'))) {
-      const std::string files = mount + path + "/memory.";
-      const auto limit = ReadNumber(files + (unified ? "max" : "limit_in_bytes"));
-      if (limit && *limit < machine) {
-        total_ = std::min(total_, *limit);
-        cgroups_.push_back({*limit, files + (unified ? "current" : "usage_in_bytes"),
-                            files + "stat", unified ? "" : "total_"});
-      }
-      if (path.size() <= 1 || path[0] != '/') break;
-    }
-  }
-}
-
-uint64_t MemoryLimits::Available() const {
-  uint64_t available = ReadNumber(meminfo_, "MemAvailable:").value_or(total_ / 1024) * 1024;
-  for (const Cgroup& cgroup : cgroups_) {
-    uint64_t used = ReadNumber(cgroup.usage_file).value_or(0);
-    for (const char* cache : {"inactive_file ", "active_file "}) {
-      used = Surplus(
-          used, ReadNumber(cgroup.statistics_file, cgroup.statistics_prefix + cache).value_or(0));
-    }
-    available = std::min(available, Surplus(cgroup.limit, used));
-  }
-  return available;
-}
 
 uint64_t Heap::Untouched() const {
   const uint64_t page = PageSize();
@@ -88,15 +39,15 @@ uint64_t Heap::Untouched() const {
 
 uint64_t Heap::Free() {
   const std::lock_guard lock(mutex_);
-  return Surplus(limits_.Available(), Untouched());
+  return SaturatingSub(limits_.Available(), Untouched());
 }
 
 void* Heap::Allocate(uint64_t bytes) {
   const std::lock_guard lock(mutex_);
   const uint64_t available = limits_.Available();
   // Counting pages is slow, so do it only when it could change the answer.
-  if (bytes > Surplus(available, mapped_)) {
-    const uint64_t free = Surplus(available, Untouched());
+  if (bytes > SaturatingSub(available, mapped_)) {
+    const uint64_t free = SaturatingSub(available, Untouched());
     if (bytes > free) {
       throw Error(TENON_OUT_OF_MEMORY, bytes / kMiB, " MiB were asked for, and the machine has ",
                   free / kMiB, " MiB free of the ", total() / kMiB, " MiB that it allows");
@@ -129,5 +80,14 @@ void Heap::Release(void* address) {
   munmap(address, mapping.mapped());
   mapped_ -= mapping.mapped();
 }
+
+void Allocate(TenonContext* context, int32_t device, uint64_t bytes, TenonMemory** memory,
+              void** address) {
+  context->CheckDevice(device);
+  *address = context->heap.Allocate(bytes);
+  *memory = static_cast<TenonMemory*>(*address);
+}
+
+void Release(TenonContext* context, int32_t, TenonMemory* memory) { context->heap.Release(memory); }
 
 }  // namespace tenon::host

@@ -6,31 +6,10 @@
 #include <cstdint>
 #include <map>
 #include <mutex>
-#include <string>
-#include <vector>
+
+#include "drivers/host/runtime/memory_limits.h"
 
 namespace tenon::host {
-
-// What the machine, and every cgroup that holds this process, allows it.
-class MemoryLimits {
- public:
-  // `root` is the folder that holds proc/ and sys/.
-  explicit MemoryLimits(const std::string& root = "");
-
-  uint64_t total() const { return total_; }
-  // What can still be touched, counting the file cache that the kernel would give up.
-  uint64_t Available() const;
-
- private:
-  struct Cgroup {
-    uint64_t limit;
-    std::string usage_file, statistics_file, statistics_prefix;
-  };
-
-  std::string meminfo_;
-  uint64_t total_;
-  std::vector<Cgroup> cgroups_;
-};
 
 // All devices share one heap, as they share the machine.
 class Heap {

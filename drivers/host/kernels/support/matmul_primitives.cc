@@ -44,19 +44,19 @@ dnnl::memory::desc Describe(const Matrices& m) {
 }
 
 // Empty unless oneDNN has fast code for it.
-dnnl::matmul::primitive_desc Choose(const Product& product) {
+dnnl::matmul::primitive_desc Choose(const Gemm& gemm) {
   dnnl::primitive_attr attributes;
   // With oneDNN's own scratch memory, two threads could not share a primitive.
   attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
   attributes.set_fpmath_mode(dnnl::fpmath_mode::strict);
-  if (product.alpha != 1) attributes.set_scales_mask(DNNL_ARG_SRC, 0);
-  if (product.beta != 0) {
+  if (gemm.alpha != 1) attributes.set_scales_mask(DNNL_ARG_SRC, 0);
+  if (gemm.beta != 0) {
     dnnl::post_ops sum;
-    sum.append_sum(product.beta);
+    sum.append_sum(gemm.beta);
     attributes.set_post_ops(sum);
   }
-  dnnl::matmul::primitive_desc description(Engine(), Describe(product.a), Describe(product.b),
-                                           Describe(product.out), attributes,
+  dnnl::matmul::primitive_desc description(Engine(), Describe(gemm.a), Describe(gemm.b),
+                                           Describe(gemm.out), attributes,
                                            /*allow_empty=*/true);
   if (!description || std::string_view(description.impl_info_str()).starts_with("ref")) return {};
   return description;
@@ -85,9 +85,9 @@ bool MatmulPrimitives::Multiplies(TenonDtype dtype) {
   return dtype == TENON_FLOAT16 ? float16 : bfloat16;
 }
 
-std::shared_ptr<const MatmulPrimitives::Primitive> MatmulPrimitives::Find(const Product& product,
+std::shared_ptr<const MatmulPrimitives::Primitive> MatmulPrimitives::Find(const Gemm& gemm,
                                                                           int32_t threads) {
-  const auto& [out, a, b, alpha, beta] = product;
+  const auto& [out, a, b, alpha, beta] = gemm;
   const Key key = {out.batch,      a.batch,        b.batch,    out.rows,
                    out.columns,    a.columns,      a.dtype,    out.dtype,
                    a.Contiguous(), b.Contiguous(), alpha != 1, std::bit_cast<int32_t>(beta),
@@ -97,7 +97,7 @@ std::shared_ptr<const MatmulPrimitives::Primitive> MatmulPrimitives::Find(const 
     entries_.splice(entries_.begin(), entries_, found->second);
     return found->second->second;
   }
-  const dnnl::matmul::primitive_desc description = Choose(product);
+  const dnnl::matmul::primitive_desc description = Choose(gemm);
   entries_.emplace_front(key, description ? std::make_shared<Primitive>(description) : nullptr);
   index_.emplace(key, entries_.begin());
   if (entries_.size() > kCapacity) {
@@ -111,14 +111,14 @@ uint64_t MatmulPrimitives::ScratchBytes(const Primitive& primitive) {
   return primitive.scratch.get_size();
 }
 
-void MatmulPrimitives::Run(const Primitive& primitive, const Product& product, void* scratch) {
+void MatmulPrimitives::Run(const Primitive& primitive, const Gemm& gemm, void* scratch) {
   const dnnl::engine& engine = primitive.engine;
   std::unordered_map<int, dnnl::memory> arguments = {
-      {DNNL_ARG_SRC, {primitive.a, engine, product.a.data}},
-      {DNNL_ARG_WEIGHTS, {primitive.b, engine, product.b.data}},
-      {DNNL_ARG_DST, {primitive.out, engine, product.out.data}},
+      {DNNL_ARG_SRC, {primitive.a, engine, gemm.a.data}},
+      {DNNL_ARG_WEIGHTS, {primitive.b, engine, gemm.b.data}},
+      {DNNL_ARG_DST, {primitive.out, engine, gemm.out.data}},
       {DNNL_ARG_SCRATCHPAD, {primitive.scratch, engine, scratch}}};
-  float alpha = product.alpha;
+  float alpha = gemm.alpha;
   if (alpha != 1) {
     arguments[DNNL_ARG_ATTR_SCALES | DNNL_ARG_SRC] =
         dnnl::memory({{1}, DataType::f32, Format::a}, engine, &alpha);

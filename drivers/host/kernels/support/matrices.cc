@@ -42,16 +42,23 @@ void CopyRow(const Matrices& to, const Matrices& from, int64_t matrix, int64_t r
 
 }  // namespace
 
-Matrices Matrices::Of(const TenonTensor& tensor) {
-  const bool single = tensor.shape[0] == 1 || tensor.strides[0] == 0;
-  return {static_cast<char*>(tensor.data->address),
-          tensor.dtype,
-          single ? 1 : tensor.shape[0],
-          tensor.shape[1],
-          tensor.shape[2],
-          single ? 0 : tensor.strides[0],
-          tensor.strides[1],
-          tensor.strides[2]};
+Matrices Matrices::Of(const Tensor& tensor) {
+  if (!tensor) return {};
+  const auto size = [&](int from_end) {
+    return from_end <= tensor.rank() ? tensor.shape[tensor.rank() - from_end] : 1;
+  };
+  const auto stride = [&](int from_end) {
+    return from_end <= tensor.rank() ? tensor.strides[tensor.rank() - from_end] : 0;
+  };
+  const bool single = size(3) == 1 || stride(3) == 0;
+  return {.data = tensor.data,
+          .dtype = tensor.dtype,
+          .batch = single ? 1 : size(3),
+          .rows = size(2),
+          .columns = size(1),
+          .batch_stride = single ? 0 : stride(3),
+          .row_stride = stride(2),
+          .column_stride = stride(1)};
 }
 
 Matrices ScratchLike(const TenonCore* core, const TenonLaunch* launch, const Matrices& like,

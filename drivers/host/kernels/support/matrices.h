@@ -5,13 +5,18 @@
 #include <cstdint>
 
 #include "drivers/common/dtypes.h"
+#include "drivers/common/tensor.h"
 #include "tenon/driver.h"
 
 namespace tenon::host {
 
-// A strided batch of matrices. A batch of one is broadcast.
+using drivers::Tensor;
+
+// A batch of matrices as BLAS takes them, and small enough to pass by value in an inner loop. A
+// batch of one is broadcast.
 struct Matrices {
-  static Matrices Of(const TenonTensor& tensor);
+  // A batch, a matrix, or a vector as one row. An absent tensor gives no data.
+  static Matrices Of(const Tensor& tensor);
 
   char* At(int64_t matrix, int64_t row = 0, int64_t column = 0) const {
     return data + drivers::ElementSize(dtype) *
@@ -59,7 +64,7 @@ Matrices ScratchLike(const TenonCore* core, const TenonLaunch* launch, const Mat
 void CopyMatrices(const TenonCore* core, const Matrices& to, const Matrices& from);
 
 // out = alpha * a @ b + beta * out. With beta 0, `out` is not read.
-struct Product {
+struct Gemm {
   int64_t MultiplyAdds() const { return out.rows * out.columns * a.columns; }
 
   Matrices out, a, b;

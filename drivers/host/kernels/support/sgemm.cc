@@ -22,11 +22,11 @@ bool WalksBadly(const Matrices& operand) { return operand.RowMajor() && Collides
 
 // sgemm is slower with a transposed `b`, as every Linear's forward pass has, than with a copy that
 // enough rows share.
-bool WorthTransposing(const Product& p) { return !p.b.RowMajor() && p.out.rows >= 64; }
+bool WorthTransposing(const Gemm& p) { return !p.b.RowMajor() && p.out.rows >= 64; }
 
 // sgemm repacks its inputs itself only for a large result. With a very thin one, a copy costs more
 // than the collisions.
-bool NeedsPanels(const Product& p) {
+bool NeedsPanels(const Gemm& p) {
   const int64_t shorter = std::min(p.out.rows, p.out.columns);
   return shorter >= 16 && shorter <= 512 && p.a.columns >= 64 && p.MultiplyAdds() >= 1 << 20 &&
          (WalksBadly(p.a.Transposed()) || WalksBadly(p.b) || WorthTransposing(p));
@@ -34,23 +34,23 @@ bool NeedsPanels(const Product& p) {
 
 // The result, cut into at least one tile a thread.
 struct Tiling {
-  Tiling(const TenonCore* core, const Product& product)
+  Tiling(const TenonCore* core, const Gemm& gemm)
       : core(core),
-        product(product),
-        down(CeilingOf(product.out.rows, kPanelWidth)),
-        across(CeilingOf(product.out.columns, kPanelWidth)) {
+        gemm(gemm),
+        down(CeilingOf(gemm.out.rows, kPanelWidth)),
+        across(CeilingOf(gemm.out.columns, kPanelWidth)) {
     const int64_t threads = core->thread_count();
     while (tasks() % threads != 0 && tasks() < 4 * threads && std::max(height(), width()) > 64) {
       ++(height() > width() ? down : across);
     }
   }
 
-  int64_t tasks() const { return product.out.batch * down * across; }
-  int64_t height() const { return CeilingOf(product.out.rows, 16 * down) * 16; }
-  int64_t width() const { return CeilingOf(product.out.columns, 16 * across) * 16; }
+  int64_t tasks() const { return gemm.out.batch * down * across; }
+  int64_t height() const { return CeilingOf(gemm.out.rows, 16 * down) * 16; }
+  int64_t width() const { return CeilingOf(gemm.out.columns, 16 * across) * 16; }
 
   const TenonCore* core;
-  const Product& product;
+  const Gemm& gemm;
   int64_t down, across;
   mutable std::atomic<bool> failed = false;
 };
@@ -64,7 +64,7 @@ class PanelWorker {
         b_room_(space.Take(kPanelDepth, t_.width())) {}
 
   void Run(int64_t task) const {
-    const Product& p = t_.product;
+    const Gemm& p = t_.gemm;
     const int64_t matrix = task / t_.across / t_.down;
     const int64_t row = task / t_.across % t_.down * t_.height();
     const int64_t column = task % t_.across * t_.width();
@@ -96,7 +96,7 @@ class PanelWorker {
   }
 
   Matrices ByRows(const Matrices& b) const {
-    Rows().transpose(Row(b_room_), b_room_.row_stride, Row(b), b.column_stride, b.columns, b.rows);
+    Simd().transpose(Row(b_room_), b_room_.row_stride, Row(b), b.column_stride, b.columns, b.rows);
     return b_room_.Block(0, 0, b.rows, b.columns);
   }
 
@@ -104,13 +104,13 @@ class PanelWorker {
   Matrices a_room_, b_room_;
 };
 
-bool ByPanels(const TenonCore* core, Scratch& scratch, const Product& product) {
-  const Tiling tiling(core, product);
+bool ByPanels(const TenonCore* core, Scratch& scratch, const Gemm& gemm) {
+  const Tiling tiling(core, gemm);
   RunWorkers<PanelWorker>(core, scratch, tiling.tasks(), tiling);
   return !tiling.failed;
 }
 
-bool Directly(const TenonCore* core, const Product& p) {
+bool Directly(const TenonCore* core, const Gemm& p) {
   std::atomic<bool> failed = false;
   const auto multiply = [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
@@ -129,7 +129,7 @@ bool Directly(const TenonCore* core, const Product& p) {
 
 }  // namespace
 
-bool TrySgemm(const Product& p, int64_t matrix) {
+bool TrySgemm(const Gemm& p, int64_t matrix) {
   const bool a_rows = p.a.RowMajor(), b_rows = p.b.RowMajor();
   const auto floats = [&](const Matrices& m) { return reinterpret_cast<float*>(m.At(matrix)); };
   return dnnl_sgemm(a_rows ? 'N' : 'T', b_rows ? 'N' : 'T', p.out.rows, p.out.columns, p.a.columns,
@@ -138,8 +138,8 @@ bool TrySgemm(const Product& p, int64_t matrix) {
                     p.out.Pitch()) == dnnl_success;
 }
 
-void Sgemm(const TenonCore* core, Scratch& scratch, const Product& product) {
-  if (!(NeedsPanels(product) ? ByPanels(core, scratch, product) : Directly(core, product))) {
+void Sgemm(const TenonCore* core, Scratch& scratch, const Gemm& gemm) {
+  if (!(NeedsPanels(gemm) ? ByPanels(core, scratch, gemm) : Directly(core, gemm))) {
     throw drivers::Error(TENON_FAILED, "oneDNN's sgemm failed");
   }
 }

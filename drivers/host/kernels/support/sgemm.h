@@ -16,10 +16,10 @@ inline constexpr bool kHasFastSgemm = false;
 #endif
 
 // One matrix of the batch, as it lies. It does not throw, so a thread of the pool may call it.
-bool TrySgemm(const Product& product, int64_t matrix = 0);
+bool TrySgemm(const Gemm& gemm, int64_t matrix = 0);
 
 // The whole batch, shared among the threads.
-void Sgemm(const TenonCore* core, Scratch& scratch, const Product& product);
+void Sgemm(const TenonCore* core, Scratch& scratch, const Gemm& gemm);
 
 }  // namespace tenon::host
 

@@ -196,7 +196,7 @@ void Transpose(float* to, size_t to_pitch, const float* from, size_t from_pitch,
   }
 }
 
-RowMath Table() {
+VectorMath Table() {
   return {Max,  Dot,          Scale,      Add,      Exponentiate, SoftmaxBackward,
           Norm, NormBackward, KeepLarger, Transpose};
 }
@@ -210,8 +210,8 @@ namespace tenon::host {
 
 HWY_EXPORT(Table);
 
-const RowMath& Rows() {
-  static const RowMath table = HWY_DYNAMIC_DISPATCH(Table)();
+const VectorMath& Simd() {
+  static const VectorMath table = HWY_DYNAMIC_DISPATCH(Table)();
   return table;
 }
 

@@ -12,7 +12,7 @@ struct Moments {
   float mean, rstd;
 };
 
-struct RowMath {
+struct VectorMath {
   // May or may not skip NaN.
   float (*max)(const float* x, size_t n);
   float (*dot)(const float* x, const float* y, size_t n);
@@ -38,7 +38,7 @@ struct RowMath {
                     size_t columns);
 };
 
-const RowMath& Rows();
+const VectorMath& Simd();
 
 }  // namespace tenon::host
 
