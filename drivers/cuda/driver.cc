@@ -1,15 +1,72 @@
 // The CUDA driver: the CUDA runtime, cuBLASLt, cuDNN and NCCL behind the driver ABI.
+#include "tenon/driver.h"
+
+#include <memory>
+
+#include "drivers/common/settings.h"
+#include "drivers/cuda/collectives/collectives.h"
 #include "drivers/cuda/kernels/kernels.h"
+#include "drivers/cuda/runtime/context.h"
+#include "drivers/cuda/runtime/runtime.h"
 
 namespace tenon::cuda {
 namespace {
+
+constexpr int32_t kMostDevices = 127;
+
+TenonStatus Start(const TenonCore* core, TenonContext** context, int32_t* device_count) {
+  return drivers::Guarded(core, [&] {
+    const int gpus = CountGpus();
+    *device_count = drivers::IntegerSetting("TENON_DEVICE_COUNT", 1, kMostDevices).value_or(gpus);
+    auto made = std::make_unique<TenonContext>();
+    made->core = core;
+    for (int index = 0; index < *device_count; ++index) {
+      Device& device = made->devices.emplace_back();
+      device.gpu = index % gpus;
+      TENON_CUDA(cudaGetDeviceProperties, &device.properties, device.gpu);
+    }
+    *context = made.release();
+  });
+}
+
+void Stop(TenonContext* context) {
+  const std::unique_ptr<TenonContext> owned(context);
+  context->groups.clear();
+  for (Fault* page : context->fault_pages) {
+    const DeviceScope scope(context->gpu_in_use);
+    TENON_CUDA(cudaFreeHost, page);
+  }
+}
+
+const TenonRuntime kRuntime = {
+    .size = sizeof(TenonRuntime),
+    .start = Start,
+    .stop = Guard<Stop>,
+    .device_info = Guard<DeviceInfo>,
+    .free_memory = Guard<FreeMemory>,
+    .allocate = Guard<Allocate>,
+    .release = Guard<Release>,
+    .allocate_pinned = Guard<AllocatePinned>,
+    .release_pinned = Guard<ReleasePinned>,
+    .copy = Guard<CopyBytes>,
+    .copy_pitched = Guard<CopyPitched>,
+    .stream_create = Guard<StreamCreate>,
+    .stream_destroy = Guard<StreamDestroy>,
+    .stream_wait = Guard<StreamWait>,
+    .stream_wait_event = Guard<StreamWaitEvent>,
+    .event_create = Guard<EventCreate>,
+    .event_destroy = Guard<EventDestroy>,
+    .event_record = Guard<EventRecord>,
+    .event_wait = Guard<EventWait>,
+    .event_elapsed = Guard<EventElapsed>,
+};
 
 template <auto kernel, typename Arguments>
 TenonStatus Run(TenonContext* context, const TenonLaunch* launch, const Arguments* arguments) {
   return drivers::Guarded(context->core, [&]() -> TenonStatus {
     Call call(*context, *launch);
     if (!kernel(call, *arguments)) return TENON_DECLINED;
-    call.Deliver();
+    call.CopyBack();
     return TENON_OK;
   });
 }

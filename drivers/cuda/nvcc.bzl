@@ -8,15 +8,18 @@ def _nvcc_objects(ctx):
     context = ctx.attr.headers[CcInfo].compilation_context
     includes = ["."] + context.includes.to_list() + context.system_includes.to_list()
     objects = []
-    for source in ctx.files.srcs:
-        output = ctx.actions.declare_file(source.basename + ".pic.o")
+    for number in range(ctx.attr.units):
+        sources = ctx.files.srcs[number::ctx.attr.units]
+        unit = ctx.actions.declare_file("%s_%d.cu" % (ctx.label.name, number))
+        ctx.actions.write(unit, "".join(['#include "%s"\n' % source.path for source in sources]))
+        output = ctx.actions.declare_file(unit.basename + ".pic.o")
         ctx.actions.run(
             executable = NVCC[0],
-            arguments = NVCC[1:] + ["-I" + path for path in includes] + ["-c", source.path, "-o", output.path],
-            inputs = depset([source], transitive = [context.headers]),
+            arguments = NVCC[1:] + ["-I" + path for path in includes] + ["-c", unit.path, "-o", output.path],
+            inputs = depset([unit] + sources, transitive = [context.headers]),
             outputs = [output],
             mnemonic = "Nvcc",
-            progress_message = "nvcc " + source.short_path,
+            progress_message = "nvcc " + " ".join([source.basename for source in sources]),
             use_default_shell_env = True,
         )
         objects.append(output)
@@ -27,5 +30,10 @@ nvcc_objects = rule(
     attrs = {
         "headers": attr.label(doc = "A cc_library with all that the sources include."),
         "srcs": attr.label_list(allow_files = [".cu"]),
+        "units": attr.int(
+            doc = "The sources are compiled together in this many runs, since each run of nvcc " +
+                  "spends seconds on the headers alone. So their private names must differ.",
+            mandatory = True,
+        ),
     },
 )

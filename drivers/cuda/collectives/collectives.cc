@@ -1,10 +1,13 @@
 // Level 3 on NCCL.
+#include "drivers/cuda/collectives/collectives.h"
+
 #include <bit>
-#include <cstring>
 #include <map>
-#include <string>
+#include <vector>
 
 #include "drivers/cuda/collectives/communicator.h"
+#include "drivers/cuda/collectives/message_length.h"
+#include "drivers/cuda/collectives/rendezvous.h"
 #include "drivers/cuda/kernels/kernels.h"
 
 struct TenonCommunicator {
@@ -16,98 +19,30 @@ struct TenonCommunicator {
 namespace tenon::cuda {
 namespace {
 
-using drivers::Join;
-
-// ---- Meeting. Each rank tells rank 0 about itself, and rank 0 tells all of them the outcome.
-
-struct Notice {
-  // A longer text is cut.
-  void Refuse(const std::string& why) {
-    if (refusal[0] == 0) why.copy(refusal, sizeof(refusal) - 1);
-  }
-
-  char refusal[512];
-  cudaUUID_t gpu;
-  LaneIds ids;
-};
-
-void Publish(const TenonCore& core, TenonStore* store, const std::string& key,
-             const Notice& notice) {
-  drivers::CheckCore(core.store_set(store, key.c_str(), &notice, sizeof(notice)));
-}
-
-Notice Fetch(const TenonCore& core, TenonStore* store, const std::string& key) {
-  Notice notice{};
-  size_t length = 0;
-  drivers::CheckCore(core.store_get(store, key.c_str(), &notice, sizeof(notice), &length));
-  if (length != sizeof(notice)) notice.Refuse("the ranks have different versions of the driver");
-  return notice;
-}
-
-Notice Decide(const TenonCore& core, const TenonGroup& group) {
-  Notice outcome{};
-  std::map<std::string, int> users;
-  std::string sharing;
-  for (int rank = 0; rank < group.world; ++rank) {
-    const Notice notice = Fetch(core, group.store, Join("rank/", rank));
-    if (notice.refusal[0] != 0) outcome.Refuse(Join("on rank ", rank, ", ", notice.refusal));
-    const auto [user, first] =
-        users.emplace(std::string(notice.gpu.bytes, sizeof(notice.gpu)), rank);
-    if (first || !sharing.empty()) continue;
-    sharing = Join("ranks ", user->second, " and ", rank, " use the same GPU, which NCCL refuses. ",
-                   "Give each rank a GPU of its own");
-  }
-  outcome.Refuse(sharing);
-  try {
-    // Each id holds a thread and a socket until it is used.
-    for (int lane = 0; outcome.refusal[0] == 0 && lane < LanesOf(group.world); ++lane) {
-      TENON_NCCL(ncclGetUniqueId, &outcome.ids[lane]);
-    }
-  } catch (const Error& error) {
-    outcome.Refuse(error.what());
-  }
-  return outcome;
-}
-
-LaneIds Meet(TenonContext& context, const TenonGroup& group) {
-  const TenonCore& core = *context.core;
-  Notice own{.gpu = context.DeviceAt(group.device).properties.uuid};
-  try {
-    Nccl();
-  } catch (const Error& error) {
-    own.Refuse(error.what());
-  }
-  Publish(core, group.store, Join("rank/", group.rank), own);
-  if (group.rank == 0) Publish(core, group.store, "outcome", Decide(core, group));
-  const Notice outcome = Fetch(core, group.store, "outcome");
-  if (outcome.refusal[0] != 0) throw Error(TENON_DECLINED, outcome.refusal);
-  return outcome.ids;
-}
-
-void Create(TenonContext& context, const TenonGroup* group, TenonCommunicator** comm,
+void Create(TenonContext* context, const TenonGroup* group, TenonCommunicator** comm,
             uint64_t* features) {
   // The device may be only the core's guess, so a declined group must not have made it current.
-  const LaneIds ids = Meet(context, *group);
-  const DeviceScope scope(context.DeviceAt(group->device).gpu);
-  auto made = std::make_shared<TenonCommunicator>(std::make_shared<Communicator>(context, *group));
+  const LaneIds ids = Rendezvous(*context, *group);
+  const DeviceScope scope(context->DeviceAt(group->device).gpu);
+  auto made = std::make_shared<TenonCommunicator>(std::make_shared<Communicator>(*context, *group));
   made->shared->Connect(ids);
-  const std::lock_guard lock(context.mutex);
+  const std::lock_guard lock(context->mutex);
   *comm = made.get();
-  context.groups.emplace(*comm, std::move(made));
+  context->groups.emplace(*comm, std::move(made));
   *features = TENON_HAS_AVG;
 }
 
-void Destroy(TenonContext& context, TenonCommunicator* comm) {
-  std::unique_lock lock(context.mutex);
-  const auto closing = context.groups.extract(comm);
+void Destroy(TenonContext* context, TenonCommunicator* comm) {
+  std::unique_lock lock(context->mutex);
+  const auto closing = context->groups.extract(comm);
   lock.unlock();
 }
 
-void Abort(TenonContext&, TenonCommunicator* comm, const char* reason) {
+void Abort(TenonContext*, TenonCommunicator* comm, const char* reason) {
   comm->shared->Fail(Error(TENON_FAILED, reason));
 }
 
-void Query(TenonContext&, TenonCommunicator* comm) { comm->shared->ThrowIfFailed(); }
+void Query(TenonContext*, TenonCommunicator* comm) { comm->shared->ThrowIfFailed(); }
 
 // ---- Collectives
 
@@ -150,7 +85,7 @@ ncclRedOp_t NcclReduction(const TenonCollective& args, int world) {
 enum class Kind { kAllReduce, kReduceScatter, kAllGather, kBroadcast, kAllToAll };
 
 template <Kind kind>
-void Collect(TenonContext& context, TenonCommunicator* handle, const TenonLaunch* launch,
+void Collect(TenonContext* context, TenonCommunicator* handle, const TenonLaunch* launch,
              const TenonCollective* args) {
   Communicator& group = *handle->shared;
   const uint64_t count = args->count;
@@ -161,7 +96,7 @@ void Collect(TenonContext& context, TenonCommunicator* handle, const TenonLaunch
   char* out = static_cast<char*>(args->out->address);
   const char* in = kind == Kind::kBroadcast ? out : static_cast<const char*>(args->in->address);
 
-  Call call(context, *launch);
+  Call call(*context, *launch);
   Communicator::Part part{kCollectiveLane};
   part.calls = [&](ncclComm_t comm, cudaStream_t stream) {
     if constexpr (kind == Kind::kAllReduce) {
@@ -182,7 +117,7 @@ void Collect(TenonContext& context, TenonCommunicator* handle, const TenonLaunch
   };
   if (kReduces && args->reduction == TENON_AVG && op == ncclSum) {
     part.then = [&](cudaStream_t stream) {
-      call.Divert(stream);
+      call.UseStream(stream);
       DivideBy(call, {out, args->dtype, {static_cast<int64_t>(count)}, {1}}, group.world);
     };
   }
@@ -192,11 +127,11 @@ void Collect(TenonContext& context, TenonCommunicator* handle, const TenonLaunch
 // ---- Exchanges. NCCL does not compare a send's length with its receive's, so the length goes
 // first.
 
-void Exchange(TenonContext& context, TenonCommunicator* handle, const TenonLaunch* launch,
+void Exchange(TenonContext* context, TenonCommunicator* handle, const TenonLaunch* launch,
               const TenonExchange* args) {
   Communicator& group = *handle->shared;
   group.ThrowIfFailed();
-  Call call(context, *launch);
+  Call call(*context, *launch);
   const Tensor lengths = call.Scratch(TENON_INT64, {args->count + 1});
   char* spare = lengths.Narrowed(0, args->count, 1).data;
   const auto length = [&](int i) { return lengths.Narrowed(0, i, 1); };

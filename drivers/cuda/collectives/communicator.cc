@@ -16,7 +16,7 @@ constexpr auto kInspectionPeriod = 50ms, kFlushLimit = 2000ms, kCloseLimit = 300
 constexpr int kMessageBlocks = 8;
 // NCCL connects two ranks at their first message, and that call waits for the peer. Connecting
 // beforehand takes memory for every peer, which a large group cannot spare.
-constexpr int kMostGreeted = 16;
+constexpr int kMostPreconnected = 16;
 
 bool HasSettled(ncclComm_t comm) {
   ncclResult_t state = ncclSuccess;
@@ -44,7 +44,7 @@ Communicator::Communicator(TenonContext& context, const TenonGroup& group)
       core_(*context.core),
       gpu_(context.DeviceAt(group.device).gpu),
       timeout_ns_(group.timeout_ns),
-      greetings_(reinterpret_cast<char*>(context.NewFault())) {}
+      preconnect_bytes_(reinterpret_cast<char*>(context.NewFault())) {}
 
 // A failure here means a broken context, which the next call on it reports.
 Communicator::~Communicator() {
@@ -72,19 +72,19 @@ void Communicator::Connect(const LaneIds& ids) {
     TENON_NCCL(ncclCommInitRankConfig, &lane.comm, world, ids[name], rank, &config);
     Await("connecting to the other ranks", [&] { return HasSettled(lane.comm); });
   }
-  if (world > 1 && world <= kMostGreeted) Greet();
+  if (world > 1 && world <= kMostPreconnected) Preconnect();
 }
 
-void Communicator::Greet() {
-  static_assert(kMostGreeted <= sizeof(Fault));
+void Communicator::Preconnect() {
+  static_assert(kMostPreconnected <= sizeof(Fault));
   for (const LaneName name : {kUpwardLane, kDownwardLane}) {
     Issue(lanes_[name], [&](ncclComm_t comm, cudaStream_t stream) {
       for (int peer = 0; peer < world; ++peer) {
         if (peer == rank) continue;
         if (LaneBetween(rank, peer) == name) {
-          TENON_NCCL(ncclSend, greetings_ + rank, 1, ncclUint8, peer, comm, stream);
+          TENON_NCCL(ncclSend, preconnect_bytes_ + rank, 1, ncclUint8, peer, comm, stream);
         } else {
-          TENON_NCCL(ncclRecv, greetings_ + peer, 1, ncclUint8, peer, comm, stream);
+          TENON_NCCL(ncclRecv, preconnect_bytes_ + peer, 1, ncclUint8, peer, comm, stream);
         }
       }
     });

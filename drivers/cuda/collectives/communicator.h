@@ -1,9 +1,9 @@
 // One rank's NCCL communicators for a group.
 //
 // NCCL runs the calls on one of its communicators one after another, so a group has three, each on
-// a stream of its own: one for collectives, one for messages to higher ranks and one for messages
-// to lower ranks. Collectives then pass a waiting message, and ranks that all send before they
-// receive cannot form a cycle.
+// a stream of its own. Such a pair is a lane. One is for collectives, one for messages to higher
+// ranks and one for messages to lower ranks. Collectives then pass a waiting message, and ranks
+// that all send before they receive cannot form a cycle.
 //
 // NCCL allows no abort while another thread is inside one of its calls. So its communicators are
 // non-blocking, callers poll them, and a thread of the group's own does the aborting. That thread
@@ -83,7 +83,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
 
   void Issue(Lane& lane, const Calls& calls);
   void Await(const char* what, const std::function<bool()>& done);
-  void Greet();
+  void Preconnect();
   void Track(Lane& lane, Work work);
   bool IsOverdue(Clock::time_point start) const;
 
@@ -97,7 +97,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   const TenonCore& core_;
   const int gpu_;
   const int64_t timeout_ns_;
-  char* const greetings_;  // A byte for each rank, in mapped memory that need not be freed.
+  char* const preconnect_bytes_;  // A byte for each rank, in mapped memory that need not be freed.
   std::array<Lane, kLaneCount> lanes_;
 
   std::mutex mutex_;  // Never held across a call of CUDA, which a stuck collective may block.

@@ -1,5 +1,6 @@
 // In place of the collectives, where the build found no NCCL. It declines every group, so that the
 // user learns why Gloo serves it.
+#include "drivers/cuda/collectives/collectives.h"
 #include "drivers/cuda/runtime/context.h"
 
 namespace tenon::cuda {

@@ -81,7 +81,7 @@ struct Scores {
     }
 
     T* values;
-    Strip mask, logsumexp;
+    StridedSpan mask, logsumexp;
     int64_t visible;
   };
 
@@ -95,14 +95,14 @@ struct Scores {
   T* values;
   Tile tile;
   Layout<2> layout;  // Of the mask's rows and logsumexp.
-  Strip mask, logsumexp;
+  StridedSpan mask, logsumexp;
   int64_t queries, keys;
   bool causal;
 };
 
-// Turns scores into shares.
+// Turns scores into probabilities.
 template <typename T>
-struct Share {
+struct SoftmaxOfScores {
   __device__ void operator()(const Team& team, int64_t number) const {
     const auto row = scores.RowOf(number);
     T largest = -INFINITY, sum = 0;
@@ -110,23 +110,23 @@ struct Share {
       largest = Larger(largest, row.values[key] = row[key]);
     }
     largest = team.Reduce(largest, TakesLarger());
-    const bool blind = largest == -INFINITY;
+    const bool all_masked = largest == -INFINITY;
     for (int64_t key = team.rank; key < scores.keys; key += team.size) {
-      sum += row.values[key] = blind ? 0 : std::exp(row.values[key] - largest);
+      sum += row.values[key] = all_masked ? 0 : std::exp(row.values[key] - largest);
     }
     sum = team.Reduce(sum, Adds());
-    for (int64_t key = team.rank; key < scores.keys && !blind; key += team.size) {
+    for (int64_t key = team.rank; key < scores.keys && !all_masked; key += team.size) {
       row.values[key] /= sum;
     }
-    if (team.rank == 0) row.logsumexp.Put(0, blind ? T(0) : largest + std::log(sum));
+    if (team.rank == 0) row.logsumexp.Put(0, all_masked ? T(0) : largest + std::log(sum));
   }
 
   Scores<T> scores;
 };
 
-// Turns scores into shares, and the shares' gradients into the scores'.
+// Turns scores into probabilities, and their gradients into the scores'.
 template <typename T>
-struct ShareBackward {
+struct SoftmaxOfScoresBackward {
   __device__ void operator()(const Team& team, int64_t number) const {
     const auto row = scores.RowOf(number);
     const int64_t start = scores.tile.QueryOf(number) * width;
@@ -138,8 +138,8 @@ struct ShareBackward {
     const T logsumexp = row.logsumexp.template Get<T>();
     T* own_grads = grads + number * scores.keys;
     for (int64_t key = team.rank; key < scores.keys; key += team.size) {
-      const T share = row.values[key] = std::exp(row[key] - logsumexp);
-      own_grads[key] = share * (own_grads[key] - along_out);
+      const T probability = row.values[key] = std::exp(row[key] - logsumexp);
+      own_grads[key] = probability * (own_grads[key] - along_out);
     }
   }
 
@@ -182,8 +182,8 @@ void Compose(Call& call, const TenonAttention& args, bool backward) {
   Scores<T> scores{.values = values(score_memory),
                    .layout = Layout<2>::Of(logsumexp.shape, {&mask.strides, &logsumexp.strides},
                                            Order::kRowMajor),
-                   .mask = Strip::Of(mask, mask ? mask.strides[3] : 0),
-                   .logsumexp = Strip::Of(logsumexp),
+                   .mask = StridedSpan::Of(mask, mask ? mask.strides[3] : 0),
+                   .logsumexp = StridedSpan::Of(logsumexp),
                    .queries = args.query->shape[2],
                    .keys = keys,
                    .causal = args.causal != 0};
@@ -194,22 +194,22 @@ void Compose(Call& call, const TenonAttention& args, bool backward) {
                                        std::min(most_rows, all_rows - row), all_rows};
       const Dims shape = {tile.heads, tile.rows, keys};
       const Tensor p = score_memory.As(shape, DenseStrides(shape));
-      Multiply(call, {p, tile.Queries(q), tile.Keys(k).Transposed(1, 2), {}, args.scale});
+      RunGemm(call, {p, tile.Queries(q), tile.Keys(k).Transposed(1, 2), {}, args.scale});
       if (!backward) {
-        ForEachInTeams(call, tile.heads * tile.rows, TeamFor(keys), Share<T>{scores});
-        Multiply(call, {tile.Queries(out), p, tile.Keys(v)});
+        ForEachInTeams(call, tile.heads * tile.rows, TeamFor(keys), SoftmaxOfScores<T>{scores});
+        RunGemm(call, {tile.Queries(out), p, tile.Keys(v)});
         continue;
       }
       const Tensor g = grad_memory.As(shape, p.strides);
-      Multiply(call, {g, tile.Queries(grad_out), tile.Keys(v).Transposed(1, 2)});
+      RunGemm(call, {g, tile.Queries(grad_out), tile.Keys(v).Transposed(1, 2)});
       ForEachInTeams(
           call, tile.heads * tile.rows, TeamFor(keys),
-          ShareBackward<T>{scores, values(g), values(out), values(grad_out), v.shape[2]});
+          SoftmaxOfScoresBackward<T>{scores, values(g), values(out), values(grad_out), v.shape[2]});
       const Tensor for_k = tile.Keys(grad_k), for_v = tile.Keys(grad_v);
       const double earlier = row == 0 ? 0 : 1;
-      Multiply(call, {tile.Queries(grad_q), g, tile.Keys(k), {}, args.scale});
-      Multiply(call, {for_k, g.Transposed(1, 2), tile.Queries(q), for_k, args.scale, earlier});
-      Multiply(call, {for_v, p.Transposed(1, 2), tile.Queries(grad_out), for_v, 1, earlier});
+      RunGemm(call, {tile.Queries(grad_q), g, tile.Keys(k), {}, args.scale});
+      RunGemm(call, {for_k, g.Transposed(1, 2), tile.Queries(q), for_k, args.scale, earlier});
+      RunGemm(call, {for_v, p.Transposed(1, 2), tile.Queries(grad_out), for_v, 1, earlier});
     }
   }
 }

@@ -1,4 +1,4 @@
-// Convolution, and plain kernels for the products that NVIDIA's libraries do not take.
+// Convolution on cuDNN, and a naive kernel for the calls that it does not take.
 #include "drivers/cuda/kernels/kernels.h"
 #include "drivers/cuda/kernels/support/cudnn.h"
 #include "drivers/cuda/kernels/support/layout.cuh"
@@ -7,37 +7,10 @@
 namespace tenon::cuda {
 namespace {
 
-template <typename T>
-struct Dot {
-  TENON_INLINE void operator()(int64_t number) const {
-    const Offsets<4> at = layout.Find(number);
-    const Strip row = a.From(at[1]), column = b.From(at[2]);
-    T sum = 0;
-    for (int64_t k = 0; k < depth; ++k) sum = Plus(sum, Times(row.Get<T>(k), column.Get<T>(k)));
-    sum = Times(alpha, sum);
-    out.Put(at[0], bias ? Plus(sum, Times(beta, bias.Get<T>(at[3]))) : sum);
-  }
-
-  Layout<4> layout;
-  Strip out, a, b, bias;
-  int64_t depth;
-  T alpha, beta;
-};
-
-template <typename T>
-void MultiplyIn(Call& call, const Product& p) {
-  const Dims a = {p.a.strides[0], p.a.strides[1], 0}, b = {p.b.strides[0], 0, p.b.strides[2]};
-  ForEach(call, p.out.count(),
-          Dot<T>{Layout<4>::Of(p.out.shape, {&p.out.strides, &a, &b, &p.bias.strides},
-                               Order::kByMemory),
-                 Strip::Of(p.out), Strip::Of(p.a, p.a.strides[2]), Strip::Of(p.b, p.b.strides[1]),
-                 Strip::Of(p.bias), p.a.shape[2], T(p.alpha), T(p.beta)});
-}
-
 // A tensor of five dimensions: [N,C,D,H,W], or [O,C/groups,D,H,W] for the weight.
 struct Volume {
   static Volume Of(const Tensor& tensor) {
-    Volume volume{Strip::Of(tensor), {1, 1, 1, 1, 1}, {}};
+    Volume volume{StridedSpan::Of(tensor), {1, 1, 1, 1, 1}, {}};
     std::copy(tensor.shape.begin(), tensor.shape.end(), volume.shape);
     std::copy(tensor.strides.begin(), tensor.strides.end(), volume.strides);
     return volume;
@@ -64,7 +37,7 @@ struct Volume {
   }
   TENON_INLINE int64_t area() const { return shape[2] * shape[3] * shape[4]; }
 
-  Strip strip;
+  StridedSpan span;
   int64_t shape[5], strides[5];
 };
 
@@ -90,7 +63,7 @@ struct Correlate {
         in_y.at[d + 2] = start / stride[d];
         if (start < 0 || start % stride[d] != 0 || in_y.at[d + 2] >= y.shape[d + 2]) return 0;
       }
-      return y.strip.Get<T>(y.OffsetOf(in_y)) * w.strip.Get<T>(w.OffsetOf(in_w));
+      return y.span.Get<T>(y.OffsetOf(in_y)) * w.span.Get<T>(w.OffsetOf(in_w));
     }
     if (result == ConvolutionPass::kY) {
       in_w = w.PlaceOf(term, w.shape[1]);
@@ -105,9 +78,9 @@ struct Correlate {
       in_x.at[d + 2] = in_y.at[d + 2] * stride[d] - padding[d] + in_w.at[d + 2] * dilation[d];
       if (in_x.at[d + 2] < 0 || in_x.at[d + 2] >= x.shape[d + 2]) return 0;
     }
-    return x.strip.Get<T>(x.OffsetOf(in_x)) * (result == ConvolutionPass::kY
-                                                   ? w.strip.Get<T>(w.OffsetOf(in_w))
-                                                   : y.strip.Get<T>(y.OffsetOf(in_y)));
+    return x.span.Get<T>(x.OffsetOf(in_x)) * (result == ConvolutionPass::kY
+                                                  ? w.span.Get<T>(w.OffsetOf(in_w))
+                                                  : y.span.Get<T>(y.OffsetOf(in_y)));
   }
 
   __device__ void operator()(const Team& team, int64_t number) const {
@@ -116,12 +89,12 @@ struct Correlate {
     T sum = 0;
     for (int64_t term = team.rank; term < Terms(); term += team.size) sum += Term(own, term);
     sum = team.Reduce(sum, Adds());
-    if (team.rank == 0) out.strip.Put(out.OffsetOf(own), bias ? sum + bias.Get<T>(own.at[1]) : sum);
+    if (team.rank == 0) out.span.Put(out.OffsetOf(own), bias ? sum + bias.Get<T>(own.at[1]) : sum);
   }
 
   ConvolutionPass::Result result;
   Volume x, w, y;
-  Strip bias;
+  StridedSpan bias;
   int64_t filters;  // In a group.
   int64_t stride[3] = {1, 1, 1}, padding[3] = {}, dilation[3] = {1, 1, 1};
 };
@@ -129,8 +102,8 @@ struct Correlate {
 template <typename T>
 void CorrelateIn(Call& call, const ConvolutionPass& pass, int64_t count, const Tensor& bias) {
   const int64_t groups = pass.x.shape[1] / pass.w.shape[1];
-  Correlate<T> body{pass.result,        Volume::Of(pass.x), Volume::Of(pass.w),
-                    Volume::Of(pass.y), Strip::Along(bias), pass.w.shape[0] / groups};
+  Correlate<T> body{pass.result,        Volume::Of(pass.x),       Volume::Of(pass.w),
+                    Volume::Of(pass.y), StridedSpan::Along(bias), pass.w.shape[0] / groups};
   std::copy(pass.stride.begin(), pass.stride.end(), body.stride);
   std::copy(pass.padding.begin(), pass.padding.end(), body.padding);
   std::copy(pass.dilation.begin(), pass.dilation.end(), body.dilation);
@@ -186,10 +159,6 @@ bool CanConvolve(const TenonConvolution& args) {
 }
 
 }  // namespace
-
-void MultiplyPlainly(Call& call, const Product& product) {
-  TENON_IN_REAL(product.a.dtype, MultiplyIn, call, product);
-}
 
 bool Convolution(Call& call, const TenonConvolution& args) {
   if (!CanConvolve(args)) return false;

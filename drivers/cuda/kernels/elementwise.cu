@@ -1,12 +1,10 @@
-// Conversions, fills and elementwise arithmetic.
 #include "drivers/cuda/kernels/kernels.h"
 #include "drivers/cuda/kernels/support/grid.cuh"
 #include "drivers/cuda/kernels/support/layout.cuh"
+#include "drivers/cuda/kernels/support/mapping.h"
 
 namespace tenon::cuda {
 namespace {
-
-constexpr int kIdentity = 0;
 
 template <typename T>
 TENON_INLINE T Sigmoid(T x) {
@@ -85,7 +83,7 @@ TENON_INLINE T Apply(int op, T x, T y, T z, T alpha) {
 }
 
 template <typename T>
-TENON_OUT_OF_LINE T ApplyRare(int op, T x, T y, T z, T alpha) {
+TENON_OUT_OF_LINE T ApplyAnyOp(int op, T x, T y, T z, T alpha) {
   return Apply(op, x, y, z, alpha);
 }
 
@@ -100,39 +98,15 @@ bool IsDefined(int op, TenonDtype compute) {
                 TENON_NE, TENON_LT, TENON_LE, TENON_WHERE, TENON_ADDCMUL});
 }
 
-// What is left of an integer in a narrower dtype.
-TENON_INLINE int64_t Wrapped(int64_t value, TenonDtype dtype) {
-  // clang-format off
-  switch (dtype) {
-    case TENON_BOOL: return value != 0;
-    case TENON_UINT8: return static_cast<uint8_t>(value);
-    case TENON_INT8: return static_cast<int8_t>(value);
-    case TENON_INT16: return static_cast<int16_t>(value);
-    case TENON_INT32: return static_cast<int32_t>(value);
-    default: return value;
-  }
-  // clang-format on
-}
-
-template <typename T>
-T ValueOf(const TenonScalar* scalar, TenonDtype compute) {
-  if (scalar == nullptr) return 1;
-  if (compute == TENON_BOOL) return scalar->real != 0;
-  const T value =
-      scalar->dtype == TENON_INT64 ? static_cast<T>(scalar->integer) : static_cast<T>(scalar->real);
-  if constexpr (std::is_integral_v<T>) return Wrapped(value, compute);
-  return value;
-}
-
 template <typename T>
 struct Map {
   TENON_INLINE Pack<T> Operand(int k, int64_t offset, int64_t room) const {
     if (!in[k]) return Pack<T>::Of(constants[k]);
-    const Strip strip = in[k].From(offset);
+    const StridedSpan span = in[k].From(offset);
     if constexpr (std::is_integral_v<T>) {
-      return {compute == TENON_BOOL ? strip.Get<bool>() : Wrapped(strip.Get<T>(), compute)};
+      return {compute == TENON_BOOL ? span.Get<bool>() : Wrapped(span.Get<T>(), compute)};
     } else {
-      return strip.Read<T>(0, room);
+      return span.Read<T>(0, room);
     }
   }
 
@@ -160,7 +134,7 @@ struct Map {
         TENON_IN_PLACE(TENON_GELU_TANH)
         TENON_IN_PLACE(TENON_GELU_TANH_BACKWARD)
       default:
-        TENON_LANES(i, T) x[i] = ApplyRare(op, x[i], y[i], z[i], alpha);
+        TENON_LANES(i, T) x[i] = ApplyAnyOp(op, x[i], y[i], z[i], alpha);
     }
 #undef TENON_IN_PLACE
     if constexpr (std::is_integral_v<T>) {
@@ -170,19 +144,10 @@ struct Map {
   }
 
   Layout<4> layout;
-  Strip out, in[3];
+  StridedSpan out, in[3];
   T constants[3], alpha;
   int op;
   TenonDtype compute;
-};
-
-struct Mapping {
-  int op;
-  TenonDtype compute;
-  Tensor out;
-  std::array<Tensor, 3> in;
-  std::array<const TenonScalar*, 3> constants{};  // Where there is no tensor.
-  const TenonScalar* alpha = nullptr;
 };
 
 template <typename T>
@@ -195,52 +160,18 @@ void MapIn(Call& call, const Mapping& mapping) {
       .alpha = ValueOf<T>(mapping.alpha, mapping.compute),
       .op = mapping.op,
       .compute = mapping.compute};
-  map.out = Strip::Of(mapping.out, map.layout.strides[0][0]);
+  map.out = StridedSpan::Of(mapping.out, map.layout.strides[0][0]);
   for (int k = 0; k < 3; ++k) {
-    map.in[k] = Strip::Of(in[k], map.layout.strides[0][k + 1]);
+    map.in[k] = StridedSpan::Of(in[k], map.layout.strides[0][k + 1]);
     map.constants[k] = ValueOf<T>(mapping.constants[k], mapping.compute);
   }
   ForEach(call, map.layout.Count(kLanes<T>), map);
 }
 
-void RunMapping(Call& call, const Mapping& mapping) {
-  TENON_IN_REAL(mapping.compute, MapIn, call, mapping);
-}
-
-template <typename T>
-struct Ramp {
-  TENON_INLINE void operator()(int64_t i) const {
-    out.Put(layout.Find(i)[0], Plus(start, Times(static_cast<T>(i), step)));
-  }
-
-  Layout<1> layout;
-  Strip out;
-  T start, step;
-};
-
-template <typename T>
-void RampIn(Call& call, const Tensor& out, const TenonScalar& start, const TenonScalar& step) {
-  ForEach(call, out.count(),
-          Ramp<T>{Layout<1>::Of(out.shape, {&out.strides}, Order::kRowMajor), Strip::Of(out),
-                  ValueOf<T>(&start, kDtypeOf<T>), ValueOf<T>(&step, kDtypeOf<T>)});
-}
-
-void FillReal(Call& call, const Tensor& out, const TenonScalar& value) {
-  RunMapping(call, {.op = kIdentity,
-                    .compute = out.dtype == TENON_BOOL ? TENON_BOOL : Widened(out.dtype),
-                    .out = out,
-                    .constants = {&value}});
-}
-
 }  // namespace
 
-void Copy(Call& call, const Tensor& out, const Tensor& in) {
-  if (out.dtype == in.dtype) return CopyBits(call, out, in);
-  RunMapping(call, {.op = kIdentity, .compute = Widened(in.dtype), .out = out, .in = {in}});
-}
-
-void FillWith(Call& call, const Tensor& out, int64_t value) {
-  FillReal(call, out, {.dtype = TENON_INT64, .integer = value, .real = double(value)});
+void RunMapping(Call& call, const Mapping& mapping) {
+  TENON_IN_REAL(mapping.compute, MapIn, call, mapping);
 }
 
 void AddTo(Call& call, const Tensor& out, const Tensor& term) {
@@ -250,43 +181,6 @@ void AddTo(Call& call, const Tensor& out, const Tensor& term) {
 void DivideBy(Call& call, const Tensor& out, double divisor) {
   const TenonScalar by{.dtype = TENON_FLOAT64, .real = divisor};
   RunMapping(call, {TENON_DIV, Widened(out.dtype), out, {out}, {nullptr, &by}});
-}
-
-bool Cast(Call& call, const TenonCast& args) {
-  const Tensor out = args.out, in = args.in;
-  if (out.dtype == in.dtype || (!IsComplex(out.dtype) && !IsComplex(in.dtype))) {
-    Copy(call, out, in);
-  } else if (!IsComplex(in.dtype)) {
-    Copy(call, out.Part(0), in);
-    FillWith(call, out.Part(1), 0);
-  } else if (IsComplex(out.dtype)) {
-    for (const int part : {0, 1}) Copy(call, out.Part(part), in.Part(part));
-  } else if (out.dtype != TENON_BOOL) {
-    Copy(call, out, in.Part(0));
-  } else {
-    return false;
-  }
-  return true;
-}
-
-bool Fill(Call& call, const TenonFill& args) {
-  const Tensor out = args.out;
-  const TenonScalar &start = *args.start, *step = args.step;
-  if (IsComplex(out.dtype) && step == nullptr) {
-    FillReal(call, out.Part(0), start);
-    FillReal(call, out.Part(1),
-             {.dtype = TENON_FLOAT64, .real = IsComplex(start.dtype) ? start.imaginary : 0});
-  } else if (IsComplex(out.dtype) || IsComplex(start.dtype) ||
-             (step != nullptr && IsComplex(step->dtype))) {
-    return false;
-  } else if (step == nullptr) {
-    FillReal(call, out, start);
-  } else if (start.dtype == TENON_INT64 && step->dtype == TENON_INT64) {
-    RampIn<int64_t>(call, out, start, *step);
-  } else {
-    RampIn<double>(call, out, start, *step);
-  }
-  return true;
 }
 
 bool Elementwise(Call& call, const TenonElementwise& args) {

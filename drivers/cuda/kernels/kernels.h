@@ -9,7 +9,8 @@
 
 namespace tenon::cuda {
 
-// The ABI's kernels. Each returns false to decline, before it has touched anything.
+// The ABI's kernels. Each is in the file of its name, with its backward pass, and returns false to
+// decline, before it has touched anything.
 bool Cast(Call& call, const TenonCast& args);
 bool Fill(Call& call, const TenonFill& args);
 bool Elementwise(Call& call, const TenonElementwise& args);
@@ -44,16 +45,13 @@ void DivideBy(Call& call, const Tensor& out, double divisor);
 void Sum(Call& call, const Tensor& out, const Tensor& in);
 
 // As TenonMatmul, for real dtypes.
-struct Product {
+struct Gemm {
   Tensor out, a, b, bias;
   double alpha = 1, beta = 0;
 };
-void Multiply(Call& call, Product product);
+void RunGemm(Call& call, Gemm gemm);
 // For what cuBLASLt does not take.
-void MultiplyPlainly(Call& call, const Product& product);
-
-// Posts a fault, to the stream and to `group`, unless the int64 at `sent` is `expected`.
-void ExpectLength(Call& call, const Tensor& sent, int64_t expected, Fault* group);
+void NaiveGemm(Call& call, const Gemm& gemm);
 
 }  // namespace tenon::cuda
 

@@ -164,16 +164,15 @@ std::pair<cublasLtHandle_t, Plan> PlanFor(Device& device, const Problem& problem
 }
 
 // The epilogue adds one packed value for each row of the result, unscaled.
-bool FitsEpilogue(const Product& product) {
-  const Tensor& bias = product.bias;
-  return bias && product.beta == 1 && bias.HasStrides({0, 1, 0}) && bias.IsAligned(16) &&
-         bias.data != product.out.data && bias.dtype == product.a.dtype &&
-         bias.dtype != TENON_FLOAT64;
+bool FitsEpilogue(const Gemm& gemm) {
+  const Tensor& bias = gemm.bias;
+  return bias && gemm.beta == 1 && bias.HasStrides({0, 1, 0}) && bias.IsAligned(16) &&
+         bias.data != gemm.out.data && bias.dtype == gemm.a.dtype && bias.dtype != TENON_FLOAT64;
 }
 
 // Takes a column-major result. False, with the bias untouched, if cuBLASLt has no algorithm.
-bool RunBlas(Call& call, const Product& product, Problem problem, bool epilogue) {
-  const auto& [out, a, b, bias, alpha, beta] = product;
+bool RunBlas(Call& call, const Gemm& gemm, Problem problem, bool epilogue) {
+  const auto& [out, a, b, bias, alpha, beta] = gemm;
   problem.bias_alignment = epilogue ? AlignmentOf(bias.data) : 0;
   const Descriptors described(problem, bias.data);
   const auto [handle, plan] = PlanFor(call.device(), problem, described);
@@ -184,7 +183,7 @@ bool RunBlas(Call& call, const Product& product, Problem problem, bool epilogue)
   const std::array<double, 2> doubles = {alpha, accumulates ? beta : 0};
   const std::array<float, 2> floats = {float(doubles[0]), float(doubles[1])};
   const auto factor = [&](int which) -> const void* {
-    if (product.out.dtype == TENON_FLOAT64) return &doubles[which];
+    if (gemm.out.dtype == TENON_FLOAT64) return &doubles[which];
     return &floats[which];
   };
   const cublasStatus_t status = cublasLtMatmul(
@@ -198,19 +197,19 @@ bool RunBlas(Call& call, const Product& product, Problem problem, bool epilogue)
 
 }  // namespace
 
-void Multiply(Call& call, Product product) {
-  auto& [out, a, b, bias, alpha, beta] = product;
+void RunGemm(Call& call, Gemm gemm) {
+  auto& [out, a, b, bias, alpha, beta] = gemm;
   if (beta == 0) bias = {};
   if (!IsFloating(a.dtype) || std::ranges::max(out.shape) > INT32_MAX || a.shape[2] > INT32_MAX) {
-    return MultiplyPlainly(call, product);
+    return NaiveGemm(call, gemm);
   }
   if (out.shape[0] > kMostBatch) {
     for (int64_t first = 0; first < out.shape[0]; first += kMostBatch) {
-      Product part = product;
+      Gemm part = gemm;
       for (Tensor* tensor : {&part.out, &part.a, &part.b, &part.bias}) {
         *tensor = tensor->Narrowed(0, first, std::min(kMostBatch, out.shape[0] - first));
       }
-      Multiply(call, part);
+      RunGemm(call, part);
     }
     return;
   }
@@ -231,16 +230,16 @@ void Multiply(Call& call, Product product) {
     }
     problem.factors[i] = *Matrix::Of(problem.transposed[i] ? factor.Transposed(1, 2) : factor);
   }
-  if (!(FitsEpilogue(product) && RunBlas(call, product, problem, /*epilogue=*/true)) &&
-      !RunBlas(call, product, problem, /*epilogue=*/false)) {
-    MultiplyPlainly(call, product);
+  if (!(FitsEpilogue(gemm) && RunBlas(call, gemm, problem, /*epilogue=*/true)) &&
+      !RunBlas(call, gemm, problem, /*epilogue=*/false)) {
+    NaiveGemm(call, gemm);
   }
   if (out.data != place.data) CopyBits(call, place, out);
 }
 
 bool Matmul(Call& call, const TenonMatmul& args) {
   if (IsComplex(args.a->dtype) || args.a->dtype == TENON_BOOL) return false;
-  Multiply(call, {args.out, args.a, args.b, args.bias, args.alpha, args.beta});
+  RunGemm(call, {args.out, args.a, args.b, args.bias, args.alpha, args.beta});
   return true;
 }
 

@@ -1,4 +1,4 @@
-// Softmax and norms. A team takes a row, and reads it again from the cache for each pass.
+// Layer norm and RMS norm. A team takes a row, and reads it again from the cache for each pass.
 #include "drivers/cuda/kernels/kernels.h"
 #include "drivers/cuda/kernels/support/layout.cuh"
 #include "drivers/cuda/kernels/support/team.cuh"
@@ -6,114 +6,31 @@
 namespace tenon::cuda {
 namespace {
 
-// Float64 if any of the tensors is.
-TenonDtype WidestOf(std::initializer_list<const TenonTensor*> tensors) {
-  for (const TenonTensor* tensor : tensors) {
-    if (tensor != nullptr && tensor->dtype == TENON_FLOAT64) return TENON_FLOAT64;
-  }
-  return TENON_FLOAT32;
-}
-
-template <typename T, typename Body>
-void ForEachRow(Call& call, const Body& body) {
-  ForEachInTeams(call, body.rows.starts.Count(), TeamFor(DivideUp(body.rows.length, kLanes<T>)),
-                 body);
-}
-
 template <typename T>
-struct SoftmaxRow {
-  __device__ void operator()(const Team& team, int64_t row) const {
-    const std::array<Strip, 2> strips = rows[row];
-    const Strip out = strips[0], in = strips[1];
-    const int64_t end = rows.length;
-    T largest = -INFINITY, sum = 0;
-    TENON_SHARE(first, team, T, end) {
-      const Pack<T> x = in.Read<T>(first, end);
-      TENON_LANES(i, T) largest = first + i < end ? Larger(largest, x[i]) : largest;
-    }
-    largest = team.Reduce(largest, TakesLarger());
-    TENON_SHARE(first, team, T, end) {
-      const Pack<T> x = in.Read<T>(first, end);
-      TENON_LANES(i, T) sum += first + i < end ? std::exp(x[i] - largest) : 0;
-    }
-    sum = team.Reduce(sum, Adds());
-    const T by = logarithm ? std::log(sum) : 1 / sum;
-    TENON_SHARE(first, team, T, end) {
-      Pack<T> x = in.Read<T>(first, end);
-      TENON_LANES(i, T) x[i] = logarithm ? x[i] - largest - by : std::exp(x[i] - largest) * by;
-      out.Write(first, end, x);
-    }
-  }
-
-  Rows<2> rows;
-  bool logarithm;
-};
-
-template <typename T>
-struct SoftmaxRowBackward {
-  __device__ void operator()(const Team& team, int64_t row) const {
-    const std::array<Strip, 3> strips = rows[row];
-    const Strip grad_in = strips[0], out = strips[1], grad_out = strips[2];
-    const int64_t end = rows.length;
-    T sum = 0;
-    TENON_SHARE(first, team, T, end) {
-      const Pack<T> grad = grad_out.Read<T>(first, end);
-      const Pack<T> y = logarithm ? Pack<T>::Of(1) : out.Read<T>(first, end);
-      TENON_LANES(i, T) sum += first + i < end ? grad[i] * y[i] : 0;
-    }
-    sum = team.Reduce(sum, Adds());
-    TENON_SHARE(first, team, T, end) {
-      Pack<T> grad = grad_out.Read<T>(first, end);
-      const Pack<T> y = out.Read<T>(first, end);
-      TENON_LANES(i, T) {
-        grad[i] = logarithm ? grad[i] - std::exp(y[i]) * sum : (grad[i] - sum) * y[i];
-      }
-      grad_in.Write(first, end, grad);
-    }
-  }
-
-  Rows<3> rows;
-  bool logarithm;
-};
-
-template <typename T>
-void SoftmaxIn(Call& call, const TenonSoftmax& args) {
-  ForEachRow<T>(call,
-                SoftmaxRow<T>{Rows<2>::Of({args.out, args.in}, args.dim), args.logarithm != 0});
-}
-
-template <typename T>
-void SoftmaxBackwardIn(Call& call, const TenonSoftmax& args) {
-  ForEachRow<T>(
-      call, SoftmaxRowBackward<T>{Rows<3>::Of({args.grad_in, args.out, args.grad_out}, args.dim),
-                                  args.logarithm != 0});
-}
-
-template <typename T>
-TENON_INLINE Pack<T> ReadOr(const Strip& strip, int64_t first, int64_t end, T otherwise) {
-  return strip ? strip.Read<T>(first, end) : Pack<T>::Of(otherwise);
+TENON_INLINE Pack<T> ReadOr(const StridedSpan& span, int64_t first, int64_t end, T otherwise) {
+  return span ? span.Read<T>(first, end) : Pack<T>::Of(otherwise);
 }
 
 template <typename T>
 struct NormRow {
   __device__ void operator()(const Team& team, int64_t row) const {
-    const std::array<Strip, 2> strips = rows[row];
-    const Strip out = strips[0], in = strips[1];
+    const std::array<StridedSpan, 2> spans = rows[row];
+    const StridedSpan out = spans[0], in = spans[1];
     const int64_t end = rows.length;
     T centre = 0, squares = 0;
     if (mean) {
-      TENON_SHARE(first, team, T, end) {
+      TENON_OWN_PACKS(first, team, T, end) {
         const Pack<T> x = in.Read<T>(first, end);
         TENON_LANES(i, T) centre += first + i < end ? x[i] : 0;
       }
       centre = team.Reduce(centre, Adds()) / end;
     }
-    TENON_SHARE(first, team, T, end) {
+    TENON_OWN_PACKS(first, team, T, end) {
       const Pack<T> x = in.Read<T>(first, end);
       TENON_LANES(i, T) squares += first + i < end ? (x[i] - centre) * (x[i] - centre) : 0;
     }
     const T scale = 1 / std::sqrt(team.Reduce(squares, Adds()) / end + epsilon);
-    TENON_SHARE(first, team, T, end) {
+    TENON_OWN_PACKS(first, team, T, end) {
       Pack<T> x = in.Read<T>(first, end);
       const Pack<T> w = ReadOr<T>(weight, first, end, 1), b = ReadOr<T>(bias, first, end, 0);
       TENON_LANES(i, T) x[i] = (x[i] - centre) * scale * w[i] + b[i];
@@ -125,19 +42,19 @@ struct NormRow {
   }
 
   Rows<2> rows;
-  Strip weight, bias, mean, rstd;
+  StridedSpan weight, bias, mean, rstd;
   T epsilon;
 };
 
 template <typename T>
 struct NormRowBackward {
   __device__ void operator()(const Team& team, int64_t row) const {
-    const std::array<Strip, 3> strips = rows[row];
-    const Strip in = strips[0], grad_out = strips[1], grad_in = strips[2];
+    const std::array<StridedSpan, 3> spans = rows[row];
+    const StridedSpan in = spans[0], grad_out = spans[1], grad_in = spans[2];
     const int64_t end = rows.length;
     const T centre = mean ? mean.Get<T>(row) : 0, scale = rstd.Get<T>(row);
     T along_mean = 0, along_unit = 0;
-    TENON_SHARE(first, team, T, end) {
+    TENON_OWN_PACKS(first, team, T, end) {
       const Pack<T> x = in.Read<T>(first, end), grad = grad_out.Read<T>(first, end);
       const Pack<T> w = ReadOr<T>(weight, first, end, 1);
       TENON_LANES(i, T) {
@@ -148,7 +65,7 @@ struct NormRowBackward {
     }
     along_mean = mean ? team.Reduce(along_mean, Adds()) / end : 0;
     along_unit = team.Reduce(along_unit, Adds()) / end;
-    TENON_SHARE(first, team, T, end) {
+    TENON_OWN_PACKS(first, team, T, end) {
       const Pack<T> x = in.Read<T>(first, end), w = ReadOr<T>(weight, first, end, 1);
       Pack<T> grad = grad_out.Read<T>(first, end);
       TENON_LANES(i, T) {
@@ -159,7 +76,7 @@ struct NormRowBackward {
   }
 
   Rows<3> rows;
-  Strip weight, mean, rstd;
+  StridedSpan weight, mean, rstd;
 };
 
 // The gradients of the weight and the bias over `share` rows, for one pack of columns.
@@ -171,8 +88,8 @@ struct NormColumns {
     const int64_t last_row = Smaller((part + 1) * share, rows.starts.Count());
     Pack<T> for_weight = Pack<T>::Of(0), for_bias = Pack<T>::Of(0);
     for (int64_t row = part * share; row < last_row; ++row) {
-      const std::array<Strip, 3> strips = rows[row];
-      const Pack<T> x = strips[0].Read<T>(first, end), grad = strips[1].Read<T>(first, end);
+      const std::array<StridedSpan, 3> spans = rows[row];
+      const Pack<T> x = spans[0].Read<T>(first, end), grad = spans[1].Read<T>(first, end);
       const T centre = mean ? mean.Get<T>(row) : 0, scale = rstd.Get<T>(row);
       TENON_LANES(i, T) {
         for_weight[i] += grad[i] * ((x[i] - centre) * scale);
@@ -184,31 +101,32 @@ struct NormColumns {
   }
 
   Rows<3> rows;
-  Strip mean, rstd, sums;
+  StridedSpan mean, rstd, sums;
   int64_t share;
 };
 
 template <typename T>
 void NormIn(Call& call, const TenonNorm& args) {
-  ForEachRow<T>(call, NormRow<T>{Rows<2>::Of({args.out, args.in}, 1), Strip::Along(args.weight),
-                                 Strip::Along(args.bias), Strip::Along(args.mean),
-                                 Strip::Along(args.rstd), T(args.epsilon)});
+  ForEachRow<T>(call,
+                NormRow<T>{Rows<2>::Of({args.out, args.in}, 1), StridedSpan::Along(args.weight),
+                           StridedSpan::Along(args.bias), StridedSpan::Along(args.mean),
+                           StridedSpan::Along(args.rstd), T(args.epsilon)});
 }
 
 template <typename T>
 void NormBackwardIn(Call& call, const TenonNorm& args) {
   constexpr int64_t kLeastRows = 16;
   const auto rows = Rows<3>::Of({args.in, args.grad_out, args.grad_in}, 1);
-  const Strip mean = Strip::Along(args.mean), rstd = Strip::Along(args.rstd);
+  const StridedSpan mean = StridedSpan::Along(args.mean), rstd = StridedSpan::Along(args.rstd);
   if (args.grad_in != nullptr) {
-    ForEachRow<T>(call, NormRowBackward<T>{rows, Strip::Along(args.weight), mean, rstd});
+    ForEachRow<T>(call, NormRowBackward<T>{rows, StridedSpan::Along(args.weight), mean, rstd});
   }
   if (args.grad_weight == nullptr && args.grad_bias == nullptr) return;
   const int64_t count = rows.starts.Count(), packs = DivideUp(rows.length, kLanes<T>);
   const int64_t share = std::max(kLeastRows, count * packs / kBusyThreads);
   const int64_t parts = std::max<int64_t>(DivideUp(count, share), 1);
   const Tensor sums = call.Scratch(kDtypeOf<T>, {parts, 2, rows.length});
-  ForEach(call, parts * packs, NormColumns<T>{rows, mean, rstd, Strip::Of(sums), share});
+  ForEach(call, parts * packs, NormColumns<T>{rows, mean, rstd, StridedSpan::Of(sums), share});
   for (const int which : {0, 1}) {
     const Tensor grad = which == 0 ? args.grad_weight : args.grad_bias;
     if (!grad) continue;
@@ -217,17 +135,6 @@ void NormBackwardIn(Call& call, const TenonNorm& args) {
 }
 
 }  // namespace
-
-bool Softmax(Call& call, const TenonSoftmax& args) {
-  TENON_IN_FLOATING(WidestOf({args.out, args.in}), SoftmaxIn, call, args);
-  return true;
-}
-
-bool SoftmaxBackward(Call& call, const TenonSoftmax& args) {
-  TENON_IN_FLOATING(WidestOf({args.out, args.grad_out, args.grad_in}), SoftmaxBackwardIn, call,
-                    args);
-  return true;
-}
 
 bool Norm(Call& call, const TenonNorm& args) {
   TENON_IN_FLOATING(WidestOf({args.out, args.in, args.rstd}), NormIn, call, args);

@@ -60,7 +60,7 @@ struct Draw {
   }
 
   Layout<1> layout;
-  Strip out;
+  StridedSpan out;
   int64_t count;
   int distribution;
   T a, b;
@@ -72,7 +72,7 @@ void DrawIn(Call& call, const Tensor& out, const TenonRandom& args) {
   // A whole word is below a real number exactly if it is below that number's ceiling.
   const double chance = args.distribution == TENON_BERNOULLI ? std::clamp(args.a, 0.0, 1.0) : 0;
   ForEach(call, DivideUp(out.count(), kWordsPerCounter),
-          Draw<T>{Layout<1>::Of(out.shape, {&out.strides}, Order::kRowMajor), Strip::Of(out),
+          Draw<T>{Layout<1>::Of(out.shape, {&out.strides}, Order::kRowMajor), StridedSpan::Of(out),
                   out.count(), args.distribution, T(args.a), T(args.b),
                   static_cast<uint64_t>(std::ceil(chance * 0x1p32)), args.seed,
                   args.offset / kWordsPerCounter});

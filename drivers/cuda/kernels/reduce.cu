@@ -1,4 +1,4 @@
-// Reductions and running sums. None uses atomics, so each gives the same bits on every run.
+// Reductions. None uses atomics, so each gives the same bits on every run.
 #include <limits>
 
 #include "drivers/cuda/kernels/kernels.h"
@@ -55,12 +55,12 @@ struct Reduction {
     Dims shape = in.shape;
     for (int dim = 0; dim < in.rank(); ++dim) shape[dim] = out.shape[dim] == 1 ? shape[dim] : 1;
     return {Layout<2>::Of(out.shape, {&in.strides, &out.strides}, Order::kByMemory),
-            Layout<1>::Of(shape, {&in.strides}, order), Strip::Of(in), Strip::Of(out)};
+            Layout<1>::Of(shape, {&in.strides}, order), StridedSpan::Of(in), StridedSpan::Of(out)};
   }
 
   Layout<2> kept;  // Of in and out.
   Layout<1> reduced;
-  Strip in, out;
+  StridedSpan in, out;
   // Part n takes `share` pieces of the reduced elements, and writes at n * part_stride in `out`.
   int64_t share, part_stride;
 };
@@ -123,7 +123,7 @@ void RunFold(Call& call, const Reduction& whole, Fold<T> fold) {
   const int64_t parts = DivideUp(pieces, pass.share);
   if (parts > 1) {
     pass.part_stride = whole.kept.Count();
-    pass.out = next.in = Strip::Of(call.Scratch(kDtypeOf<T>, {parts, pass.part_stride}));
+    pass.out = next.in = StridedSpan::Of(call.Scratch(kDtypeOf<T>, {parts, pass.part_stride}));
     for (int64_t dim = 0, stride = 1; dim < whole.kept.rank; stride *= whole.kept.sizes[dim++]) {
       pass.kept.strides[dim][1] = next.kept.strides[dim][0] = stride;
     }
@@ -189,23 +189,6 @@ void ArgMaxIn(Call& call, const Tensor& out, const Tensor& in) {
   ForEachInTeams(call, out.count(), TeamFor(r.reduced.Count()), ArgMax<T>{r, Extreme<T>(false)});
 }
 
-template <typename T>
-struct RunningSum {
-  __device__ void operator()(const Team& team, int64_t row) const {
-    const auto [out, in] = rows[row];
-    T before = 0;
-    for (int64_t first = 0; first < rows.length; first += team.size) {
-      const int64_t i = first + team.rank;
-      T total;
-      const T sum = team.InclusiveSum(i < rows.length ? in.template Get<T>(i) : T(0), total);
-      if (i < rows.length) out.Put(i, Plus(before, sum));
-      before = Plus(before, total);
-    }
-  }
-
-  Rows<2> rows;
-};
-
 }  // namespace
 
 void Sum(Call& call, const Tensor& out, const Tensor& in) {
@@ -225,21 +208,6 @@ bool Reduce(Call& call, const TenonReduce& args) {
     const TenonDtype wide =
         IsFloating(in.dtype) && out.dtype == TENON_FLOAT64 ? out.dtype : in.dtype;
     TENON_IN_REAL(wide, FoldIn, call, args.op, args.p, out, in);
-  }
-  return true;
-}
-
-bool Scan(Call& call, const TenonScan& args) {
-  if (IsComplex(args.in->dtype) || IsComplex(args.out->dtype)) return false;
-  const auto rows = Rows<2>::Of({args.out, args.in}, args.dim);
-  const int64_t count = rows.starts.Count();
-  // With rows enough side by side, a thread for each reads memory in the best order.
-  const int team =
-      rows.strips[0].step != 1 && count >= kBusyThreads / 16 ? 1 : TeamFor(rows.length);
-  if (IsFloating(args.in->dtype)) {
-    ForEachInTeams(call, count, team, RunningSum<double>{rows});
-  } else {
-    ForEachInTeams(call, count, team, RunningSum<int64_t>{rows});
   }
   return true;
 }

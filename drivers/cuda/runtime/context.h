@@ -1,4 +1,4 @@
-// The driver's state, and its edge with the ABI.
+// The driver's state, which its three tables share.
 #ifndef TENON_DRIVERS_CUDA_RUNTIME_CONTEXT_H_
 #define TENON_DRIVERS_CUDA_RUNTIME_CONTEXT_H_
 
@@ -16,6 +16,8 @@
 #include "tenon/driver.h"
 
 namespace tenon::cuda {
+
+using drivers::Guard;
 
 struct Blas;
 struct Dnn;
@@ -47,18 +49,5 @@ struct TenonContext {
   size_t faults_taken = 0;
   std::map<TenonCommunicator*, std::shared_ptr<TenonCommunicator>> groups;
 };
-
-namespace tenon::cuda {
-
-// The ABI's form of a function that takes the context and may throw.
-template <auto function, typename... Arguments>
-TenonStatus Guard(TenonContext* context, Arguments... arguments) {
-  return drivers::Guarded(context->core, [&] { return function(*context, arguments...); });
-}
-
-extern const TenonRuntime kRuntime;
-extern const TenonCollectives kCollectives;
-
-}  // namespace tenon::cuda
 
 #endif  // TENON_DRIVERS_CUDA_RUNTIME_CONTEXT_H_

@@ -2,14 +2,22 @@
 
 #include <dlfcn.h>
 
+#include <cstdio>
 #include <cstdlib>
 #include <string>
 #include <vector>
+
+#include "drivers/cuda/runtime/context.h"
+#include "drivers/cuda/runtime/runtime.h"
 
 namespace tenon::cuda {
 namespace {
 
 constexpr int kOldestMajor = 8;
+// cuBLASLt wants its workspace at a multiple of 256 bytes, which is also what cudaMalloc promises.
+constexpr uint64_t kAlignment = 256;
+// Asking for the true range would make a context on every device. CUDA clamps what is beyond it.
+constexpr int32_t kHighestPriority = -3;
 
 // cudaGetDevice answers 0 on a thread that has chosen no device, and going "back" there would give
 // every rank a context on GPU 0. Only NVIDIA's driver library can tell the two apart.
@@ -115,6 +123,21 @@ int CountGpus() {
     }
   }
   return count;
+}
+
+void DeviceInfo(TenonContext* context, int32_t device, TenonDeviceInfo* info) {
+  const cudaDeviceProp& properties = context->DeviceAt(device).properties;
+  std::snprintf(info->name, sizeof(info->name), "%.127s", properties.name);
+  info->total_memory = properties.totalGlobalMem;
+  info->alignment = kAlignment;
+  info->highest_priority = properties.streamPrioritiesSupported != 0 ? kHighestPriority : 0;
+  info->compute_units = properties.multiProcessorCount;
+}
+
+void FreeMemory(TenonContext* context, int32_t device, uint64_t* bytes) {
+  const DeviceScope scope(context->DeviceAt(device).gpu);
+  size_t total = 0;
+  TENON_CUDA(cudaMemGetInfo, bytes, &total);
 }
 
 }  // namespace tenon::cuda

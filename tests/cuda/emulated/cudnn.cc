@@ -82,7 +82,7 @@ bool AttendOnDnn(Call& call, const AttentionPass& pass) {
                             of(pass.grad_value)};
   refuse_next = true;
   pass.grad_out ? AttentionBackward(call, args) : Attention(call, args);
-  call.Deliver();
+  call.CopyBack();
   return true;
 }
 

@@ -76,11 +76,11 @@ const Team::Slot* Team::Share(const void* value, size_t bytes) const {
 // Backwards, since a GPU promises no order.
 void QueueTeams(Call& call, int64_t count, int size,
                 const std::function<void(const Team&, int64_t)>& body) {
-  const auto member = [=](int rank) {
+  const auto parameter = [=](int rank) {
     for (int64_t i = count - 1; i >= 0; --i) body({rank, size}, i);
   };
   const bool queued =
-      call.stream()->Launch([=] { size == 1 ? member(0) : RunTogether(size, member); });
+      call.stream()->Launch([=] { size == 1 ? parameter(0) : RunTogether(size, parameter); });
   Check(queued ? cudaSuccess : cudaErrorInvalidResourceHandle, "a launch");
 }
 

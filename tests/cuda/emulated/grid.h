@@ -1,4 +1,4 @@
-// What kernels/grid.cuh and kernels/team.cuh leave to the GPU. The sizes are small, so that small
+// What support/grid.cuh and support/team.cuh leave to the GPU. The sizes are small, so that small
 // tensors reach the kernels' paths for large ones.
 #ifndef TENON_TESTS_CUDA_EMULATED_GRID_H_
 #define TENON_TESTS_CUDA_EMULATED_GRID_H_

@@ -74,7 +74,7 @@ struct ncclComm {
   }
 
   // The communicator stays in progress until the peer has done the same.
-  void Meet(const char* own, const char* theirs, int peer) {
+  void Rendezvous(const char* own, const char* theirs, int peer) {
     if (peer == rank || counts.contains(Join(own, rank, "-", peer))) return;
     std::ofstream(Path(own, rank, peer)).flush();
     awaited.push_back(Path(theirs, peer, rank));
@@ -115,7 +115,7 @@ ncclResult_t Gather(const void* in, size_t bytes, ncclComm_t comm, cudaStream_t 
   const char* lazy = std::getenv("NCCL_RUNTIME_CONNECT");
   const auto all = std::make_shared<std::vector<char>>(comm->world * bytes);
   for (int peer = 0; peer < comm->world; ++peer) {
-    if (lazy == nullptr || *lazy != '0') comm->Meet("ring", "ring", peer);
+    if (lazy == nullptr || *lazy != '0') comm->Rendezvous("ring", "ring", peer);
     batch->sends.push_back({comm->Path("sent", comm->rank, peer), const_cast<void*>(in), bytes});
     const std::string path =
         peer == comm->rank ? batch->sends.back().path : comm->Path("sent", peer, comm->rank);
@@ -175,7 +175,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int world, ncclUniqueId id
                                     ncclConfig_t* config) {
   if (config->blocking != 0 || id.internal[0] == 0) return ncclInvalidArgument;
   *comm = new ncclComm{id.internal, rank, world};
-  for (int peer = 0; peer < world; ++peer) (*comm)->Meet("init", "init", peer);
+  for (int peer = 0; peer < world; ++peer) (*comm)->Rendezvous("init", "init", peer);
   return ncclInProgress;
 }
 
@@ -217,7 +217,7 @@ ncclResult_t ncclSend(const void* data, size_t count, ncclDataType_t type, int p
                       ncclComm_t comm, cudaStream_t stream) {
   Batch* batch = comm->Add(stream);
   if (batch == nullptr) return ncclInvalidUsage;
-  comm->Meet("sender", "receiver", peer);
+  comm->Rendezvous("sender", "receiver", peer);
   batch->sends.push_back({comm->Path("sent", comm->rank, peer), const_cast<void*>(data),
                           count * SizeOf(TypeOf(type))});
   return ncclSuccess;
@@ -227,7 +227,7 @@ ncclResult_t ncclRecv(void* data, size_t count, ncclDataType_t type, int peer, n
                       cudaStream_t stream) {
   Batch* batch = comm->Add(stream);
   if (batch == nullptr) return ncclInvalidUsage;
-  comm->Meet("receiver", "sender", peer);
+  comm->Rendezvous("receiver", "sender", peer);
   const std::string path =
       peer == comm->rank ? batch->sends.back().path : comm->Path("sent", peer, comm->rank);
   batch->receives.push_back({path, data, count * SizeOf(TypeOf(type))});

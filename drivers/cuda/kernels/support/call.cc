@@ -11,7 +11,7 @@ Tensor Call::Scratch(TenonDtype dtype, const Dims& shape, const Dims& order) {
   TenonBuffer buffer{.size = sizeof(TenonBuffer)};
   const int64_t bytes = std::max<int64_t>(CountOf(shape), 1) * ElementSize(dtype);
   drivers::CheckCore(core().scratch(&launch_, bytes, &buffer));
-  return {static_cast<char*>(buffer.address), dtype, shape, DenseStrides(shape, order)};
+  return {buffer, dtype, shape, DenseStrides(shape, order)};
 }
 
 void* Call::Workspace(int64_t bytes) {
@@ -42,7 +42,7 @@ Tensor Call::DenseInput(const Tensor& tensor, TenonDtype dtype, const Dims& orde
 Tensor Call::DenseOutput(const Tensor& tensor, TenonDtype dtype, const Dims& order) {
   if (!tensor) return {};
   Tensor dense = DenseLike(*this, tensor, dtype, order);
-  if (dense.data != tensor.data) deliveries_.emplace_back(tensor, dense);
+  if (dense.data != tensor.data) copies_back_.emplace_back(tensor, dense);
   return dense;
 }
 
@@ -52,8 +52,8 @@ Tensor Call::DenseUpdate(const Tensor& tensor, TenonDtype dtype, const Dims& ord
   return dense;
 }
 
-void Call::Deliver() {
-  for (const auto& [to, from] : std::exchange(deliveries_, {})) Copy(*this, to, from);
+void Call::CopyBack() {
+  for (const auto& [to, from] : std::exchange(copies_back_, {})) Copy(*this, to, from);
 }
 
 void Call::Checked(const std::function<void(const Reporter&)>& queue) {

@@ -27,7 +27,7 @@ class Call {
   bool deterministic() const { return (launch_.flags & TENON_LAUNCH_DETERMINISTIC) != 0; }
   cudaStream_t stream() const { return stream_; }
   // Sends later launches to a stream that the call's own will wait for.
-  void Divert(cudaStream_t stream) { stream_ = stream; }
+  void UseStream(cudaStream_t stream) { stream_ = stream; }
 
   // A dense tensor in memory from the core, for this call's work. `order` is as for DenseStrides.
   Tensor Scratch(TenonDtype dtype, const Dims& shape, const Dims& order = {});
@@ -36,11 +36,11 @@ class Call {
 
   // The tensor with this dtype, dense in this order and 16-byte aligned: itself, or else a copy.
   Tensor DenseInput(const Tensor& tensor, TenonDtype dtype, const Dims& order = {});
-  // The same for a result. If that takes scratch memory, Deliver copies it to its place.
+  // The same for a result. If that takes scratch memory, CopyBack copies it to its place.
   Tensor DenseOutput(const Tensor& tensor, TenonDtype dtype, const Dims& order = {});
   // Both: a tensor that is read and written.
   Tensor DenseUpdate(const Tensor& tensor, TenonDtype dtype, const Dims& order = {});
-  void Deliver();
+  void CopyBack();
 
   // `queue` launches a kernel that may post a fault.
   void Checked(const std::function<void(const Reporter&)>& queue);
@@ -51,7 +51,7 @@ class Call {
   const DeviceScope scope_;
   cudaStream_t stream_;
   Tensor workspace_;
-  std::vector<std::pair<Tensor, Tensor>> deliveries_;
+  std::vector<std::pair<Tensor, Tensor>> copies_back_;
 };
 
 }  // namespace tenon::cuda

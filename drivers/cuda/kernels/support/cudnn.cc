@@ -1,4 +1,5 @@
-// cuDNN through its frontend, which knows each release's limits and faults.
+// cuDNN through its frontend, which knows each release's limits and faults. Convolution and
+// attention share this file, because the frontend's headers take long to compile.
 #include "drivers/cuda/kernels/support/cudnn.h"
 
 #define CUDNN_FRONTEND_SKIP_JSON_LIB
@@ -14,10 +15,12 @@ namespace tenon::cuda {
 
 namespace fe = cudnn_frontend;
 
+using PlanKey = std::vector<int64_t>;
+
 struct Dnn {
   std::mutex mutex;  // A handle serves one thread at a time.
   std::unique_ptr<cudnnContext, decltype(&cudnnDestroy)> handle{nullptr, cudnnDestroy};
-  std::map<Dims, std::unique_ptr<fe::graph::Graph>> plans;  // Null: cuDNN has no engine.
+  std::map<PlanKey, std::unique_ptr<fe::graph::Graph>> plans;  // Null: cuDNN has no engine.
   bool warned = false;
 };
 
@@ -65,8 +68,8 @@ class Builder {
     return node.set_name(drivers::Join("tensor", place))
         .set_uid(UidOf(place))
         .set_data_type(DnnType(tensor.dtype))
-        .set_dim(tensor.shape)
-        .set_stride(tensor.strides);
+        .set_dim({tensor.shape.begin(), tensor.shape.end()})
+        .set_stride({tensor.strides.begin(), tensor.strides.end()});
   }
 
   const std::vector<Tensor>& tensors_;
@@ -86,18 +89,16 @@ std::optional<std::string> Plan(fe::graph::Graph& graph, cudnnHandle_t handle,
 }
 
 // `key` holds all that `build` depends on beyond the tensors' descriptions.
-bool Run(Call& call, const std::vector<Tensor>& tensors, Dims key, Notes unwanted,
+bool Run(Call& call, const std::vector<Tensor>& tensors, PlanKey key, Notes unwanted,
          const std::function<void(Builder&)>& build) {
   key.push_back(call.deterministic());
   if (call.deterministic()) unwanted.push_back(fe::NumericalNote_t::NONDETERMINISTIC);
   std::unordered_map<int64_t, void*> addresses;
   for (const Tensor& tensor : tensors) {
-    int64_t last = 0;
+    if (tensor.Extent() > INT32_MAX || tensor.dtype == TENON_FLOAT64) return false;
     for (int dim = 0; dim < tensor.rank(); ++dim) {
-      last += (tensor.shape[dim] - 1) * tensor.strides[dim];
       key.insert(key.end(), {tensor.shape[dim], tensor.strides[dim]});
     }
-    if (last >= INT32_MAX || tensor.dtype == TENON_FLOAT64) return false;
     key.push_back(tensor.dtype);
     addresses.emplace(Builder::UidOf(addresses.size()), tensor.data);
   }
@@ -148,8 +149,8 @@ enum : int64_t { kAttention = 3, kAttentionBackward };
 // cuDNN infers the number of groups from the channels of x and w.
 bool ConvolveOnDnn(Call& call, const ConvolutionPass& pass) {
   enum { kX, kW, kY };
-  Dims key = {pass.result, pass.x.rank(), pass.widened};
-  for (const Dims* list : {&pass.stride, &pass.padding, &pass.dilation}) {
+  PlanKey key = {pass.result, pass.x.rank(), pass.widened};
+  for (const auto* list : {&pass.stride, &pass.padding, &pass.dilation}) {
     key.insert(key.end(), list->begin(), list->end());
   }
   const auto window = [&](auto attributes) {
@@ -181,8 +182,8 @@ bool AttendOnDnn(Call& call, const AttentionPass& pass) {
   if (pass.grad_out) {
     tensors.insert(tensors.end(), {pass.grad_out, pass.grad_query, pass.grad_key, pass.grad_value});
   }
-  const Dims key = {pass.grad_out ? kAttentionBackward : kAttention, pass.causal,
-                    std::bit_cast<int32_t>(pass.scale)};
+  const PlanKey key = {pass.grad_out ? kAttentionBackward : kAttention, pass.causal,
+                       std::bit_cast<int32_t>(pass.scale)};
   // Its causal mask starts at the top left, and its statistics are the scores' log-sum-exp.
   const auto options = [&](auto attributes) {
     return attributes.set_name("attention").set_attn_scale(pass.scale).set_causal_mask(pass.causal);

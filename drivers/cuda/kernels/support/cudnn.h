@@ -3,6 +3,8 @@
 #ifndef TENON_DRIVERS_CUDA_KERNELS_SUPPORT_CUDNN_H_
 #define TENON_DRIVERS_CUDA_KERNELS_SUPPORT_CUDNN_H_
 
+#include <vector>
+
 #include "drivers/cuda/kernels/support/call.h"
 
 namespace tenon::cuda {
@@ -13,7 +15,7 @@ struct ConvolutionPass {
 
   Result result;
   Tensor x, w, y;
-  Dims stride, padding, dilation;
+  std::vector<int64_t> stride, padding, dilation;
   bool widened = false;  // They are float32 copies of 16-bit values, which TF32 holds exactly.
 };
 bool ConvolveOnDnn(Call& call, const ConvolutionPass& pass);

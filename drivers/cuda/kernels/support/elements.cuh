@@ -11,6 +11,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <initializer_list>
 #include <type_traits>
 
 #include "drivers/cuda/kernels/support/tensor.h"
@@ -83,8 +84,40 @@ TENON_INLINE T Smaller(T a, T b) {
   return a < b || a != a ? a : b;
 }
 
+// Float64 if any of the tensors is.
+inline TenonDtype WidestOf(std::initializer_list<const TenonTensor*> tensors) {
+  for (const TenonTensor* tensor : tensors) {
+    if (tensor != nullptr && tensor->dtype == TENON_FLOAT64) return TENON_FLOAT64;
+  }
+  return TENON_FLOAT32;
+}
+
+// What is left of an integer in a narrower dtype.
+TENON_INLINE int64_t Wrapped(int64_t value, TenonDtype dtype) {
+  // clang-format off
+  switch (dtype) {
+    case TENON_BOOL: return value != 0;
+    case TENON_UINT8: return static_cast<uint8_t>(value);
+    case TENON_INT8: return static_cast<int8_t>(value);
+    case TENON_INT16: return static_cast<int16_t>(value);
+    case TENON_INT32: return static_cast<int32_t>(value);
+    default: return value;
+  }
+  // clang-format on
+}
+
 template <typename T>
-TENON_OUT_OF_LINE T LoadRare(const char* at, TenonDtype dtype) {
+T ValueOf(const TenonScalar* scalar, TenonDtype compute) {
+  if (scalar == nullptr) return 1;
+  if (compute == TENON_BOOL) return scalar->real != 0;
+  const T value =
+      scalar->dtype == TENON_INT64 ? static_cast<T>(scalar->integer) : static_cast<T>(scalar->real);
+  if constexpr (std::is_integral_v<T>) return Wrapped(value, compute);
+  return value;
+}
+
+template <typename T>
+TENON_OUT_OF_LINE T LoadAnyDtype(const char* at, TenonDtype dtype) {
   // clang-format off
   switch (dtype) {
     case TENON_BOOL: return static_cast<T>(*at != 0);
@@ -103,7 +136,7 @@ TENON_OUT_OF_LINE T LoadRare(const char* at, TenonDtype dtype) {
 
 // As in ATen, a 16-bit float is reached through float32, and a narrow integer through int64.
 template <typename T>
-TENON_OUT_OF_LINE void StoreRare(char* at, TenonDtype dtype, T value) {
+TENON_OUT_OF_LINE void StoreAnyDtype(char* at, TenonDtype dtype, T value) {
   // clang-format off
   switch (dtype) {
     case TENON_BOOL: *at = value != 0; return;
@@ -122,34 +155,36 @@ TENON_OUT_OF_LINE void StoreRare(char* at, TenonDtype dtype, T value) {
 
 // A pack as it lies in memory.
 template <typename Stored>
-struct alignas(16) Stock {
+struct alignas(16) AlignedPack {
   TENON_INLINE static Pack<float> Load(const char* at) {
-    const Stock stock = *reinterpret_cast<const Stock*>(at);
+    const AlignedPack stored = *reinterpret_cast<const AlignedPack*>(at);
     Pack<float> pack;
-    TENON_LANES(i, float) pack[i] = static_cast<float>(stock.lanes[i]);
+    TENON_LANES(i, float) pack[i] = static_cast<float>(stored.lanes[i]);
     return pack;
   }
   TENON_INLINE static void Store(char* at, const Pack<float>& pack) {
-    Stock stock;
-    TENON_LANES(i, float) stock.lanes[i] = static_cast<Stored>(pack[i]);
-    *reinterpret_cast<Stock*>(at) = stock;
+    AlignedPack stored;
+    TENON_LANES(i, float) stored.lanes[i] = static_cast<Stored>(pack[i]);
+    *reinterpret_cast<AlignedPack*>(at) = stored;
   }
 
   Stored lanes[kLanes<float>];
 };
 
 // Evenly spaced elements of a real dtype.
-struct Strip {
+struct StridedSpan {
   // Absent for an absent tensor.
-  static Strip Of(const Tensor& tensor, int64_t step = 1) {
+  static StridedSpan Of(const Tensor& tensor, int64_t step = 1) {
     return {tensor.data, step, tensor.dtype, static_cast<int32_t>(ElementSize(tensor.dtype))};
   }
   // Along a vector.
-  static Strip Along(const Tensor& vector) { return Of(vector, vector ? vector.strides[0] : 0); }
+  static StridedSpan Along(const Tensor& vector) {
+    return Of(vector, vector ? vector.strides[0] : 0);
+  }
 
   TENON_INLINE explicit operator bool() const { return dtype != 0; }
-  // The strip that starts `offset` elements, not steps, further on.
-  TENON_INLINE Strip From(int64_t offset) const {
+  // The span that starts `offset` elements, not steps, further on.
+  TENON_INLINE StridedSpan From(int64_t offset) const {
     return {data + offset * size, step, dtype, size};
   }
   TENON_INLINE char* AddressOf(int64_t i) const { return data + i * step * size; }
@@ -159,14 +194,14 @@ struct Strip {
     if constexpr (!std::is_same_v<T, bool>) {
       if (dtype == kDtypeOf<T>) return *reinterpret_cast<const T*>(AddressOf(i));
     }
-    return LoadRare<T>(AddressOf(i), dtype);
+    return LoadAnyDtype<T>(AddressOf(i), dtype);
   }
   template <typename T>
   TENON_INLINE void Put(int64_t i, T value) const {
     if (dtype == kDtypeOf<T>) {
       *reinterpret_cast<T*>(AddressOf(i)) = value;
     } else {
-      StoreRare(AddressOf(i), dtype, value);
+      StoreAnyDtype(AddressOf(i), dtype, value);
     }
   }
 
@@ -174,31 +209,33 @@ struct Strip {
   template <typename T>
   TENON_INLINE Pack<T> Read(int64_t first, int64_t end) const {
     if constexpr (kLanes<T> > 1) {
-      if (IsStock(first, end)) {
-        if (dtype == TENON_BFLOAT16) return Stock<__nv_bfloat16>::Load(AddressOf(first));
-        if (dtype == TENON_FLOAT32) return Stock<float>::Load(AddressOf(first));
-        if (dtype == TENON_FLOAT16) return Stock<__half>::Load(AddressOf(first));
+      if (IsAlignedPack(first, end)) {
+        if (dtype == TENON_BFLOAT16) return AlignedPack<__nv_bfloat16>::Load(AddressOf(first));
+        if (dtype == TENON_FLOAT32) return AlignedPack<float>::Load(AddressOf(first));
+        if (dtype == TENON_FLOAT16) return AlignedPack<__half>::Load(AddressOf(first));
       }
       if (step == 0) return Pack<T>::Of(Get<T>());
     }
     Pack<T> pack;
-    TENON_LANES(i, T) pack[i] = first + i < end ? LoadRare<T>(AddressOf(first + i), dtype) : T(0);
+    TENON_LANES(i, T)
+    pack[i] = first + i < end ? LoadAnyDtype<T>(AddressOf(first + i), dtype) : T(0);
     return pack;
   }
   template <typename T>
   TENON_INLINE void Write(int64_t first, int64_t end, const Pack<T>& pack) const {
     if constexpr (kLanes<T> > 1) {
-      if (IsStock(first, end)) {
-        if (dtype == TENON_BFLOAT16) return Stock<__nv_bfloat16>::Store(AddressOf(first), pack);
-        if (dtype == TENON_FLOAT32) return Stock<float>::Store(AddressOf(first), pack);
-        if (dtype == TENON_FLOAT16) return Stock<__half>::Store(AddressOf(first), pack);
+      if (IsAlignedPack(first, end)) {
+        if (dtype == TENON_BFLOAT16)
+          return AlignedPack<__nv_bfloat16>::Store(AddressOf(first), pack);
+        if (dtype == TENON_FLOAT32) return AlignedPack<float>::Store(AddressOf(first), pack);
+        if (dtype == TENON_FLOAT16) return AlignedPack<__half>::Store(AddressOf(first), pack);
       }
     }
     TENON_LANES(i, T) {
-      if (first + i < end) StoreRare(AddressOf(first + i), dtype, pack[i]);
+      if (first + i < end) StoreAnyDtype(AddressOf(first + i), dtype, pack[i]);
     }
   }
-  TENON_INLINE bool IsStock(int64_t first, int64_t end) const {
+  TENON_INLINE bool IsAlignedPack(int64_t first, int64_t end) const {
     return step == 1 && end - first >= kLanes<float> &&
            reinterpret_cast<uintptr_t>(AddressOf(first)) % 16 == 0;
   }

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <array>
 #include <numeric>
+#include <utility>
+#include <vector>
 
 #include "drivers/cuda/kernels/support/elements.cuh"
 
@@ -99,22 +101,22 @@ struct Rows {
     std::array<const Dims*, K> strides;
     for (int k = 0; k < K; ++k) {
       strides[k] = &tensors[k].strides;
-      rows.strips[k] = Strip::Of(tensors[k], tensors[k] ? tensors[k].strides[dim] : 0);
+      rows.spans[k] = StridedSpan::Of(tensors[k], tensors[k] ? tensors[k].strides[dim] : 0);
     }
     rows.starts = Layout<K>::Of(outer, strides, order);
     return rows;
   }
 
-  TENON_INLINE std::array<Strip, K> operator[](int64_t row) const {
+  TENON_INLINE std::array<StridedSpan, K> operator[](int64_t row) const {
     const Offsets<K> offsets = starts.Find(row);
-    std::array<Strip, K> found;
-    TENON_UNROLL for (int k = 0; k < K; ++k) found[k] = strips[k].From(offsets[k]);
+    std::array<StridedSpan, K> found;
+    TENON_UNROLL for (int k = 0; k < K; ++k) found[k] = spans[k].From(offsets[k]);
     return found;
   }
 
   int64_t length;
   Layout<K> starts;
-  Strip strips[K];
+  StridedSpan spans[K];
 };
 
 }  // namespace tenon::cuda

@@ -1,4 +1,4 @@
-// In place of dnn.cc, where the build found no cuDNN.
+// In place of cudnn.cc, where the build found no cuDNN.
 #include <atomic>
 
 #include "drivers/cuda/kernels/support/cudnn.h"

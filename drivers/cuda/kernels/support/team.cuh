@@ -78,7 +78,7 @@ void ForEachInTeams(Call& call, int64_t count, int size, const Body& body) {
 
 // The first element of each pack below `end` that this thread takes.
 // NOLINTBEGIN(bugprone-macro-parentheses): it declares `first`.
-#define TENON_SHARE(first, team, T, end) \
+#define TENON_OWN_PACKS(first, team, T, end) \
   for (int64_t first = (team).rank * kLanes<T>; first < (end); first += (team).size * kLanes<T>)
 // NOLINTEND(bugprone-macro-parentheses)
 
@@ -88,6 +88,13 @@ namespace tenon::cuda {
 constexpr int TeamFor(int64_t pieces) {
   if (pieces <= 2) return 1;
   return pieces <= 4 * kWarp ? kWarp : kBlock;
+}
+
+// ForEachInTeams, with a team for each of body.rows.
+template <typename T, typename Body>
+void ForEachRow(Call& call, const Body& body) {
+  ForEachInTeams(call, body.rows.starts.Count(), TeamFor(DivideUp(body.rows.length, kLanes<T>)),
+                 body);
 }
 
 struct Adds {

@@ -1,0 +1,78 @@
+#include "drivers/cuda/collectives/rendezvous.h"
+
+#include <map>
+#include <string>
+
+namespace tenon::cuda {
+namespace {
+
+using drivers::Join;
+
+struct Handshake {
+  // A longer text is cut.
+  void Refuse(const std::string& why) {
+    if (refusal[0] == 0) why.copy(refusal, sizeof(refusal) - 1);
+  }
+
+  char refusal[512];
+  cudaUUID_t gpu;
+  LaneIds ids;
+};
+
+void Publish(const TenonCore& core, TenonStore* store, const std::string& key,
+             const Handshake& handshake) {
+  drivers::CheckCore(core.store_set(store, key.c_str(), &handshake, sizeof(handshake)));
+}
+
+Handshake Fetch(const TenonCore& core, TenonStore* store, const std::string& key) {
+  Handshake handshake{};
+  size_t length = 0;
+  drivers::CheckCore(core.store_get(store, key.c_str(), &handshake, sizeof(handshake), &length));
+  if (length != sizeof(handshake))
+    handshake.Refuse("the ranks have different versions of the driver");
+  return handshake;
+}
+
+Handshake Decide(const TenonCore& core, const TenonGroup& group) {
+  Handshake outcome{};
+  std::map<std::string, int> users;
+  std::string sharing;
+  for (int rank = 0; rank < group.world; ++rank) {
+    const Handshake handshake = Fetch(core, group.store, Join("rank/", rank));
+    if (handshake.refusal[0] != 0) outcome.Refuse(Join("on rank ", rank, ", ", handshake.refusal));
+    const auto [user, first] =
+        users.emplace(std::string(handshake.gpu.bytes, sizeof(handshake.gpu)), rank);
+    if (first || !sharing.empty()) continue;
+    sharing = Join("ranks ", user->second, " and ", rank, " use the same GPU, which NCCL refuses. ",
+                   "Give each rank a GPU of its own");
+  }
+  outcome.Refuse(sharing);
+  try {
+    // Each id holds a thread and a socket until it is used.
+    for (int lane = 0; outcome.refusal[0] == 0 && lane < LanesOf(group.world); ++lane) {
+      TENON_NCCL(ncclGetUniqueId, &outcome.ids[lane]);
+    }
+  } catch (const Error& error) {
+    outcome.Refuse(error.what());
+  }
+  return outcome;
+}
+
+}  // namespace
+
+LaneIds Rendezvous(TenonContext& context, const TenonGroup& group) {
+  const TenonCore& core = *context.core;
+  Handshake own{.gpu = context.DeviceAt(group.device).properties.uuid};
+  try {
+    Nccl();
+  } catch (const Error& error) {
+    own.Refuse(error.what());
+  }
+  Publish(core, group.store, Join("rank/", group.rank), own);
+  if (group.rank == 0) Publish(core, group.store, "outcome", Decide(core, group));
+  const Handshake outcome = Fetch(core, group.store, "outcome");
+  if (outcome.refusal[0] != 0) throw Error(TENON_DECLINED, outcome.refusal);
+  return outcome.ids;
+}
+
+}  // namespace tenon::cuda
