@@ -11,7 +11,7 @@ from tests.support import DRIVERS, child_environment, once
 
 pytestmark = once
 
-TESTS = Path(__file__).parent
+ROOT = Path(__file__).parents[1]
 FILES = [
     "amp/test_autocast.py",
     "amp/test_grad_scaler.py",
@@ -30,6 +30,7 @@ FILES = [
     "ops/test_widening.py",
     "patches/test_dlpack.py",
 ]
+PATHS = [f"tests/{file}" for file in FILES]
 
 # The reasons for which a test may be skipped, as patterns. First, what each driver lacks:
 LACKS = {
@@ -40,9 +41,7 @@ LACKS = {
 }
 RUNS_WITH_HOST = re.escape(once.kwargs["reason"])
 # On the checkout's own torch, nothing may be skipped for the sake of torch's version.
-[PINNED_TORCH] = re.findall(
-    r"pytorch=([\d.]+)", (TESTS.parent / "bazel/env/python.txt").read_text()
-)
+[PINNED_TORCH] = re.findall(r"pytorch=([\d.]+)", (ROOT / "bazel/env/python.txt").read_text())
 OTHER_TORCH = [] if torch.__version__.split("+")[0] == PINNED_TORCH else ["(this|checkout's) torch"]
 
 
@@ -50,7 +49,7 @@ def run_on(driver, *arguments):
     settings = {**DRIVERS[driver], "TENON_STAGING": "quiet"}
     if driver != "host":
         settings["TENON_SIM_SLOW_PRIORITY_MS"] = "100"
-    return run_pytest(*arguments, folder=TESTS, environment=child_environment(**settings))
+    return run_pytest(*arguments, folder=ROOT, environment=child_environment(**settings))
 
 
 @pytest.mark.timeout(1200)
@@ -59,19 +58,19 @@ def run_on(driver, *arguments):
     "driver", ["sim1", pytest.param("sim2", marks=pytest.mark.sweep), "sim3", "unified"]
 )
 def test_the_device_on(driver, marks, request):
-    run = run_on(driver, "-m", marks, *FILES)
+    run = run_on(driver, "-m", marks, *PATHS)
     run.show_in_summary(request)
     run.require_success()
     run.require_only_skips([*LACKS[driver], RUNS_WITH_HOST, *OTHER_TORCH])
     if marks != "sweep":  # Few files have a sweep.
-        run.require_each_to_run(FILES, excuses=LACKS[driver])
+        run.require_each_to_run(PATHS, excuses=LACKS[driver])
 
 
 def test_what_the_host_skips_runs_on_sim():
     """It looks at whole folders, so it also finds a file that needs sim and is not in FILES."""
     # --setup-plan applies the skip marks, and runs no test.
-    host = run_on("host", "--setup-plan", *{path.split("/")[0] for path in FILES})
-    sim = run_on("sim3", "--setup-plan", *FILES)
+    host = run_on("host", "--setup-plan", *{Path(*Path(path).parts[:2]) for path in PATHS})
+    sim = run_on("sim3", "--setup-plan", *PATHS)
     host.require_success()
     sim.require_success()
     host.require_skips_to_run_in(sim, excuses=OTHER_TORCH)
