@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "device/trace.h"
+#include "device/stream/trace.h"
 
 namespace tenon {
 namespace {

@@ -10,9 +10,9 @@
 #include <string>
 #include <vector>
 
-#include "device/allocator.h"
-#include "device/block_cache.h"
 #include "device/generator.h"
+#include "device/memory/allocator.h"
+#include "device/memory/block_cache.h"
 #include "device/python_interrupt.h"
 #include "device/registration.h"
 #include "device/torch_compat.h"

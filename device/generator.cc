@@ -8,7 +8,7 @@
 #include <mutex>
 #include <vector>
 
-#include "device/driver.h"
+#include "device/driver/loader.h"
 
 namespace tenon {
 namespace {

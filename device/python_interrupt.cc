@@ -13,7 +13,7 @@
 #include <mutex>
 #include <utility>
 
-#include "device/interrupt.h"
+#include "device/driver/interrupt.h"
 
 namespace tenon {
 namespace {

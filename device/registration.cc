@@ -7,13 +7,13 @@
 #include <limits>
 #include <utility>
 
-#include "device/allocator.h"
+#include "device/core_services.h"
 #include "device/generator.h"
-#include "device/pinned_memory.h"
-#include "device/segments.h"
-#include "device/services.h"
+#include "device/memory/allocator.h"
+#include "device/memory/pinned_memory.h"
+#include "device/memory/segments.h"
+#include "device/memory/transfer.h"
 #include "device/torch_compat.h"
-#include "device/transfer.h"
 
 namespace tenon {
 namespace {

@@ -8,7 +8,7 @@
 #include <torch/csrc/distributed/c10d/Types.hpp>
 #include <vector>
 
-#include "distributed/transport.h"
+#include "distributed/transport/transport.h"
 #include "ops/tensors.h"
 
 namespace tenon {

@@ -14,7 +14,7 @@
 #include <vector>
 
 #include "device/torch_compat.h"
-#include "distributed/channel.h"
+#include "distributed/channel/channel.h"
 #include "distributed/work.h"
 
 namespace tenon {

@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include "distributed/channel.h"
+#include "distributed/channel/channel.h"
 
 namespace tenon {
 

@@ -5,10 +5,10 @@
 
 #include <atomic>
 
-#include "device/driver.h"
+#include "device/driver/loader.h"
 #include "device/registration.h"
 #include "device/torch_compat.h"
-#include "ops/borrowed_memory.h"
+#include "ops/fallback/borrowed_memory.h"
 #include "ops/router.h"
 #include "ops/stats.h"
 

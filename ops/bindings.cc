@@ -2,7 +2,7 @@
 
 #include <pybind11/stl.h>
 
-#include "ops/borrowed_memory.h"
+#include "ops/fallback/borrowed_memory.h"
 #include "ops/kernel_call.h"
 #include "ops/router.h"
 #include "ops/stats.h"

@@ -7,10 +7,10 @@
 #include <ATen/ops/empty_strided.h>
 #include <torch/library.h>
 
-#include "device/pinned_memory.h"
-#include "device/trace.h"
+#include "device/memory/pinned_memory.h"
+#include "device/stream/trace.h"
+#include "ops/fallback/mirror.h"
 #include "ops/kernel_call.h"
-#include "ops/mirror.h"
 #include "ops/stats.h"
 #include "ops/tensors.h"
 

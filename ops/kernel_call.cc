@@ -7,9 +7,9 @@
 #include <atomic>
 #include <utility>
 
-#include "device/segments.h"
-#include "device/services.h"
-#include "device/trace.h"
+#include "device/core_services.h"
+#include "device/memory/segments.h"
+#include "device/stream/trace.h"
 #include "ops/tensors.h"
 
 namespace tenon {

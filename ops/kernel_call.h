@@ -11,7 +11,7 @@
 #include <memory_resource>
 #include <string>
 
-#include "device/stream.h"
+#include "device/stream/stream.h"
 
 namespace tenon {
 

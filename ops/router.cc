@@ -13,13 +13,13 @@
 #include <string_view>
 
 #include "ops/adapter.h"
-#include "ops/borrowed_arithmetic.h"
-#include "ops/cpu_defects.h"
-#include "ops/cpu_route.h"
+#include "ops/fallback/borrowed_arithmetic.h"
+#include "ops/fallback/cpu_defects.h"
+#include "ops/fallback/cpu_route.h"
+#include "ops/fallback/widen.h"
+#include "ops/fallback/widen_in_parts.h"
 #include "ops/kernel_call.h"
-#include "ops/named_kernels.h"
-#include "ops/widen.h"
-#include "ops/widen_in_parts.h"
+#include "ops/named/registration.h"
 
 namespace tenon {
 namespace {

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <utility>
 
-#include "device/driver.h"
+#include "device/driver/loader.h"
 
 namespace tenon {
 namespace {

@@ -6,7 +6,7 @@
 #include <map>
 #include <mutex>
 
-#include "device/driver.h"
+#include "device/driver/loader.h"
 
 namespace tenon {
 namespace {

@@ -15,7 +15,7 @@
 
 #include <limits>
 
-#include "device/allocator.h"
+#include "device/memory/allocator.h"
 #include "device/registration.h"
 #include "ops/tensors.h"
 

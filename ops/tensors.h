@@ -7,8 +7,8 @@
 
 #include <cstddef>
 
+#include "device/memory/transfer.h"
 #include "device/torch_compat.h"
-#include "device/transfer.h"
 
 namespace tenon {
 

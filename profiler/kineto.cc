@@ -13,7 +13,7 @@
 #include <utility>
 #include <vector>
 
-#include "device/trace.h"
+#include "device/stream/trace.h"
 
 namespace tenon {
 namespace {

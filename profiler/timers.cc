@@ -9,7 +9,7 @@
 #include <optional>
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 
-#include "device/stream.h"
+#include "device/stream/stream.h"
 
 namespace tenon {
 namespace {

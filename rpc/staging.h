@@ -16,7 +16,7 @@
 #include <utility>
 #include <vector>
 
-#include "device/driver.h"
+#include "device/driver/loader.h"
 
 namespace tenon {
 

@@ -9,13 +9,13 @@
 #include <thread>
 #include <vector>
 
-#include "device/allocator.h"
-#include "device/block_cache.h"
-#include "device/pinned_memory.h"
-#include "device/segments.h"
-#include "device/services.h"
-#include "device/shared_bytes.h"
-#include "device/transfer.h"
+#include "device/core_services.h"
+#include "device/memory/allocator.h"
+#include "device/memory/block_cache.h"
+#include "device/memory/pinned_memory.h"
+#include "device/memory/segments.h"
+#include "device/memory/shared_bytes.h"
+#include "device/memory/transfer.h"
 
 namespace tenon {
 namespace {

@@ -1,9 +1,9 @@
-"""Reads the lists of ops/widen_rules.cc, so that an operator cannot join one untested."""
+"""Reads the lists of ops/fallback/widen_rules.cc, so that an operator cannot join one untested."""
 
 import re
 from pathlib import Path
 
-_SOURCE = (Path(__file__).parents[2] / "ops/widen_rules.cc").read_text()
+_SOURCE = (Path(__file__).parents[2] / "ops/fallback/widen_rules.cc").read_text()
 
 
 def listed(name):

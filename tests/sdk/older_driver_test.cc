@@ -6,7 +6,7 @@
 
 #include <cstdlib>
 
-#include "device/abi_growth.h"
+#include "device/driver/abi_growth.h"
 #include "device/registration.h"
 #include "ops/kernel_call.h"
 #include "ops/router.h"

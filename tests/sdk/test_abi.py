@@ -87,7 +87,7 @@ def test_level_1_has_at_most_twenty_functions(current):
 
 @each_frozen
 def test_the_header_has_only_grown(frozen, current, tmp_path):
-    listed = (ROOT / "device/abi_additions.cc").read_text()
+    listed = (ROOT / "device/driver/abi_additions.cc").read_text()
     assert breaches(describe(frozen, CPP, tmp_path), current, listed) == []
 
 

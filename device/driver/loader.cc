@@ -1,0 +1,193 @@
+#include "device/driver/loader.h"
+
+#include <c10/util/Exception.h>
+#include <dlfcn.h>
+#include <pthread.h>
+
+#include <algorithm>
+#include <atomic>
+#include <bit>
+#include <cstring>
+#include <memory>
+#include <utility>
+
+#include "device/driver/abi_growth.h"
+#include "device/driver/interrupt.h"
+
+namespace tenon {
+namespace {
+
+const Driver* loaded = nullptr;
+std::string& why_no_driver = *new std::string("no driver has been loaded");
+std::atomic<bool> used{false};
+bool bad_fork = false;
+thread_local c10::DeviceIndex current_device = 0;
+thread_local std::string failure;
+
+// An older driver's table is shorter than ours, and a newer one's is longer.
+template <typename Table>
+Table CopyTable(const Table* theirs) {
+  Table ours{};
+  if (theirs != nullptr) std::memcpy(&ours, theirs, std::min(theirs->size, sizeof(Table)));
+  return ours;
+}
+
+void RequireFunctions(const Driver& driver) {
+#define TENON_REQUIRE(table, function) \
+  TORCH_CHECK(driver.table.function, "it lacks the required function " #table "." #function)
+  TENON_REQUIRE(runtime, start);
+  TENON_REQUIRE(runtime, stop);
+  TENON_REQUIRE(runtime, device_info);
+  TENON_REQUIRE(runtime, free_memory);
+  TENON_REQUIRE(runtime, allocate);
+  TENON_REQUIRE(runtime, release);
+  TENON_REQUIRE(runtime, copy);
+  TENON_REQUIRE(runtime, stream_create);
+  TENON_REQUIRE(runtime, stream_destroy);
+  TENON_REQUIRE(runtime, stream_wait);
+  TENON_REQUIRE(runtime, stream_wait_event);
+  TENON_REQUIRE(runtime, event_create);
+  TENON_REQUIRE(runtime, event_destroy);
+  TENON_REQUIRE(runtime, event_record);
+  TENON_REQUIRE(runtime, event_wait);
+  if (driver.runtime.allocate_pinned != nullptr) TENON_REQUIRE(runtime, release_pinned);
+  if (driver.collectives.create == nullptr) return;
+  TENON_REQUIRE(collectives, destroy);
+  TENON_REQUIRE(collectives, abort);
+  TENON_REQUIRE(collectives, query);
+  TENON_REQUIRE(collectives, all_reduce);
+  TENON_REQUIRE(collectives, all_gather);
+  TENON_REQUIRE(collectives, reduce_scatter);
+  TENON_REQUIRE(collectives, broadcast);
+  TENON_REQUIRE(collectives, exchange);
+#undef TENON_REQUIRE
+}
+
+const TenonDriver& OpenLibrary(const std::string& path) {
+  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  TORCH_CHECK(library, dlerror(),
+              ". Check that it is a shared library for this machine, and install any library that "
+              "it needs or add that library's folder to LD_LIBRARY_PATH");
+  auto entry = reinterpret_cast<decltype(&tenon_driver)>(dlsym(library, "tenon_driver"));
+  TORCH_CHECK(entry, "it is not a Tenon driver: it exports no tenon_driver(). Set TENON_DRIVER to ",
+              "a driver");
+  const TenonDriver* tables = entry();
+  TORCH_CHECK(tables, "its tenon_driver() returned NULL");
+  TORCH_CHECK(tables->abi_major == TENON_ABI_MAJOR, "it was built for ABI major ",
+              tables->abi_major, ", and this Tenon speaks major ", TENON_ABI_MAJOR,
+              ". Rebuild it against this Tenon's header");
+  return *tables;
+}
+
+std::unique_ptr<Driver> Start(const std::string& path, const TenonCore* core) {
+  const TenonDriver tables = CopyTable(&OpenLibrary(path));
+  TORCH_CHECK(tables.name, "it gives no name");
+  auto driver = std::make_unique<Driver>();
+  driver->name = tables.name;
+  driver->version = tables.version != nullptr ? tables.version : "";
+  driver->path = path;
+  driver->abi_minor = tables.abi_minor;
+  driver->runtime = CopyTable(tables.runtime);
+  driver->kernels = CopyTable(tables.kernels);
+  driver->collectives = CopyTable(tables.collectives);
+  RequireFunctions(*driver);
+  DeclineAdditions(driver->kernels, driver->abi_minor);
+
+  int32_t count = 0;
+  TORCH_CHECK(driver->runtime.start(core, &driver->context, &count) == TENON_OK, TakeFailure());
+  TORCH_CHECK(count > 0, "it found no device");
+  driver->host_addressable = true;
+  for (int32_t device = 0; device < std::min(count, kMaxDevices); ++device) {
+    TenonDeviceInfo info{.size = sizeof(TenonDeviceInfo)};
+    TORCH_CHECK(driver->runtime.device_info(driver->context, device, &info) == TENON_OK,
+                TakeFailure());
+    TORCH_CHECK(std::has_single_bit(info.alignment), "device ", device, " reports alignment ",
+                info.alignment, ", which is not a power of two");
+    info.name[sizeof(info.name) - 1] = '\0';
+    driver->host_addressable &= (info.flags & TENON_DEVICE_HOST_ADDRESSABLE) != 0;
+    driver->devices.push_back(info);
+  }
+  return driver;
+}
+
+}  // namespace
+
+void LoadDriver(const std::string& path, const TenonCore* core) {
+  try {
+    loaded = Start(path, core).release();
+  } catch (const c10::Error& error) {
+    RefuseDriver(c10::str("the driver ", path, " cannot be used: ", error.msg()));
+    return;
+  }
+  why_no_driver.clear();
+  pthread_atfork(nullptr, nullptr, [] { bad_fork = used.load(); });
+}
+
+void RefuseDriver(const std::string& reason) { why_no_driver = reason; }
+
+const Driver& UseDriver() {
+  TORCH_CHECK(loaded, "The tenon device is not available: ", why_no_driver);
+  TORCH_CHECK(!bad_fork,
+              "The tenon device cannot be used in a process that was forked after its parent used "
+              "it. Start the process with the 'spawn' method, or keep its tensors on the CPU.");
+  if (!used.load(std::memory_order_relaxed)) used.store(true);
+  return *loaded;
+}
+
+const Driver* FindDriver() noexcept { return loaded; }
+const std::string& WhyNoDriver() noexcept { return why_no_driver; }
+bool InBadFork() noexcept { return bad_fork; }
+
+c10::DeviceIndex DeviceCount() noexcept {
+  return loaded != nullptr ? static_cast<c10::DeviceIndex>(loaded->devices.size()) : 0;
+}
+
+c10::DeviceIndex CurrentDevice() noexcept { return current_device; }
+void SetCurrentDevice(c10::DeviceIndex device) { current_device = ResolveDevice(device); }
+
+c10::DeviceIndex ResolveDevice(c10::DeviceIndex device) {
+  if (device < 0) device = current_device;
+  if (device >= DeviceCount()) [[unlikely]] {
+    const Driver& driver = UseDriver();
+    TORCH_CHECK(false, "There is no device tenon:", int{device}, ". The ", driver.name,
+                " driver has tenon:0 to tenon:", driver.devices.size() - 1, ".");
+  }
+  return device;
+}
+
+void SetFailure(std::string message) { failure = std::move(message); }
+
+std::string TakeFailure() {
+  return failure.empty() ? "the driver gave no reason" : std::exchange(failure, {});
+}
+
+void ThrowFailure(TenonStatus status, std::string_view doing) {
+  const std::string message =
+      c10::str(doing, ": the ", loaded->name, " driver reports: ", TakeFailure());
+  if (status == TENON_INTERRUPTED) RethrowInterrupt();
+  TORCH_CHECK_WITH(OutOfMemoryError, status != TENON_OUT_OF_MEMORY, message);
+  TORCH_CHECK_INDEX(status != TENON_BAD_INDEX, message);
+  TORCH_CHECK(false, message);
+}
+
+std::optional<TenonDtype> ToDriverDtype(c10::ScalarType dtype) {
+  static constexpr std::pair<c10::ScalarType, TenonDtype> kCodes[] = {
+      {c10::kFloat, TENON_FLOAT32},
+      {c10::kBFloat16, TENON_BFLOAT16},
+      {c10::kHalf, TENON_FLOAT16},
+      {c10::kLong, TENON_INT64},
+      {c10::kBool, TENON_BOOL},
+      {c10::kByte, TENON_UINT8},
+      {c10::kChar, TENON_INT8},
+      {c10::kShort, TENON_INT16},
+      {c10::kInt, TENON_INT32},
+      {c10::kDouble, TENON_FLOAT64},
+      {c10::kComplexFloat, TENON_COMPLEX64},
+      {c10::kComplexDouble, TENON_COMPLEX128}};
+  for (const auto& [ours, theirs] : kCodes) {
+    if (ours == dtype && (!loaded || MinorHasDtype(loaded->abi_minor, theirs))) return theirs;
+  }
+  return std::nullopt;
+}
+
+}  // namespace tenon

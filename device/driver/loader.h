@@ -1,0 +1,68 @@
+// The one driver that the process has loaded.
+//
+// Loading never throws: a process with no usable driver has no devices, and its first use of one
+// says why. Nothing here is ever destroyed, since tensors and autograd's threads outlive main().
+#ifndef TENON_DEVICE_DRIVER_LOADER_H_
+#define TENON_DEVICE_DRIVER_LOADER_H_
+
+#include <c10/core/Device.h>
+#include <c10/core/ScalarType.h>
+#include <tenon/driver.h>
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace tenon {
+
+inline constexpr c10::DeviceType kTenon = c10::DeviceType::PrivateUse1;
+inline constexpr int kMaxDevices = 127;
+
+struct Driver {
+  std::string name, version, path;
+  int abi_minor = 0;
+  TenonContext* context = nullptr;
+  // Full-size copies of the driver's tables. What it lacks is null.
+  TenonRuntime runtime{};
+  TenonKernels kernels{};
+  TenonCollectives collectives{};
+  std::vector<TenonDeviceInfo> devices;
+  bool host_addressable = false;  // True of every device.
+};
+
+// Loads and starts the driver at `path`. Call this or RefuseDriver once, before all else.
+void LoadDriver(const std::string& path, const TenonCore* core);
+void RefuseDriver(const std::string& reason);
+
+// For work on a device. Throws if there is no driver, or in a child forked after such work.
+const Driver& UseDriver();
+// For questions about the driver. Null if there is none.
+const Driver* FindDriver() noexcept;
+const std::string& WhyNoDriver() noexcept;
+// In such a child the driver's threads are gone and any lock may be held, so frees do nothing.
+bool InBadFork() noexcept;
+
+c10::DeviceIndex DeviceCount() noexcept;
+c10::DeviceIndex CurrentDevice() noexcept;
+void SetCurrentDevice(c10::DeviceIndex device);
+// The current device for a negative index. Throws for one that does not exist.
+c10::DeviceIndex ResolveDevice(c10::DeviceIndex device);
+
+// The message of this thread's latest failed driver call. Taking it clears it.
+void SetFailure(std::string message);
+std::string TakeFailure();
+// Throws the exception that suits `status`, with the driver's message.
+[[noreturn]] void ThrowFailure(TenonStatus status, std::string_view doing);
+inline void Check(TenonStatus status, std::string_view doing) {
+  if (status != TENON_OK) [[unlikely]] {
+    ThrowFailure(status, doing);
+  }
+}
+
+// Empty for a dtype that the ABI has no code for.
+std::optional<TenonDtype> ToDriverDtype(c10::ScalarType dtype);
+
+}  // namespace tenon
+
+#endif  // TENON_DEVICE_DRIVER_LOADER_H_

@@ -1,0 +1,228 @@
+#include "device/memory/allocator.h"
+
+#include <c10/util/flat_hash_map.h>
+
+#include <algorithm>
+#include <atomic>
+#include <mutex>
+#include <utility>
+
+#include "device/memory/block_cache.h"
+#include "device/memory/segments.h"
+#include "device/memory/transfer.h"
+
+namespace tenon {
+namespace {
+
+using c10::CachingAllocator::format_size;
+
+constexpr size_t kAllPools = size_t(c10::CachingAllocator::StatType::AGGREGATE);
+
+struct State {
+  std::mutex mutex;
+  std::array<std::unique_ptr<BlockCache>, kMaxDevices> caches;
+  ska::flat_hash_map<const void*, Block*> allocated;
+  std::atomic<Origin (*)()> gather{nullptr};
+  std::array<std::atomic<bool>, kMaxDevices> in_use{};
+
+  BlockCache& CacheOf(c10::DeviceIndex device) {
+    if (!caches[device]) caches[device] = std::make_unique<BlockCache>(device);
+    return *caches[device];
+  }
+};
+
+State& state = *new State;
+
+void DeleteBlock(void* address) { FreeIfBlock(address); }
+
+void ReportToProfiler(const BlockCache& cache, void* address, int64_t change, c10::Device device) {
+  c10::reportMemoryUsageToProfiler(address, change, cache.stats.allocated_bytes[kAllPools].current,
+                                   cache.stats.reserved_bytes[kAllPools].current, device);
+}
+
+char* TryAllocate(size_t bytes, Stream stream, BlockCache::Fit fit, const Origin& origin) {
+  const std::scoped_lock lock(state.mutex);
+  BlockCache& cache = state.CacheOf(stream.device_index());
+  Block* block = cache.Allocate(bytes, stream, fit, origin);
+  if (block == nullptr) return nullptr;
+  state.allocated.emplace(block->address, block);
+  ReportToProfiler(cache, block->address, int64_t(block->bytes), stream.device());
+  return block->address;
+}
+
+void ReleaseFreeMemory(c10::DeviceIndex device) {
+  SynchronizeDevice(device);
+  WithCache(device, [](BlockCache& cache) {
+    ++cache.stats.num_sync_all_streams;
+    cache.ReleaseIdleSegments();
+  });
+}
+
+std::pair<size_t, size_t> FreeAndTotal(c10::DeviceIndex device) {
+  const Driver& driver = UseDriver();
+  uint64_t free = 0;
+  Check(driver.runtime.free_memory(driver.context, device, &free), "Asking for free memory");
+  return {free, driver.devices[device].total_memory};
+}
+
+[[noreturn]] void ThrowOutOfMemory(size_t bytes, Stream stream, const Origin& origin) {
+  const std::string reason = TakeFailure();
+  const auto [free, total] = FreeAndTotal(stream.device_index());
+  size_t allocated = 0, reserved = 0;
+  WithCache(stream.device_index(), [&, free = free](BlockCache& cache) {
+    ++cache.stats.num_ooms;
+    cache.Note("oom", reinterpret_cast<void*>(free), bytes, stream, origin);
+    allocated = cache.stats.allocated_bytes[kAllPools].current;
+    reserved = cache.stats.reserved_bytes[kAllPools].current;
+  });
+  c10::reportOutOfMemoryToProfiler(int64_t(bytes), allocated, reserved, stream.device());
+  C10_THROW_ERROR(
+      OutOfMemoryError,
+      c10::str(stream.device(), " is out of memory. Tried to allocate ", format_size(bytes), ": ",
+               reason, ". The device has ", format_size(total), " in all and ", format_size(free),
+               " free. Tensors hold ", format_size(allocated), ", and another ",
+               format_size(reserved - allocated), " is reserved between them."));
+}
+
+template <typename Reset>
+void ResetEachStat(c10::DeviceIndex device, Reset reset) {
+  WithCache(device, [&](BlockCache& cache) {
+    MemoryStats& s = cache.stats;
+    for (auto* pools :
+         {&s.allocation, &s.segment, &s.active, &s.inactive_split, &s.allocated_bytes,
+          &s.reserved_bytes, &s.active_bytes, &s.inactive_split_bytes, &s.requested_bytes}) {
+      for (auto& stat : *pools) std::invoke(reset, stat);
+    }
+  });
+}
+
+class CachingAllocator final : public c10::DeviceAllocator {
+ public:
+  c10::DataPtr allocate(size_t bytes) override { return Allocate(bytes, Stream::Current()); }
+  c10::DeleterFnPtr raw_deleter() const override { return DeleteBlock; }
+
+  // Copy-on-write calls this with new memory from allocate(), so of the current device.
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    if (bytes == 0) return;
+    CopyBetweenDevices({DeviceOfPointer(to), to}, {DeviceOfPointer(from), const_cast<void*>(from)},
+                       bytes);
+  }
+
+  bool initialized() override { return FindDriver() != nullptr; }
+  void emptyCache(c10::MempoolId_t /*pool*/) override { EmptyCache(); }
+
+  void recordStream(const c10::DataPtr& data, c10::Stream stream) override {
+    RecordStream(data, Stream(stream));
+  }
+
+  MemoryStats getDeviceStats(c10::DeviceIndex device) override {
+    MemoryStats stats;
+    WithCache(device, [&](BlockCache& cache) { stats = cache.stats; });
+    return stats;
+  }
+
+  void resetAccumulatedStats(c10::DeviceIndex device) override {
+    ResetEachStat(device, &c10::CachingAllocator::Stat::reset_accumulated);
+    WithCache(device, [](BlockCache& cache) {
+      MemoryStats& s = cache.stats;
+      s.num_alloc_retries = s.num_ooms = s.num_sync_all_streams = 0;
+      s.num_device_alloc = s.num_device_free = 0;
+    });
+  }
+
+  void resetPeakStats(c10::DeviceIndex device) override {
+    ResetEachStat(device, &c10::CachingAllocator::Stat::reset_peak);
+  }
+
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
+    return FreeAndTotal(ResolveDevice(device));
+  }
+};
+
+}  // namespace
+
+c10::Allocator* DeviceAllocator() {
+  static auto* const allocator = new CachingAllocator;
+  return allocator;
+}
+
+c10::DataPtr Allocate(size_t bytes, Stream stream) {
+  UseDriver();
+  if (auto& in_use = state.in_use[stream.device_index()]; !in_use) in_use = true;
+  if (bytes == 0) return {nullptr, nullptr, DeleteBlock, stream.device()};
+  const auto gather = state.gather.load(std::memory_order_relaxed);
+  const Origin origin = gather != nullptr ? gather() : nullptr;
+  char* address = TryAllocate(bytes, stream, BlockCache::Fit::kRoomy, origin);
+  if (address == nullptr) {
+    WithCache(stream.device_index(), [](BlockCache& cache) { ++cache.stats.num_alloc_retries; });
+    ReleaseFreeMemory(stream.device_index());
+    address = TryAllocate(bytes, stream, BlockCache::Fit::kRoomy, origin);
+  }
+  if (address == nullptr) address = TryAllocate(bytes, stream, BlockCache::Fit::kTight, origin);
+  if (address == nullptr) ThrowOutOfMemory(bytes, stream, origin);
+  return {address, address, DeleteBlock, stream.device()};
+}
+
+std::vector<c10::DeviceIndex> DevicesInUse() {
+  std::vector<c10::DeviceIndex> devices;
+  for (c10::DeviceIndex device = 0; device < DeviceCount(); ++device) {
+    if (state.in_use[device]) devices.push_back(device);
+  }
+  return devices;
+}
+
+bool OwnsBlock(const c10::DataPtr& data) { return data.get_deleter() == DeleteBlock; }
+
+bool FreeIfBlock(void* address) {
+  if (InBadFork()) return false;
+  std::unique_lock lock(state.mutex);
+  const auto found = state.allocated.find(address);
+  if (found == state.allocated.end()) return false;
+  Block* block = found->second;
+  state.allocated.erase(found);
+  const c10::Device device = block->stream.device();
+  const auto bytes = int64_t(block->bytes);
+  BlockCache& cache = state.CacheOf(device.index());
+  try {
+    cache.Free(block);
+  } catch (const c10::Error& error) {
+    // This runs in destructors. Losing the block is safe, and reusing it would not be.
+    lock.unlock();
+    TORCH_WARN("A block of ", format_size(bytes), " cannot be reused. ", error.msg());
+    return true;
+  }
+  ReportToProfiler(cache, address, -bytes, device);
+  return true;
+}
+
+void RecordStream(const c10::DataPtr& data, Stream stream) {
+  UseDriver();
+  const std::scoped_lock lock(state.mutex);
+  // Memory that is not found is another owner's, such as a DLPack exporter, or is empty.
+  const auto found = state.allocated.find(data.get());
+  if (found == state.allocated.end() || found->second->stream == stream) return;
+  std::vector<Stream>& streams = found->second->other_streams;
+  if (std::ranges::find(streams, stream) == streams.end()) streams.push_back(stream);
+}
+
+void EmptyCache() {
+  for (c10::DeviceIndex device = 0; device < DeviceCount(); ++device) {
+    bool holds_free_memory = false;
+    WithCache(device, [&](const BlockCache& cache) {
+      holds_free_memory = cache.stats.reserved_bytes[kAllPools].current >
+                          cache.stats.allocated_bytes[kAllPools].current;
+    });
+    if (holds_free_memory) ReleaseFreeMemory(device);
+  }
+}
+
+void WithCache(c10::DeviceIndex device, const std::function<void(BlockCache&)>& use) {
+  device = ResolveDevice(device);
+  if (InBadFork()) UseDriver();
+  const std::scoped_lock lock(state.mutex);
+  use(state.CacheOf(device));
+}
+
+void SetOriginGatherer(Origin (*gather)()) { state.gather = gather; }
+
+}  // namespace tenon

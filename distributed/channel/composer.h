@@ -1,0 +1,55 @@
+// Every collective, for any tensor, in terms of what one transport offers.
+//
+// This is straight-line code on the current streams. Any line may make the host wait for a peer,
+// unless the call is one native step. Its choices rest only on what the ranks have in common, or
+// change nothing that a peer sees.
+#ifndef TENON_DISTRIBUTED_CHANNEL_COMPOSER_H_
+#define TENON_DISTRIBUTED_CHANNEL_COMPOSER_H_
+
+#include <string>
+#include <vector>
+
+#include "distributed/transport/transport.h"
+
+namespace tenon {
+
+class Composer {
+ public:
+  Composer(Transport& transport, const Membership& group, const Call& call)
+      : transport_(transport), rank_(group.rank), world_(group.world), call_(call) {}
+
+  // Whether the transport takes the step as it is.
+  bool IsNative(const Step& step) const;
+  void Run(const Step& step);
+
+  // Lists have a tensor for each rank, of any size.
+  void AllGather(at::TensorList outs, const at::Tensor& in);
+  void ReduceScatter(const at::Tensor& out, at::TensorList ins, Reduction reduction);
+  // An undefined tensor, or an empty list, stands for no message.
+  void AllToAll(at::TensorList outs, at::TensorList ins);
+  // Throws on every rank unless each expects what the others send it. The host waits.
+  void CompareParts(at::TensorList outs, at::TensorList ins);
+  // `out` is undefined on the ranks that get no result.
+  void Reduce(const at::Tensor& out, const at::Tensor& in, Reduction reduction);
+  void SumSparse(const at::Tensor& tensor);
+
+  // Each rank's text, cut to `length` bytes. The host waits for it.
+  std::vector<std::string> Share(std::string text, size_t length);
+
+ private:
+  bool OverlapsBadly(const Step& step) const;
+  // These take flat tensors on the transport's device.
+  void RunDense(const Step& step);
+  void ComposeReduction(const Step& step);
+  void Fold(const Step& step);
+  at::Tensor Empty(int64_t count, c10::ScalarType dtype) const;
+  std::vector<at::Tensor> Parts(const at::Tensor& flat) const;
+
+  Transport& transport_;
+  const int rank_, world_;
+  const Call& call_;
+};
+
+}  // namespace tenon
+
+#endif  // TENON_DISTRIBUTED_CHANNEL_COMPOSER_H_

@@ -1,0 +1,27 @@
+// Threads for work that may wait for a peer.
+#ifndef TENON_DISTRIBUTED_HEALTH_THREADS_H_
+#define TENON_DISTRIBUTED_HEALTH_THREADS_H_
+
+#include <c10/util/FunctionRef.h>
+
+#include <chrono>
+#include <functional>
+#include <optional>
+#include <string>
+
+namespace tenon {
+
+// Starts `task` at once, on an idle thread or a new one, so that no task waits behind another.
+// Threads are never joined: one may be stuck in a wait that cannot be ended. `task` must not throw.
+void Spawn(std::function<void()> task);
+
+// The answer of `ask`, unless it throws or outlasts `limit`. It may go on after the return.
+std::optional<std::string> AskWithin(std::chrono::milliseconds limit,
+                                     std::function<std::optional<std::string>()> ask);
+
+// Asks `ready` at growing intervals until it says yes. Ctrl-C ends the wait.
+void PollUntil(c10::function_ref<bool()> ready);
+
+}  // namespace tenon
+
+#endif  // TENON_DISTRIBUTED_HEALTH_THREADS_H_

@@ -1,0 +1,145 @@
+#include <utility>
+
+#include "device/core_services.h"
+#include "device/memory/segments.h"
+#include "distributed/transport/transport.h"
+#include "ops/tensors.h"
+
+namespace tenon {
+namespace {
+
+TenonBuffer BufferOf(const at::Tensor& tensor) {
+  return Locate(tensor.device(), PlaceToRead(tensor).address, tensor.nbytes());
+}
+
+class DriverTransport final : public Transport {
+ public:
+  DriverTransport(Membership group, c10::DeviceIndex device, TenonCommunicator* comm,
+                  uint64_t features)
+      : Transport({kTenon, device}, features), group_(std::move(group)), comm_(comm) {}
+
+  ~DriverTransport() override { driver_.collectives.destroy(driver_.context, comm_); }
+
+  void Abort(const std::string& reason) override {
+    driver_.collectives.abort(driver_.context, comm_, reason.c_str());
+  }
+
+  std::optional<std::string> Failure() const override {
+    if (driver_.collectives.query(driver_.context, comm_) == TENON_OK) return std::nullopt;
+    return TakeFailure();
+  }
+
+  bool Offers(Primitive primitive, c10::ScalarType dtype, int32_t reduction) const override {
+    if (reduction == 0) return FunctionOf(primitive) != nullptr;
+    if (!ToDriverDtype(dtype) || dtype == c10::kBool || c10::isComplexType(dtype)) return false;
+    if (dtype == c10::kShort && !Has(TENON_HAS_INT16)) return false;
+    if (reduction == TENON_AVG) return Has(TENON_HAS_AVG) && c10::isFloatingType(dtype);
+    if (reduction == TENON_PREMUL_SUM) return Has(TENON_HAS_PREMUL_SUM);
+    return reduction <= TENON_MAX || Has(TENON_HAS_BITWISE);
+  }
+
+  void Run(const Call& call, const Step& step) override {
+    const bool reduces = step.reduction.op != 0;
+    const at::Tensor& counted = step.primitive == Primitive::kAllGather ? step.in : step.out;
+    uint64_t count = reduces ? counted.numel() : counted.nbytes();
+    if (step.primitive == Primitive::kAllToAll) count /= group_.world;
+    const TenonBuffer out = BufferOf(step.out), in = BufferOf(step.in);
+    Launch(call, FunctionOf(step.primitive),
+           TenonCollective{.size = sizeof(TenonCollective),
+                           .out = &out,
+                           .in = &in,
+                           .count = count,
+                           .dtype = reduces ? *ToDriverDtype(step.in.scalar_type()) : TENON_UINT8,
+                           .reduction = step.reduction.op,
+                           .root = step.root,
+                           .premultiplier = step.reduction.factor});
+  }
+
+  std::function<void()> Exchange(const Call& call, const std::vector<Message>& messages) override {
+    std::vector<TenonBuffer> buffers(messages.size());
+    std::vector<TenonTransfer> transfers(messages.size());
+    std::vector<const TenonTransfer*> pointers(messages.size());
+    for (size_t i = 0; i < messages.size(); ++i) {
+      const Message& message = messages[i];
+      buffers[i] = BufferOf(message.data);
+      transfers[i] = {.size = sizeof(TenonTransfer),
+                      .is_send = message.is_send,
+                      .peer = message.peer,
+                      .tag = Has(TENON_HAS_TAGS) ? message.tag : 0,
+                      .data = &buffers[i],
+                      .bytes = message.data.nbytes(),
+                      .source = message.source};
+      pointers[i] = &transfers[i];
+    }
+    Launch(call, driver_.collectives.exchange,
+           TenonExchange{.size = sizeof(TenonExchange),
+                         .transfers = pointers.data(),
+                         .count = static_cast<int32_t>(pointers.size())});
+    return nullptr;
+  }
+
+ private:
+  TenonCollectiveFunction FunctionOf(Primitive primitive) const {
+    const TenonCollectives& table = driver_.collectives;
+    const TenonCollectiveFunction functions[] = {table.all_reduce, table.reduce_scatter,
+                                                 table.all_gather, table.broadcast,
+                                                 table.all_to_all};
+    return functions[static_cast<int>(primitive)];
+  }
+
+  template <typename Function, typename Arguments>
+  void Launch(const Call& call, Function function, Arguments arguments) {
+    const TenonCall named{.size = sizeof(TenonCall),
+                          .collective = call.name,
+                          .sequence = call.sequence,
+                          .detail = call.detail.c_str(),
+                          .may_block = call.may_block};
+    arguments.call = &named;
+    // The label is all that a late failure says of its call, unless the driver reads TenonCalls.
+    const std::string label =
+        checks_calls() ? call.name : call.Title() + " on group " + group_.name;
+    const Stream stream = Stream::Current(device().index());
+    const TenonLaunch launch = stream.Launch(label.c_str());
+    const ScratchScope scratch(stream);
+    Check(function(driver_.context, comm_, &launch, &arguments), call.name);
+  }
+
+  const Driver& driver_ = UseDriver();
+  const Membership group_;
+  TenonCommunicator* const comm_;
+};
+
+}  // namespace
+
+std::shared_ptr<Transport> ConnectDriver(const Board& board, c10::DeviceIndex device,
+                                         std::string& refusal) {
+  const Driver& driver = UseDriver();
+  if (driver.collectives.create == nullptr) return nullptr;
+  const Membership& group = board.group();
+  Board store = board.Within("driver");
+  const TenonGroup description{
+      .size = sizeof(TenonGroup),
+      .device = device,
+      .rank = group.rank,
+      .world = group.world,
+      .name = group.name.c_str(),
+      .timeout_ns = std::chrono::nanoseconds(group.timeout + kTimeoutGrace).count(),
+      .store = &store};
+  TenonCommunicator* comm = nullptr;
+  uint64_t features = 0;
+  const TenonStatus status =
+      driver.collectives.create(driver.context, &description, &comm, &features);
+  std::shared_ptr<Transport> transport;
+  std::optional<std::string> objection;
+  if (status == TENON_OK) {
+    transport = std::make_shared<DriverTransport>(group, device, comm, features);
+  } else if (status == TENON_DECLINED) {
+    objection = TakeFailure();
+  } else {
+    ThrowFailure(status, "Connecting group " + group.name);
+  }
+  refusal = board.Within("vote").Vote(objection).value_or("");
+  return refusal.empty() ? transport : nullptr;
+}
+
+}  // namespace tenon

@@ -1,0 +1,80 @@
+// The few operations that move a group's bytes: the driver's communicator, or Gloo in its place.
+#ifndef TENON_DISTRIBUTED_TRANSPORT_TRANSPORT_H_
+#define TENON_DISTRIBUTED_TRANSPORT_TRANSPORT_H_
+
+#include <ATen/core/Tensor.h>
+#include <tenon/driver.h>
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "distributed/health/call.h"
+#include "distributed/health/group_store.h"
+
+namespace c10d {
+class Backend;
+}
+
+namespace tenon {
+
+enum class Primitive { kAllReduce, kReduceScatter, kAllGather, kBroadcast, kAllToAll };
+
+struct Reduction {
+  int32_t op = 0;     // TENON_SUM and so on. 0 where bytes only move.
+  double factor = 1;  // Of TENON_PREMUL_SUM.
+};
+
+// Sizes and overlap are as for TenonCollective. A broadcast's `in` is its `out`.
+struct Step {
+  Primitive primitive;
+  Reduction reduction = {};
+  int root = 0;
+  at::Tensor out = {}, in = {};
+};
+
+// Apart from every tag of the user's.
+inline constexpr int kOwnTag = -1;
+
+struct Message {
+  bool is_send;
+  int peer;  // Or TENON_ANY_SOURCE.
+  int tag;
+  at::Tensor data;
+  int32_t* source = nullptr;
+};
+
+// It takes contiguous tensors on its own device. On a tenon device, work goes on the current
+// stream.
+class Transport : public Link {
+ public:
+  Transport(c10::Device device, uint64_t features) : device_(device), features_(features) {}
+
+  c10::Device device() const { return device_; }
+  bool Has(uint64_t feature) const { return (features_ & feature) != 0; }
+  bool matches_freely() const { return Has(TENON_HAS_TAGS) && Has(TENON_HAS_ANY_SOURCE); }
+  bool checks_calls() const final { return Has(TENON_CHECKS_CALLS); }
+
+  // All offer all-gather, broadcast, and the sum of float32 in an all-reduce.
+  virtual bool Offers(Primitive primitive, c10::ScalarType dtype, int32_t reduction) const = 0;
+  virtual void Run(const Call& call, const Step& step) = 0;
+  // Starts the messages together. Returns what waits for them, or null if they are on the stream.
+  virtual std::function<void()> Exchange(const Call& call,
+                                         const std::vector<Message>& messages) = 0;
+
+ private:
+  const c10::Device device_;
+  const uint64_t features_;
+};
+
+// Called on every rank, with a board of its own. Null on all if the driver declines on any, which
+// `refusal` then explains, or if it has no collectives.
+std::shared_ptr<Transport> ConnectDriver(const Board& board, c10::DeviceIndex device,
+                                         std::string& refusal);
+
+std::shared_ptr<Transport> WrapGloo(std::shared_ptr<c10d::Backend> gloo);
+
+}  // namespace tenon
+
+#endif  // TENON_DISTRIBUTED_TRANSPORT_TRANSPORT_H_
