@@ -1,4 +1,4 @@
-#include "compile/bindings.h"
+#include <pybind11/pybind11.h>
 
 #include <string>
 

@@ -1,3 +1,5 @@
+#include "device/autograd_threads.h"
+
 #include <ATen/ops/empty.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/engine.h>
@@ -10,8 +12,6 @@
 #include <string>
 #include <thread>
 #include <utility>
-
-#include "device/torch_compat.h"
 
 namespace tenon {
 namespace {

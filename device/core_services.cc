@@ -10,6 +10,7 @@
 #include <cstring>
 #include <utility>
 
+#include "device/driver/errors.h"
 #include "device/driver/interrupt.h"
 #include "device/memory/allocator.h"
 #include "device/memory/segments.h"
@@ -28,10 +29,8 @@ TenonStatus Guarded(Body body) noexcept {
   } catch (const c10::OutOfMemoryError& error) {
     SetFailure(error.msg());
     return TENON_OUT_OF_MEMORY;
-  } catch (const c10::Error& error) {
-    SetFailure(error.msg());
   } catch (const std::exception& error) {
-    SetFailure(error.what());
+    SetFailure(MessageOf(error));
   }
   return TENON_FAILED;
 }

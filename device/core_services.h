@@ -1,4 +1,5 @@
-// What the core lends to the driver.
+// The functions of TenonCore, which the driver calls: errors, logs, scratch memory, threads and the
+// key-value store.
 #ifndef TENON_DEVICE_CORE_SERVICES_H_
 #define TENON_DEVICE_CORE_SERVICES_H_
 

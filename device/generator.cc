@@ -8,6 +8,7 @@
 #include <mutex>
 #include <vector>
 
+#include "device/driver/current_device.h"
 #include "device/driver/loader.h"
 
 namespace tenon {

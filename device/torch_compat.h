@@ -1,12 +1,9 @@
-// What depends on torch's internals, and so may differ between its versions.
+// What differs between the versions of torch.
 #ifndef TENON_DEVICE_TORCH_COMPAT_H_
 #define TENON_DEVICE_TORCH_COMPAT_H_
 
 #include <c10/core/impl/COW.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
-
-#include <chrono>
-#include <vector>
 
 // Marks a method that only newer versions declare in the base class, in place of `override`.
 #define TENON_OVERRIDE_IF_DECLARED
@@ -24,15 +21,6 @@ bool IsLazy(const auto& storage) {
     return c10::impl::cow::is_cow_data_ptr(storage.data_ptr());
   }
 }
-
-// Autograd counts devices once, at the process's first backward pass.
-bool AutogradHasStarted();
-
-// For exit. Waits until all of autograd's threads have started, and those of `devices` have let go
-// of their work, but no longer than `limit`. Both may need the GIL. Name no unused device: its
-// thread would select that index on every backend, which on CUDA makes a context.
-void AwaitAutogradThreads(const std::vector<c10::DeviceIndex>& devices,
-                          std::chrono::milliseconds limit);
 
 }  // namespace tenon
 

@@ -1,7 +1,6 @@
-#include "distributed/bindings.h"
-
 #include <pybind11/chrono.h>
 #include <pybind11/functional.h>
+#include <pybind11/pybind11.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "distributed/process_group.h"
@@ -47,9 +46,9 @@ void BindDistributed(pybind11::module_ module) {
       .def("perform_nocolor_split", [](const Group& /*group*/, const py::object& /*device*/) {})
       .def("_connect", &Group::Connect, no_gil)
       .def(
-          "_flush", [](Group& group) { return group.Flush(Patience::kFull); }, no_gil)
+          "_flush", [](Group& group) { return group.Flush(FlushMode::kFull); }, no_gil)
       .def(
-          "_flush_briefly", [](Group& group) { return group.Flush(Patience::kBrief); }, no_gil)
+          "_flush_briefly", [](Group& group) { return group.Flush(FlushMode::kBrief); }, no_gil)
       .def("_abandon", &Group::Abandon, no_gil)
       .def("_disconnect", &Group::Disconnect, no_gil)
       .def("_served_by_driver", &Group::ServedByDriver, no_gil)

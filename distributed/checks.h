@@ -82,7 +82,7 @@ inline std::string DtypeName(const at::Tensor& tensor) {
 }
 
 // "of 1024 float32 values". Several are summed up, with a digest of their sizes and dtypes.
-inline std::string Of(at::TensorList tensors) {
+inline std::string DescribeValues(at::TensorList tensors) {
   if (tensors.empty()) return "";
   int64_t count = 0;
   size_t digest = 0;

@@ -39,7 +39,7 @@ class ProcessGroupTenon final : public c10d::Backend {
   // Returns why the driver declined the group, or nothing.
   std::string Connect(const StorePtr& store, c10::DeviceIndex device, const GlooMaker& make_gloo);
   // Gives pending work a chance to end, and says whether the group is in working order.
-  bool Flush(Patience patience);
+  bool Flush(FlushMode mode);
   void Disconnect(const std::string& reason);
   // As Disconnect, for a user who knows that work has failed.
   void Abandon(const std::string& reason);
@@ -53,7 +53,7 @@ class ProcessGroupTenon final : public c10d::Backend {
   void setSequenceNumberForGroup() override {}
   uint64_t getSequenceNumberForGroup() override;
   c10d::ErrorType getError() override;
-  void waitForPendingWorks() override { Flush(Patience::kFull); }
+  void waitForPendingWorks() override { Flush(FlushMode::kFull); }
   void shutdown() override;
   void abort() override { Abandon("was aborted"); }
 

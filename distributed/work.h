@@ -23,8 +23,8 @@ class TenonWork final : public c10d::Work {
   // A batch's work exists before its jobs do, and is open until it has them all.
   void set_open(bool open) { open_ = open; }
   void Add(const std::shared_ptr<Channel>& channel, std::shared_ptr<Job> job) {
-    channel_ = channel;
-    parts_.push_back({channel->watchdog(), std::move(job)});
+    collectives_ = channel->collectives;
+    parts_.push_back({channel->watchdog, std::move(job)});
   }
   void AddResult(const at::Tensor& tensor) {
     if (tensor.defined()) results_.push_back(tensor);
@@ -50,11 +50,11 @@ class TenonWork final : public c10d::Work {
     CheckStarted();
     for (const auto& [watchdog, job] : parts_) {
       if (timeout > kNoTimeout) {
-        watchdog->Await(*job, timeout);
+        watchdog->Wait(*job, timeout);
       } else if (job->is_barrier || UseDriver().host_addressable) {
-        watchdog->Await(*job);
+        watchdog->Wait(*job);
       } else {
-        watchdog->Order(*job);
+        watchdog->BlockStream(*job);
       }
     }
     return true;
@@ -64,13 +64,13 @@ class TenonWork final : public c10d::Work {
 
   void blockCurrentStream() override {
     CheckStarted();
-    for (const auto& [watchdog, job] : parts_) watchdog->Order(*job);
+    for (const auto& [watchdog, job] : parts_) watchdog->BlockStream(*job);
   }
 
   int sourceRank() const override {
     TORCH_CHECK(opType_ == c10d::OpType::RECV && parts_.size() == 1,
                 "Only the work of a single receive has a source rank.");
-    parts_[0].watchdog->Await(*parts_[0].job);
+    parts_[0].watchdog->Wait(*parts_[0].job);
     return parts_[0].job->source;
   }
 
@@ -98,8 +98,8 @@ class TenonWork final : public c10d::Work {
     };
     if (std::ranges::none_of(parts_, unlaunched)) {
       Complete(Once::kLaunched);
-    } else if (const auto channel = channel_.lock(); channel && parts_.size() == 1) {
-      channel->CallBack(*parts_[0].job, std::move(later));
+    } else if (const auto collectives = collectives_.lock(); collectives && parts_.size() == 1) {
+      collectives->CallBack(*parts_[0].job, std::move(later));
     } else {
       parts_[0].watchdog->Spawn(std::move(later));
     }
@@ -132,8 +132,8 @@ class TenonWork final : public c10d::Work {
         guard.reset_stream(lease->stream());
       }
       for (const auto& [watchdog, job] : parts_) {
-        if (once == Once::kEnded) watchdog->Outlast(*job);
-        if (!watchdog->Follow(*job, lease)) failure = watchdog->failure();
+        if (once == Once::kEnded) watchdog->WaitNoThrow(*job);
+        if (!watchdog->TryBlockStream(*job, lease)) failure = watchdog->failure();
       }
     } catch (const std::exception&) {
       failure = std::current_exception();
@@ -142,7 +142,7 @@ class TenonWork final : public c10d::Work {
     future_->markCompleted(results_);
   }
 
-  std::weak_ptr<Channel> channel_;  // Of the last part.
+  std::weak_ptr<Collectives> collectives_;  // Of the last part.
   std::vector<Part> parts_;
   std::vector<at::Tensor> results_;
   bool open_ = false;

@@ -5,11 +5,11 @@
 
 #include <atomic>
 
+#include "device/autograd_threads.h"
 #include "device/driver/loader.h"
 #include "device/registration.h"
-#include "device/torch_compat.h"
 #include "ops/fallback/borrowed_memory.h"
-#include "ops/router.h"
+#include "ops/registration.h"
 #include "ops/stats.h"
 
 namespace tenon {

@@ -16,6 +16,7 @@
 
 #include <cstddef>
 #include <functional>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -41,6 +42,14 @@ bool DriverHas(KernelId kernel);
 
 // For static initialisers. `op` is an ATen name with its overload, such as "addmm.out".
 void AddAdapter(std::string op, KernelId needs, Adapter adapter);
+
+struct AdapterEntry {
+  KernelId needs;
+  Adapter adapter;
+};
+using AdapterMap = std::map<std::string, AdapterEntry>;
+// By operator, whether or not the driver has their kernels.
+const AdapterMap& Adapters();
 
 namespace adapter_internal {
 

@@ -8,6 +8,8 @@
 #include <utility>
 
 #include "device/core_services.h"
+#include "device/driver/dtypes.h"
+#include "device/driver/errors.h"
 #include "device/memory/segments.h"
 #include "device/stream/trace.h"
 #include "ops/tensors.h"

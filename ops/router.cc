@@ -1,303 +1,63 @@
 #include "ops/router.h"
 
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/DeviceGuard.h>
-#include <torch/library.h>
 
 #include <algorithm>
-#include <cstring>
-#include <map>
-#include <memory>
-#include <mutex>
-#include <set>
-#include <string_view>
+#include <utility>
 
-#include "ops/adapter.h"
-#include "ops/fallback/borrowed_arithmetic.h"
-#include "ops/fallback/cpu_defects.h"
+#include "device/driver/current_device.h"
 #include "ops/fallback/cpu_route.h"
 #include "ops/fallback/widen.h"
 #include "ops/fallback/widen_in_parts.h"
 #include "ops/kernel_call.h"
-#include "ops/named/registration.h"
 
 namespace tenon {
-namespace {
 
-using c10::DispatchKey;
+Router::Router(const c10::OperatorHandle& op, c10::DispatchKey next, Adapter adapter)
+    : signature_(op.schema()),
+      counter_(OpCounter::Of(signature_.name)),
+      next_(next),
+      widen_rule_(signature_),
+      in_parts_(InPartsFor(signature_)),
+      workaround_(WorkaroundFor(signature_)),
+      adapter_(std::move(adapter)) {}
 
-// These have only a composite kernel, which works for the CPU and refuses other devices.
-constexpr std::string_view kCompositesForCpuOnly[] = {
-    "convolution", "_convolution", "convolution_backward", "mode.values", "conj_physical_"};
-
-// These reach elements only through other operators, so the CPU's kernel can take the device's
-// tensors as they are.
-constexpr const char* kSparseBookkeeping[] = {"_sparse_coo_tensor_with_dims",
-                                              "_sparse_coo_tensor_with_dims_and_tensors",
-                                              "empty.memory_format",
-                                              "empty_like",
-                                              "_indices",
-                                              "_values",
-                                              "indices",
-                                              "values",
-                                              "_nnz",
-                                              "sparse_dim",
-                                              "dense_dim",
-                                              "_dimI",
-                                              "_dimV",
-                                              "is_coalesced",
-                                              "_coalesced_",
-                                              "sparse_resize_",
-                                              "sparse_resize_and_clear_",
-                                              "resize_as_sparse_",
-                                              "copy_",
-                                              "copy_sparse_to_sparse_",
-                                              "clone",
-                                              "zero_"};
-constexpr const char* kNestedBookkeeping[] = {"_nested_tensor_size",
-                                              "_nested_tensor_strides",
-                                              "_nested_tensor_storage_offsets",
-                                              "_to_copy",
-                                              "empty_like",
-                                              "randn_like",
-                                              "native_dropout",
-                                              "values"};
-
-struct AdapterEntry {
-  KernelId needs;
-  Adapter adapter;
-};
-
-auto& Adapters() {
-  static auto& adapters = *new std::map<std::string, AdapterEntry>;
-  return adapters;
-}
-
-std::optional<DispatchKey> CompositeKey(const c10::OperatorHandle& op) {
-  for (const DispatchKey key :
-       {DispatchKey::CompositeExplicitAutogradNonFunctional, DispatchKey::CompositeExplicitAutograd,
-        DispatchKey::CompositeImplicitAutograd}) {
-    if (op.hasKernelForDispatchKey(key)) return key;
+void Router::Run(const c10::OperatorHandle& op, Stack& stack) const {
+  if (signature_.BringValueToSelf(signature_.ArgumentsOn(stack))) {
+    op.callBoxed(stack);
+    return;
   }
-  return std::nullopt;
+  const c10::Device device = signature_.DeviceOf(signature_.ArgumentsOn(stack));
+  std::optional<c10::DeviceGuard> guard;
+  if (device.index() != CurrentDevice()) guard.emplace(device);
+  if (adapter_ && RunAdapter(stack)) return;
+  if (c10::isAliasDispatchKey(next_)) {
+    op.callBoxedForDispatchKey(next_, stack);
+    return;
+  }
+  const auto kernel = [&] { op.redispatchBoxed(c10::DispatchKeySet(next_), &stack); };
+  const auto corrected = [&] { workaround_(signature_, stack, kernel); };
+  const auto widened = [&] { RunWidenedIfNeeded(op, signature_, widen_rule_, stack, corrected); };
+  RunOnCpu(signature_, counter_, Stream::Current(device.index()), stack,
+           [&] { in_parts_(signature_, stack, widened); });
 }
 
-class Routes {
- public:
-  // `next` is the CPU's key for this layout, or that of a composite kernel.
-  Routes(const c10::OperatorHandle& op, DispatchKey next, Adapter adapter = nullptr)
-      : signature_(op.schema()),
-        counter_(OpCounter::Of(signature_.name)),
-        next_(next),
-        widen_rule_(signature_),
-        in_parts_(InPartsFor(signature_)),
-        workaround_(WorkaroundFor(signature_)),
-        adapter_(std::move(adapter)) {}
-
-  void Run(const c10::OperatorHandle& op, Stack& stack) const {
-    if (signature_.BringValueToSelf(signature_.ArgumentsOn(stack))) {
-      op.callBoxed(stack);
-      return;
+bool Router::RunAdapter(Stack& stack) const {
+  const auto start = OpCounter::Clock::now();
+  const LaunchLabel label(counter_.name());
+  const std::span<c10::IValue> arguments = signature_.ArgumentsOn(stack);
+  Stack results;
+  if (!adapter_(arguments, results)) return false;
+  if (results.empty()) {
+    for (const int argument : signature_.results) {
+      TORCH_INTERNAL_ASSERT(argument >= 0, "the adapter of ", signature_.name, " gave no result");
+      results.push_back(arguments[argument]);
     }
-    const c10::Device device = signature_.DeviceOf(signature_.ArgumentsOn(stack));
-    std::optional<c10::DeviceGuard> guard;
-    if (device.index() != CurrentDevice()) guard.emplace(device);
-    if (adapter_ && RunAdapter(stack)) return;
-    if (c10::isAliasDispatchKey(next_)) {
-      op.callBoxedForDispatchKey(next_, stack);
-      return;
-    }
-    const auto kernel = [&] { op.redispatchBoxed(c10::DispatchKeySet(next_), &stack); };
-    const auto corrected = [&] { workaround_(signature_, stack, kernel); };
-    const auto widened = [&] { RunWidenedIfNeeded(op, signature_, widen_rule_, stack, corrected); };
-    RunOnCpu(signature_, counter_, Stream::Current(device.index()), stack,
-             [&] { in_parts_(signature_, stack, widened); });
   }
-
- private:
-  bool RunAdapter(Stack& stack) const {
-    const auto start = OpCounter::Clock::now();
-    const LaunchLabel label(counter_.name());
-    const std::span<c10::IValue> arguments = signature_.ArgumentsOn(stack);
-    Stack results;
-    if (!adapter_(arguments, results)) return false;
-    if (results.empty()) {
-      for (const int argument : signature_.results) {
-        TORCH_INTERNAL_ASSERT(argument >= 0, "the adapter of ", signature_.name, " gave no result");
-        results.push_back(arguments[argument]);
-      }
-    }
-    stack.resize(stack.size() - arguments.size());
-    std::ranges::move(results, std::back_inserter(stack));
-    counter_.Count(Route::kDriver, start);
-    return true;
-  }
-
-  Signature signature_;
-  OpCounter& counter_;
-  DispatchKey next_;
-  WidenRule widen_rule_;
-  Workaround in_parts_, workaround_;
-  Adapter adapter_;
-};
-
-// Works out its routes at the first call, which keeps the import short.
-class NamedKernel final : public c10::OperatorKernel {
- public:
-  NamedKernel(DispatchKey next, Adapter adapter) : next_(next), adapter_(std::move(adapter)) {}
-
-  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/, Stack* stack) {
-    std::call_once(once_, [&] { routes_.emplace(op, next_, std::move(adapter_)); });
-    routes_->Run(op, *stack);
-  }
-
- private:
-  DispatchKey next_;
-  Adapter adapter_;
-  std::once_flag once_;
-  std::optional<Routes> routes_;
-};
-
-// For operators that other libraries define, and for sparse and nested tensors. Such an operator
-// can be removed and defined anew, so nothing about it is kept.
-template <DispatchKey cpu_key>
-void Fallback(const c10::OperatorHandle& op, Stack* stack) {
-  TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(cpu_key), op.operator_name(),
-                              " cannot run on the tenon device: it has no kernel for it, and no ",
-                              cpu_key, " kernel to use instead.");
-  Routes(op, cpu_key).Run(op, *stack);
-}
-
-template <DispatchKey cpu_key>
-void CpuKernelAsItIs(const c10::OperatorHandle& op, Stack* stack) {
-  // A new sparse tensor's parts are made on the current device.
-  std::optional<c10::Device> device;
-  for (const c10::IValue& value : std::span(*stack).last(op.schema().arguments().size())) {
-    if (value.isDevice()) device = value.toDevice();
-    if (value.isTensor() && !device.has_value()) device = value.toTensor().device();
-  }
-  const c10::OptionalDeviceGuard guard(device);
-  op.redispatchBoxed(c10::DispatchKeySet(cpu_key), stack);
-}
-
-// Composite kernels that refuse 16 bits on any device but CUDA, as torch.fft's do, or that keep a
-// long sum in them between two of their parts.
-bool NeedsWideParts(const std::string& name) {
-  constexpr std::string_view kFamilies[] = {"_trilinear", "cdist",     "conv_tbc",
-                                            "ctc_loss",   "logsumexp", "nanmean"};
-  return name.starts_with("fft_") || std::ranges::count(kFamilies, FamilyOf(name)) != 0;
-}
-
-// An implicit composite runs above autograd, which keeps the conversions differentiable.
-void WidenedComposite(const c10::OperatorHandle& op, Stack* stack) {
-  const Signature signature(op.schema());
-  RunWidenedIfNeeded(op, signature, WidenRule(signature), *stack,
-                     [&] { op.callBoxedForDispatchKey(*CompositeKey(op), *stack); });
-}
-
-GeneralRoute CpuRouteOf(const char* op) {
-  const c10::OperatorHandle handle =
-      *c10::Dispatcher::singleton().findSchema(torch::jit::parseName(std::string("aten::") + op));
-  return [handle, routes = Routes(handle, DispatchKey::CPU)](Stack& stack) {
-    routes.Run(handle, stack);
-  };
-}
-
-// Registrations last as long as their library, so these are never destroyed.
-torch::Library& NewLibrary(const char* name_space, DispatchKey key) {
-  return *new torch::Library(torch::Library::IMPL, name_space, key, __FILE__, __LINE__);
-}
-
-template <DispatchKey key, DispatchKey cpu_key>
-void RegisterLayout(std::span<const char* const> bookkeeping) {
-  NewLibrary("_", key).fallback(torch::CppFunction::makeFromBoxedFunction<Fallback<cpu_key>>());
-  torch::Library& library = NewLibrary("aten", key);
-  for (const char* name : bookkeeping) {
-    library.impl(name, torch::CppFunction::makeFromBoxedFunction<CpuKernelAsItIs<cpu_key>>());
-  }
-  if (key == DispatchKey::PrivateUse1) return;
-  // A composite kernel outranks the fallback, and is written for strided tensors.
-  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
-  for (const c10::OperatorName& name : dispatcher.getAllOpNamesForDispatchKey(cpu_key)) {
-    const c10::OperatorHandle op = *dispatcher.findOp(name);
-    if (!name.name.starts_with("aten::") || op.hasKernelForDispatchKey(key)) continue;
-    library.impl(c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunctor(
-                                                  std::make_unique<NamedKernel>(cpu_key, nullptr)));
-  }
-}
-
-// Each ATen operator is registered by name, because a composite kernel outranks the fallback, and
-// many of those round differently from the CPU's own kernel or refuse its layouts.
-void RegisterByName() {
-  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
-  std::set<std::string> adapted_families;
-  for (const auto& [name, entry] : Adapters()) {
-    if (DriverHas(entry.needs)) adapted_families.insert(FamilyOf(name));
-  }
-  auto adapters = Adapters();
-  torch::Library& library = NewLibrary("aten", DispatchKey::PrivateUse1);
-  torch::Library& autograd = NewLibrary("aten", DispatchKey::AutogradPrivateUse1);
-  for (const c10::OperatorName& full_name : dispatcher.getAllOpNames()) {
-    if (!full_name.name.starts_with("aten::")) continue;
-    const c10::OperatorHandle op = *dispatcher.findOp(full_name);
-    if (op.hasKernelForDispatchKey(DispatchKey::PrivateUse1)) continue;
-    const std::string name = c10::toString(full_name).substr(std::strlen("aten::"));
-    const std::optional<DispatchKey> composite = CompositeKey(op);
-    if (NeedsWideParts(name) && composite.has_value()) {
-      const auto widened = [] {
-        return torch::CppFunction::makeFromBoxedFunction<WidenedComposite>();
-      };
-      library.impl(name.c_str(), widened());
-      if (composite == DispatchKey::CompositeImplicitAutograd)
-        autograd.impl(name.c_str(), widened());
-      continue;
-    }
-    Adapter adapter;
-    if (auto entry = adapters.extract(name); entry && DriverHas(entry.mapped().needs)) {
-      adapter = std::move(entry.mapped().adapter);
-    }
-    const bool on_cpu = op.hasKernelForDispatchKey(DispatchKey::CPU) ||
-                        std::ranges::count(kCompositesForCpuOnly, name) != 0;
-    // A structured operator's composite kernel reaches the adapter of its out= overload.
-    const bool structured = composite == DispatchKey::CompositeExplicitAutogradNonFunctional;
-    if (!adapter && (!on_cpu || (structured && adapted_families.contains(FamilyOf(name)))))
-      continue;
-    const DispatchKey next = on_cpu ? DispatchKey::CPU : composite.value_or(DispatchKey::CPU);
-    library.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(
-                                   std::make_unique<NamedKernel>(next, std::move(adapter))));
-  }
-  TORCH_INTERNAL_ASSERT(adapters.empty(), "aten::", adapters.begin()->first,
-                        " has an adapter, but does not exist or has a kernel of its own");
-}
-
-}  // namespace
-
-bool DriverHas(KernelId kernel) {
-  const Driver* driver = FindDriver();
-  if (driver == nullptr) return false;
-  void (*entry)() = nullptr;
-  std::memcpy(static_cast<void*>(&entry),
-              reinterpret_cast<const char*>(&driver->kernels) + kernel.offset, sizeof(entry));
-  return entry != nullptr;
-}
-
-void AddAdapter(std::string op, KernelId needs, Adapter adapter) {
-  const auto [entry, is_new] =
-      Adapters().try_emplace(std::move(op), AdapterEntry{needs, std::move(adapter)});
-  TORCH_INTERNAL_ASSERT(is_new, "aten::", entry->first, " has two adapters");
-}
-
-void RegisterOperators() {
-  const Driver* driver = FindDriver();
-  if (driver != nullptr && driver->host_addressable && !DriverHas(TENON_KERNEL(elementwise))) {
-    RegisterBorrowedArithmetic(CpuRouteOf);
-  }
-  RegisterByName();
-  RegisterLayout<DispatchKey::PrivateUse1, DispatchKey::CPU>({});
-  RegisterLayout<DispatchKey::SparsePrivateUse1, DispatchKey::SparseCPU>(kSparseBookkeeping);
-  RegisterLayout<DispatchKey::NestedTensorPrivateUse1, DispatchKey::NestedTensorCPU>(
-      kNestedBookkeeping);
-  RegisterNamedKernels();
+  stack.resize(stack.size() - arguments.size());
+  std::ranges::move(results, std::back_inserter(stack));
+  counter_.Count(Route::kDriver, start);
+  return true;
 }
 
 }  // namespace tenon

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <utility>
 
+#include "device/driver/current_device.h"
 #include "device/driver/loader.h"
 
 namespace tenon {

@@ -16,7 +16,6 @@
 #include <limits>
 
 #include "device/memory/allocator.h"
-#include "device/registration.h"
 #include "ops/tensors.h"
 
 namespace tenon {

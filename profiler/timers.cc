@@ -9,6 +9,8 @@
 #include <optional>
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 
+#include "device/driver/current_device.h"
+#include "device/stream/event.h"
 #include "device/stream/stream.h"
 
 namespace tenon {

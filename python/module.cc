@@ -1,13 +1,19 @@
 // The extension module: one submodule a subject.
 #include <pybind11/pybind11.h>
 
-#include "compile/bindings.h"
-#include "device/bindings.h"
-#include "distributed/bindings.h"
-#include "ops/bindings.h"
 #include "profiler/kineto.h"
 #include "profiler/timers.h"
-#include "rpc/bindings.h"
+
+namespace tenon {
+
+// Each is in the bindings.cc of its subject's folder.
+void BindCompile(pybind11::module_ module);
+void BindDevice(pybind11::module_ module);
+void BindDistributed(pybind11::module_ module);
+void BindOps(pybind11::module_ module);
+void BindRpc(pybind11::module_ module);
+
+}  // namespace tenon
 
 PYBIND11_MODULE(_C, module) {
   tenon::BindDevice(module.def_submodule("device"));

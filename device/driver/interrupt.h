@@ -3,7 +3,9 @@
 #define TENON_DEVICE_DRIVER_INTERRUPT_H_
 
 #include <chrono>
+#include <condition_variable>
 #include <exception>
+#include <mutex>
 
 namespace tenon {
 
@@ -18,6 +20,17 @@ void ThrowIfInterrupted();
 // For a driver, which cannot take an exception. RethrowInterrupt throws it later, if there is one.
 bool Interrupted() noexcept;
 void RethrowInterrupt();
+
+// As changed.wait(lock, done), but Ctrl-C ends it. The lock is then no longer held.
+template <typename Predicate>
+void WaitUntil(std::condition_variable& changed, std::unique_lock<std::mutex>& lock,
+               const Predicate& done) {
+  while (!changed.wait_for(lock, kWaitSlice, done)) {
+    lock.unlock();
+    ThrowIfInterrupted();
+    lock.lock();
+  }
+}
 
 }  // namespace tenon
 

@@ -9,10 +9,9 @@
 #include <bit>
 #include <cstring>
 #include <memory>
-#include <utility>
 
 #include "device/driver/abi_growth.h"
-#include "device/driver/interrupt.h"
+#include "device/driver/errors.h"
 
 namespace tenon {
 namespace {
@@ -21,8 +20,6 @@ const Driver* loaded = nullptr;
 std::string& why_no_driver = *new std::string("no driver has been loaded");
 std::atomic<bool> used{false};
 bool bad_fork = false;
-thread_local c10::DeviceIndex current_device = 0;
-thread_local std::string failure;
 
 // An older driver's table is shorter than ours, and a newer one's is longer.
 template <typename Table>
@@ -140,54 +137,6 @@ bool InBadFork() noexcept { return bad_fork; }
 
 c10::DeviceIndex DeviceCount() noexcept {
   return loaded != nullptr ? static_cast<c10::DeviceIndex>(loaded->devices.size()) : 0;
-}
-
-c10::DeviceIndex CurrentDevice() noexcept { return current_device; }
-void SetCurrentDevice(c10::DeviceIndex device) { current_device = ResolveDevice(device); }
-
-c10::DeviceIndex ResolveDevice(c10::DeviceIndex device) {
-  if (device < 0) device = current_device;
-  if (device >= DeviceCount()) [[unlikely]] {
-    const Driver& driver = UseDriver();
-    TORCH_CHECK(false, "There is no device tenon:", int{device}, ". The ", driver.name,
-                " driver has tenon:0 to tenon:", driver.devices.size() - 1, ".");
-  }
-  return device;
-}
-
-void SetFailure(std::string message) { failure = std::move(message); }
-
-std::string TakeFailure() {
-  return failure.empty() ? "the driver gave no reason" : std::exchange(failure, {});
-}
-
-void ThrowFailure(TenonStatus status, std::string_view doing) {
-  const std::string message =
-      c10::str(doing, ": the ", loaded->name, " driver reports: ", TakeFailure());
-  if (status == TENON_INTERRUPTED) RethrowInterrupt();
-  TORCH_CHECK_WITH(OutOfMemoryError, status != TENON_OUT_OF_MEMORY, message);
-  TORCH_CHECK_INDEX(status != TENON_BAD_INDEX, message);
-  TORCH_CHECK(false, message);
-}
-
-std::optional<TenonDtype> ToDriverDtype(c10::ScalarType dtype) {
-  static constexpr std::pair<c10::ScalarType, TenonDtype> kCodes[] = {
-      {c10::kFloat, TENON_FLOAT32},
-      {c10::kBFloat16, TENON_BFLOAT16},
-      {c10::kHalf, TENON_FLOAT16},
-      {c10::kLong, TENON_INT64},
-      {c10::kBool, TENON_BOOL},
-      {c10::kByte, TENON_UINT8},
-      {c10::kChar, TENON_INT8},
-      {c10::kShort, TENON_INT16},
-      {c10::kInt, TENON_INT32},
-      {c10::kDouble, TENON_FLOAT64},
-      {c10::kComplexFloat, TENON_COMPLEX64},
-      {c10::kComplexDouble, TENON_COMPLEX128}};
-  for (const auto& [ours, theirs] : kCodes) {
-    if (ours == dtype && (!loaded || MinorHasDtype(loaded->abi_minor, theirs))) return theirs;
-  }
-  return std::nullopt;
 }
 
 }  // namespace tenon

@@ -6,12 +6,9 @@
 #define TENON_DEVICE_DRIVER_LOADER_H_
 
 #include <c10/core/Device.h>
-#include <c10/core/ScalarType.h>
 #include <tenon/driver.h>
 
-#include <optional>
 #include <string>
-#include <string_view>
 #include <vector>
 
 namespace tenon {
@@ -44,24 +41,6 @@ const std::string& WhyNoDriver() noexcept;
 bool InBadFork() noexcept;
 
 c10::DeviceIndex DeviceCount() noexcept;
-c10::DeviceIndex CurrentDevice() noexcept;
-void SetCurrentDevice(c10::DeviceIndex device);
-// The current device for a negative index. Throws for one that does not exist.
-c10::DeviceIndex ResolveDevice(c10::DeviceIndex device);
-
-// The message of this thread's latest failed driver call. Taking it clears it.
-void SetFailure(std::string message);
-std::string TakeFailure();
-// Throws the exception that suits `status`, with the driver's message.
-[[noreturn]] void ThrowFailure(TenonStatus status, std::string_view doing);
-inline void Check(TenonStatus status, std::string_view doing) {
-  if (status != TENON_OK) [[unlikely]] {
-    ThrowFailure(status, doing);
-  }
-}
-
-// Empty for a dtype that the ABI has no code for.
-std::optional<TenonDtype> ToDriverDtype(c10::ScalarType dtype);
 
 }  // namespace tenon
 

@@ -7,6 +7,8 @@
 #include <mutex>
 #include <utility>
 
+#include "device/driver/current_device.h"
+#include "device/driver/errors.h"
 #include "device/memory/block_cache.h"
 #include "device/memory/segments.h"
 #include "device/memory/transfer.h"
@@ -203,6 +205,20 @@ void RecordStream(const c10::DataPtr& data, Stream stream) {
   if (found == state.allocated.end() || found->second->stream == stream) return;
   std::vector<Stream>& streams = found->second->other_streams;
   if (std::ranges::find(streams, stream) == streams.end()) streams.push_back(stream);
+}
+
+void ResizeStorage(const c10::Storage& storage, size_t bytes) {
+  TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+  const Stream stream = Stream::Current(storage.device().index());
+  c10::DataPtr fresh = Allocate(bytes, stream);
+  const size_t kept = storage.data() != nullptr ? std::min(bytes, storage.nbytes()) : 0;
+  if (kept != 0) {
+    CopyBytes({stream.device(), fresh.get()}, {stream.device(), const_cast<void*>(storage.data())},
+              kept, stream, "resize_");
+    RecordStream(storage.data_ptr(), stream);
+  }
+  storage.set_data_ptr(std::move(fresh));
+  storage.set_nbytes(bytes);
 }
 
 void EmptyCache() {

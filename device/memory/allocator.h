@@ -3,6 +3,7 @@
 #define TENON_DEVICE_MEMORY_ALLOCATOR_H_
 
 #include <c10/core/Allocator.h>
+#include <c10/core/Storage.h>
 
 #include <cstddef>
 #include <functional>
@@ -29,6 +30,9 @@ bool FreeIfBlock(void* address);
 // The block that `data` starts is not reused until `stream` has passed the block's free. This holds
 // on to the bytes, which a reference to the storage does not: resize_(0) frees them under it.
 void RecordStream(const c10::DataPtr& data, Stream stream);
+
+// Moves a device storage to a block of `bytes`, keeping as much of its contents as fits.
+void ResizeStorage(const c10::Storage& storage, size_t bytes);
 
 // Waits for the devices that hold free memory, and returns it to the driver.
 void EmptyCache();

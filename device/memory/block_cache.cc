@@ -5,6 +5,7 @@
 #include <tuple>
 #include <utility>
 
+#include "device/driver/errors.h"
 #include "device/memory/segments.h"
 #include "device/stream/stream_table.h"
 

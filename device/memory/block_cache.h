@@ -16,6 +16,7 @@
 #include <set>
 #include <vector>
 
+#include "device/stream/event.h"
 #include "device/stream/stream.h"
 
 namespace tenon {

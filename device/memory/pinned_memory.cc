@@ -11,6 +11,9 @@
 #include <utility>
 #include <vector>
 
+#include "device/driver/errors.h"
+#include "device/stream/event.h"
+
 namespace tenon {
 namespace {
 

@@ -7,6 +7,8 @@
 #include <mutex>
 #include <utility>
 
+#include "device/driver/errors.h"
+
 namespace tenon {
 namespace {
 

@@ -6,6 +6,7 @@
 #include <memory>
 #include <span>
 
+#include "device/driver/errors.h"
 #include "device/memory/segments.h"
 #include "device/stream/trace.h"
 

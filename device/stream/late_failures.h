@@ -1,33 +1,18 @@
-// Keeps the device's promises when Tenon's own threads work for the user.
+// Holds a failure of queued work for the user, when one of Tenon's own threads has found it.
 //
-// Synchronizing the device must cover work that such a thread has yet to put on a stream. And a
-// driver reports a late failure only once: if such a thread got the report, the user's wait would
-// succeed and hand over garbage. So the failure is held here, and that wait raises it.
+// A driver reports such a late failure once, to the first wait or query that covers it. Say that an
+// asynchronous all-reduce fails, and the watchdog's thread polls its event. That thread takes the
+// report, so the user's `loss.item()` would succeed and return garbage. The watchdog therefore
+// polls through QueryAndHoldFailure, and the user's next wait raises what is held here.
 #ifndef TENON_DEVICE_STREAM_LATE_FAILURES_H_
 #define TENON_DEVICE_STREAM_LATE_FAILURES_H_
 
+#include <tenon/driver.h>
+
 #include <exception>
 #include <functional>
-#include <memory>
 
 namespace tenon {
-
-// While it lasts, this thread's waits neither wait for announced work nor raise held failures.
-class BackgroundScope {
- public:
-  BackgroundScope();
-  BackgroundScope(const BackgroundScope&) = delete;
-  BackgroundScope& operator=(const BackgroundScope&) = delete;
-  ~BackgroundScope();
-
- private:
-  bool outer_;
-};
-
-// The work counts as queued once the result is dropped.
-std::shared_ptr<void> AnnounceWork(int device);
-// Waits for what has been announced so far. Ctrl-C ends the wait.
-void AwaitAnnouncedWork(int device);
 
 // Returns what `query` does, which must not block. If it throws, that is held and the answer is
 // true. No wait can succeed between the two.
@@ -35,8 +20,9 @@ bool QueryAndHoldFailure(const void* owner, const std::function<bool()>& query);
 // Each owner's first failure is held, until a wait raises it or the owner drops it.
 void HoldFailure(const void* owner, std::exception_ptr failure);
 void DropHeldFailure(const void* owner);
-// For the end of every wait that the driver says has succeeded.
-void ThrowHeldFailure();
+// Whether a wait of the driver's that returned `status` has finished. Throws its failure, or else
+// one that is held.
+bool WaitFinished(TenonStatus status, const char* doing);
 
 }  // namespace tenon
 

@@ -4,9 +4,12 @@
 #include <array>
 #include <atomic>
 #include <mutex>
-#include <utility>
 
+#include "device/driver/current_device.h"
+#include "device/driver/errors.h"
 #include "device/driver/interrupt.h"
+#include "device/stream/background_work.h"
+#include "device/stream/event.h"
 #include "device/stream/late_failures.h"
 #include "device/stream/stream_table.h"
 
@@ -15,12 +18,11 @@ namespace {
 
 thread_local std::array<int16_t, kMaxDevices> current_slots{};
 
-bool Finished(TenonStatus status, const char* doing, Slot* waited = nullptr) {
-  if (status == TENON_PENDING) return false;
-  if (status != TENON_OK && status != TENON_INTERRUPTED && waited != nullptr) ++waited->failures;
-  Check(status, doing);
-  ThrowHeldFailure();
-  return true;
+bool Finished(TenonStatus status, const char* doing, Slot* waited) {
+  if (status != TENON_OK && status != TENON_PENDING && status != TENON_INTERRUPTED) {
+    ++waited->failures;
+  }
+  return WaitFinished(status, doing);
 }
 
 }  // namespace
@@ -134,72 +136,6 @@ void SynchronizeDevice(c10::DeviceIndex device) {
   for (int slot = 0, end = table.end; slot < end; ++slot) {
     if (table.slots[slot].handle != nullptr) Stream(device, slot).Synchronize();
   }
-}
-
-Event::Event(Event&& other) noexcept
-    : timing_(other.timing_),
-      device_(other.device_),
-      handle_(std::exchange(other.handle_, nullptr)) {}
-
-Event& Event::operator=(Event&& other) noexcept {
-  std::swap(timing_, other.timing_);
-  std::swap(device_, other.device_);
-  std::swap(handle_, other.handle_);
-  return *this;
-}
-
-Event::~Event() {
-  if (handle_ == nullptr || InBadFork()) return;
-  const Driver* driver = FindDriver();
-  driver->runtime.event_destroy(driver->context, handle_);
-}
-
-void Event::Record(Stream stream) {
-  const Driver& driver = UseDriver();
-  if (handle_ == nullptr) {
-    device_ = stream.device_index();
-    Check(driver.runtime.event_create(driver.context, device_, timing_ == Timing::kOn, &handle_),
-          "Creating an event");
-  }
-  TORCH_CHECK(device_ == stream.device_index(), "An event of tenon:", int{device_},
-              " cannot be recorded on a stream of ", stream.device());
-  Check(driver.runtime.event_record(driver.context, handle_, stream.handle()),
-        "Recording an event");
-}
-
-void Event::Block(Stream stream) const {
-  if (handle_ == nullptr) return;
-  const Driver& driver = UseDriver();
-  Check(driver.runtime.stream_wait_event(driver.context, stream.handle(), handle_),
-        "Making a stream wait for an event");
-}
-
-bool Event::WaitAtMost(std::chrono::nanoseconds timeout) const {
-  if (handle_ == nullptr) return true;
-  const Driver& driver = UseDriver();
-  return Finished(
-      driver.runtime.event_wait(driver.context, handle_, std::max<int64_t>(timeout.count(), 0)),
-      "Waiting for the device");
-}
-
-void Event::Synchronize() const {
-  while (!WaitAtMost(kWaitSlice)) ThrowIfInterrupted();
-}
-
-double Event::MillisecondsUntil(const Event& end) const {
-  const Driver& driver = UseDriver();
-  TORCH_CHECK_NOT_IMPLEMENTED(driver.runtime.event_elapsed, "The ", driver.name,
-                              " driver cannot time events.");
-  TORCH_CHECK_VALUE(timing_ == Timing::kOn && end.timing_ == Timing::kOn,
-                    "elapsed_time needs both events to be made with enable_timing=True.");
-  TORCH_CHECK_VALUE(handle_ && end.handle_ && device_ == end.device_,
-                    "elapsed_time needs both events to be recorded, on one device.");
-  TORCH_CHECK(Query() && end.Query(),
-              "elapsed_time needs both events to be completed. Synchronize them first.");
-  double milliseconds = 0;
-  Check(driver.runtime.event_elapsed(driver.context, handle_, end.handle_, &milliseconds),
-        "Timing two events");
-  return milliseconds;
 }
 
 }  // namespace tenon

@@ -1,4 +1,4 @@
-// Streams and events, with CUDA's rules.
+// Streams, with CUDA's rules.
 //
 // A Stream is a value that names a slot in a per-device table. The driver's stream behind a slot is
 // made on first use and lives as long as the process. Pool streams are handed out round-robin, so
@@ -9,7 +9,6 @@
 
 #include <c10/core/Stream.h>
 
-#include <chrono>
 #include <cstdint>
 
 #include "device/driver/loader.h"
@@ -73,33 +72,6 @@ class StreamLease {
 
 // Waits for every stream of the device.
 void SynchronizeDevice(c10::DeviceIndex device);
-
-// It belongs to the device of its first record, and until then counts as complete.
-class Event {
- public:
-  enum class Timing { kOff, kOn };
-
-  explicit Event(Timing timing = Timing::kOff) : timing_(timing) {}
-  Event(Event&& other) noexcept;
-  Event& operator=(Event&& other) noexcept;
-  ~Event();
-
-  void Record(Stream stream);
-  // Later work on `stream` waits for the latest record. The host does not wait.
-  void Block(Stream stream) const;
-  // These three throw a failure of the work that they cover. Only Synchronize can be interrupted.
-  bool Query() const { return WaitAtMost({}); }
-  bool WaitAtMost(std::chrono::nanoseconds timeout) const;
-  void Synchronize() const;
-  double MillisecondsUntil(const Event& end) const;
-
- private:
-  friend class Stream;
-
-  Timing timing_;
-  c10::DeviceIndex device_ = -1;
-  TenonEvent* handle_ = nullptr;
-};
 
 }  // namespace tenon
 

@@ -11,6 +11,8 @@
 #include <thread>
 #include <utility>
 
+#include "device/stream/background_work.h"
+#include "device/stream/event.h"
 #include "device/stream/late_failures.h"
 
 namespace tenon {

@@ -89,8 +89,8 @@ void Composer::Run(const Step& step) {
   const bool broadcast = step.primitive == kBroadcast;
   const bool in_place = step.primitive != kAllToAll && step.out.is_same(step.in);
   const at::Tensor in =
-      broadcast && step.root != rank_ ? Landing(step.in, device) : Dense(step.in, device);
-  const at::Tensor out = in_place ? in : Landing(step.out, device);
+      broadcast && step.root != rank_ ? DenseOutput(step.in, device) : Dense(step.in, device);
+  const at::Tensor out = in_place ? in : DenseOutput(step.out, device);
   Step dense = {step.primitive, step.reduction, step.root, Flat(out), Flat(in)};
   if (OverlapsBadly(dense)) dense.in = dense.in.clone();
   RunDense(dense);
@@ -208,7 +208,7 @@ void Composer::AllToAll(at::TensorList outs, at::TensorList ins) {
   std::vector<Message> messages;
   for (int peer = 0; peer < std::ssize(outs); ++peer) {
     if (!outs[peer].defined()) continue;
-    landings[peer] = Landing(outs[peer], transport_.device());
+    landings[peer] = DenseOutput(outs[peer], transport_.device());
     if (peer != rank_) messages.push_back({false, peer, kOwnTag, landings[peer]});
   }
   at::Tensor own;

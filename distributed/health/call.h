@@ -11,6 +11,8 @@ namespace tenon {
 
 using Milliseconds = std::chrono::milliseconds;
 
+inline double Seconds(std::chrono::duration<double> time) { return time.count(); }
+
 // A transport's own timeout comes this much after the group's, as a backstop for the watchdog.
 inline constexpr Milliseconds kTimeoutGrace{1500};
 

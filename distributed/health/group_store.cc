@@ -9,7 +9,7 @@ namespace tenon {
 using std::chrono::steady_clock;
 
 // For one answer of the store.
-constexpr Milliseconds kStorePatience{500};
+constexpr Milliseconds kStoreTimeout{500};
 
 std::string NameRanks(const std::vector<int>& ranks) {
   std::string names;
@@ -18,23 +18,23 @@ std::string NameRanks(const std::vector<int>& ranks) {
   return names;
 }
 
-Board Board::Within(const std::string& folder) const {
-  Board inner = *this;
-  inner.prefix_ += folder + "/";
+GroupStore GroupStore::WithPrefix(const std::string& prefix) const {
+  GroupStore inner = *this;
+  inner.prefix_ += prefix + "/";
   return inner;
 }
 
-void Board::Set(const std::string& key, const std::string& value) {
-  store_->set(prefix_ + key, value);
+void GroupStore::Set(const std::string& key, const std::string& value) {
+  shared_->set(prefix_ + key, value);
 }
 
-std::optional<std::string> Board::Find(const std::string& key) {
-  if (!store_->check({prefix_ + key})) return std::nullopt;
-  return store_->get_to_str(prefix_ + key);
+std::optional<std::string> GroupStore::Find(const std::string& key) {
+  if (!shared_->check({prefix_ + key})) return std::nullopt;
+  return shared_->get_to_str(prefix_ + key);
 }
 
 // The store's own wait would ignore Ctrl-C, and keep other threads from the store meanwhile.
-std::string Board::Get(const std::string& key) {
+std::string GroupStore::Get(const std::string& key) {
   const auto deadline = steady_clock::now() + group_.timeout;
   std::optional<std::string> value;
   PollUntil([&] { return (value = Find(key)) || steady_clock::now() > deadline; });
@@ -42,16 +42,16 @@ std::string Board::Get(const std::string& key) {
   return *value;
 }
 
-std::optional<std::string> Board::Vote(const std::optional<std::string>& objection) {
+std::optional<std::string> GroupStore::Vote(const std::optional<std::string>& objection) {
   if (objection) Set("objection", *objection);
-  if (store_->add(prefix_ + "votes", 1) == group_.world) {
+  if (shared_->add(prefix_ + "votes", 1) == group_.world) {
     Set("outcome", "=" + Find("objection").value_or(""));
   }
   const std::string outcome = Get("outcome").substr(1);
   return outcome.empty() ? std::nullopt : std::optional(outcome);
 }
 
-void Board::Post(const std::string& key, const std::string& value) {
+void GroupStore::TrySet(const std::string& key, const std::string& value) {
   try {
     Set(key, value);
   } catch (const std::exception&) {
@@ -59,11 +59,11 @@ void Board::Post(const std::string& key, const std::string& value) {
   }
 }
 
-void Board::Report(const Call& call) {
-  Post(c10::str("at/", group_.rank), c10::str(call.sequence, " ", call.Describe()));
+void GroupStore::ReportProgress(const Call& call) {
+  TrySet(c10::str("at/", group_.rank), c10::str(call.sequence, " ", call.Describe()));
 }
 
-std::optional<std::string> Board::News() {
+std::optional<std::string> GroupStore::FirstFailure() {
   try {
     return Find("failure");
   } catch (const std::exception&) {
@@ -71,18 +71,18 @@ std::optional<std::string> Board::News() {
   }
 }
 
-void Board::Announce(const std::string& failure) const {
-  AskWithin(kStorePatience, [board = *this, failure] {
-    return board.store_->compareSet(board.prefix_ + "failure", std::string(),
-                                    c10::str("rank ", board.group_.rank, " has left: ", failure));
+void GroupStore::AnnounceFailure(const std::string& failure) const {
+  RunWithTimeout(kStoreTimeout, [store = *this, failure] {
+    return store.shared_->compareSet(store.prefix_ + "failure", std::string(),
+                                     c10::str("rank ", store.group_.rank, " has left: ", failure));
   });
 }
 
-std::optional<std::string> Board::PromptNews() const {
-  return AskWithin(kStorePatience, [board = *this]() mutable { return board.News(); });
+std::optional<std::string> GroupStore::FirstFailureWithTimeout() const {
+  return RunWithTimeout(kStoreTimeout, [store = *this]() mutable { return store.FirstFailure(); });
 }
 
-std::vector<int> Board::Peers() const {
+std::vector<int> GroupStore::Peers() const {
   std::vector<int> peers;
   for (int rank = 0; rank < group_.world; ++rank) {
     if (rank != group_.rank) peers.push_back(rank);
@@ -90,20 +90,20 @@ std::vector<int> Board::Peers() const {
   return peers;
 }
 
-std::string Board::RollCall(const Call& call, Milliseconds patience) const {
+std::string GroupStore::FindMissingRanks(const Call& call, Milliseconds timeout) const {
   // Every rank may be asking about every other.
-  const Milliseconds limit = patience + 3 * kStorePatience + Milliseconds(20) * group_.world;
-  const auto ask = [board = *this, call, patience]() mutable {
-    return board.ReadReports(call, patience);
+  const Milliseconds limit = timeout + 3 * kStoreTimeout + Milliseconds(20) * group_.world;
+  const auto ask = [store = *this, call, timeout]() mutable {
+    return store.ReadReports(call, timeout);
   };
-  return AskWithin(limit, ask)
+  return RunWithTimeout(limit, ask)
       .value_or("no word from " + NameRanks(Peers()) +
                 ", nor from the store, which lives in the job's rank 0 or in its launcher");
 }
 
-std::string Board::ReadReports(const Call& call, Milliseconds patience) {
-  Report(call);
-  const auto deadline = steady_clock::now() + patience;
+std::string GroupStore::ReadReports(const Call& call, Milliseconds timeout) {
+  ReportProgress(call);
+  const auto deadline = steady_clock::now() + timeout;
   std::vector<int> missing = Peers();
   std::string differing;
   const auto present = [&](int rank) {

@@ -1,5 +1,7 @@
-// A group's corner of the job's key-value store. Ranks meet there, and leave word of where they are
-// when a collective drags on, which is how a rank learns who is missing on any transport.
+// A group's keys in the job's c10d store.
+//
+// Ranks rendezvous through it. They also record there which call they are in when a collective is
+// slow, and the first failure. That is how a rank can name a missing peer on any transport.
 #ifndef TENON_DISTRIBUTED_HEALTH_GROUP_STORE_H_
 #define TENON_DISTRIBUTED_HEALTH_GROUP_STORE_H_
 
@@ -21,13 +23,13 @@ namespace tenon {
 // "rank 1, rank 3"
 std::string NameRanks(const std::vector<int>& ranks);
 
-class Board final : public TenonStore {
+class GroupStore final : public TenonStore {
  public:
-  Board(std::shared_ptr<c10d::Store> store, Membership group)
-      : store_(std::move(store)), group_(std::move(group)) {}
+  GroupStore(std::shared_ptr<c10d::Store> store, Membership group)
+      : shared_(std::move(store)), group_(std::move(group)) {}
 
   const Membership& group() const { return group_; }
-  Board Within(const std::string& folder) const;
+  GroupStore WithPrefix(const std::string& prefix) const;
 
   void Set(const std::string& key, const std::string& value) override;
   // Waits for the key, at most for the group's timeout.
@@ -37,22 +39,22 @@ class Board final : public TenonStore {
   std::optional<std::string> Vote(const std::optional<std::string>& objection);
 
   // The rest never throw: the store may have gone with a dead rank.
-  void Post(const std::string& key, const std::string& value);
-  void Report(const Call& call);
+  void TrySet(const std::string& key, const std::string& value);
+  void ReportProgress(const Call& call);
   // The first failure that any rank has announced.
-  std::optional<std::string> News();
+  std::optional<std::string> FirstFailure();
 
   // These give up on a store that has stalled along with its rank.
-  void Announce(const std::string& failure) const;
-  std::optional<std::string> PromptNews() const;
-  // Says which ranks have not reported `call` within `patience`, and which reported another.
-  std::string RollCall(const Call& call, Milliseconds patience) const;
+  void AnnounceFailure(const std::string& failure) const;
+  std::optional<std::string> FirstFailureWithTimeout() const;
+  // Says which ranks have not reported `call` within `timeout`, and which reported another.
+  std::string FindMissingRanks(const Call& call, Milliseconds timeout) const;
 
  private:
   std::vector<int> Peers() const;
-  std::string ReadReports(const Call& call, Milliseconds patience);
+  std::string ReadReports(const Call& call, Milliseconds timeout);
 
-  std::shared_ptr<c10d::Store> store_;
+  std::shared_ptr<c10d::Store> shared_;
   Membership group_;
   std::string prefix_;
 };

@@ -60,8 +60,8 @@ void Spawn(std::function<void()> task) {
   pool->wanted.notify_one();
 }
 
-std::optional<std::string> AskWithin(std::chrono::milliseconds limit,
-                                     std::function<std::optional<std::string>()> ask) {
+std::optional<std::string> RunWithTimeout(std::chrono::milliseconds limit,
+                                          std::function<std::optional<std::string>()> ask) {
   auto task = std::make_shared<std::packaged_task<std::optional<std::string>()>>(std::move(ask));
   auto answer = task->get_future();
   Spawn([task = std::move(task)] { (*task)(); });

@@ -16,8 +16,8 @@ namespace tenon {
 void Spawn(std::function<void()> task);
 
 // The answer of `ask`, unless it throws or outlasts `limit`. It may go on after the return.
-std::optional<std::string> AskWithin(std::chrono::milliseconds limit,
-                                     std::function<std::optional<std::string>()> ask);
+std::optional<std::string> RunWithTimeout(std::chrono::milliseconds limit,
+                                          std::function<std::optional<std::string>()> ask);
 
 // Asks `ready` at growing intervals until it says yes. Ctrl-C ends the wait.
 void PollUntil(c10::function_ref<bool()> ready);

@@ -3,10 +3,11 @@
 #include <c10/util/Exception.h>
 
 #include <algorithm>
-#include <cstdio>
 #include <utility>
 
 #include "device/driver/interrupt.h"
+#include "device/stream/background_work.h"
+#include "device/stream/event.h"
 #include "device/stream/late_failures.h"
 #include "distributed/health/threads.h"
 
@@ -16,23 +17,8 @@ namespace {
 using namespace std::chrono_literals;
 using State = Job::State;
 
-constexpr size_t kRemembered = 64;
-// A collective that takes this long is reported on the board.
-constexpr Milliseconds kSlow = 250ms;
-// While a job is slow, how often the board is asked whether another rank has failed.
-constexpr Milliseconds kVisitInterval = 400ms;
-// After a failure, the time for the living ranks to report.
-constexpr Milliseconds kRollCallPatience = 800ms;
 // At a group's end, the time for jobs that nobody has waited for.
-constexpr Milliseconds kFlushPatience = 2s;
-
-double Seconds(std::chrono::duration<double> time) { return time.count(); }
-
-std::string MessageOf(const std::exception& error) {
-  const auto* ours = dynamic_cast<const c10::Error*>(&error);
-  std::string text = ours != nullptr ? ours->msg() : error.what();
-  return text.starts_with("KeyboardInterrupt") ? "interrupted" : text;
-}
+constexpr Milliseconds kFlushTimeout = 2s;
 
 }  // namespace
 
@@ -54,7 +40,7 @@ void Watchdog::Spawn(std::function<void()> task) {
 
 void Watchdog::Start(const std::shared_ptr<Job>& job, std::optional<uint64_t> after) {
   std::unique_lock lock(mutex_);
-  const bool first = recent_.empty();
+  const bool first = log_.empty();
   job->call.sequence = job->peers.empty() ? ++collectives_ : ++exchanges_;
   job->started_at = Clock::now();
   auto place = pending_.end();
@@ -67,8 +53,7 @@ void Watchdog::Start(const std::shared_ptr<Job>& job, std::optional<uint64_t> af
     job->call.sequence = *after + 1;
   }
   pending_.insert(place, job);
-  recent_.push_back(job);
-  if (recent_.size() > kRemembered) recent_.pop_front();
+  log_.Add(job);
   lock.unlock();
   if (first) Spawn([this] { Run(); });
 }
@@ -84,18 +69,6 @@ void Watchdog::Launched(Job& job, std::shared_ptr<Event> end) {
   // The thread alone is too slow to free the streams of a quick succession of jobs.
   if (oldest.get() != &job) Poll(*oldest);
   Poll(job);
-}
-
-void Watchdog::Abandon(Job& job, const std::exception& cause) {
-  CheckLinks(job);
-  Fail(Blame(CallOf(job), MessageOf(cause)));
-  End(job);
-}
-
-void Watchdog::RaiseAtNextWait() {
-  if (raised_ || ending_) return;
-  HoldFailure(this, failure());
-  if (raised_) DropHeldFailure(this);
 }
 
 bool Watchdog::Poll(Job& job) {
@@ -116,7 +89,7 @@ bool Watchdog::Poll(Job& job) {
   return true;
 }
 
-void Watchdog::Outlast(Job& job) {
+void Watchdog::WaitNoThrow(Job& job) {
   PollUntil([&] { return Poll(job) || failed_; });
 }
 
@@ -134,19 +107,14 @@ void Watchdog::End(Job& job) {
   changed_.notify_all();
 }
 
-void Watchdog::Order(Job& job) {
-  if (!Follow(job)) ThrowIfFailed();
+void Watchdog::BlockStream(Job& job) {
+  if (!TryBlockStream(job)) ThrowIfFailed();
 }
 
-bool Watchdog::Follow(Job& job, std::shared_ptr<void> keep) {
+bool Watchdog::TryBlockStream(Job& job, std::shared_ptr<void> keep) {
   if (job.state == State::kDone) return true;
   std::unique_lock lock(mutex_);
-  while (!changed_.wait_for(lock, kWaitSlice,
-                            [&] { return job.state != State::kStarted || failed_; })) {
-    lock.unlock();
-    ThrowIfInterrupted();
-    lock.lock();
-  }
+  WaitUntil(changed_, lock, [&] { return job.state != State::kStarted || failed_; });
   if (job.state == State::kDone) return true;
   if (failed_) return false;
   job.relied_on = true;
@@ -155,7 +123,7 @@ bool Watchdog::Follow(Job& job, std::shared_ptr<void> keep) {
   return true;
 }
 
-void Watchdog::Await(Job& job, std::optional<Milliseconds> limit) {
+void Watchdog::Wait(Job& job, std::optional<Milliseconds> limit) {
   if (job.state == State::kDone) return;
   const Clock::time_point start = Clock::now();
   for (;;) {
@@ -178,84 +146,6 @@ void Watchdog::Await(Job& job, std::optional<Milliseconds> limit) {
   }
 }
 
-std::exception_ptr Watchdog::failure() const {
-  const std::scoped_lock lock(mutex_);
-  if (!failed_) return nullptr;
-  return std::make_exception_ptr(c10::DistBackendError({__func__, __FILE__, __LINE__}, failure_));
-}
-
-void Watchdog::ThrowIfFailed() {
-  if (!failed_) return;
-  // Collects the failures of the other jobs, which would each interrupt some later wait.
-  if (!raised_.exchange(true)) AwaitPending(500ms);
-  DropHeldFailure(this);
-  std::rethrow_exception(failure());
-}
-
-void Watchdog::Acknowledge() {
-  raised_ = true;
-  DropHeldFailure(this);
-}
-
-void Watchdog::CheckLinks(const Job& job) {
-  if (failed_) return;
-  for (const auto& link : Links()) {
-    const std::optional<std::string> cause = link->Failure();
-    if (!cause) continue;
-    const std::scoped_lock lock(explaining_);
-    if (failed_) return;
-    if (link->checks_calls()) return Fail(*cause);
-    // A rank announces its own failure before it breaks the link.
-    if (const auto news = board_.PromptNews()) return Fail(Blame(CallOf(job), *news));
-    return Fail(Explain(job, *cause, board_.group().world > 2 ? kRollCallPatience : 0ms));
-  }
-}
-
-std::string Watchdog::Explain(const Job& job, const std::string& cause, Milliseconds patience) {
-  const Call call = CallOf(job);
-  const std::string ranks =
-      job.peers.empty() ? board_.RollCall(call, patience) : "waiting for " + NameRanks(job.peers);
-  return Blame(call, ranks + ": " + cause);
-}
-
-std::string Watchdog::Blame(const Call& call, const std::string& cause) const {
-  return c10::str(call.Title(), " on group ", board_.group().name, ": ", cause);
-}
-
-// A job that waits for its turn may be renumbered.
-Call Watchdog::CallOf(const Job& job) const {
-  const std::scoped_lock lock(mutex_);
-  return job.call;
-}
-
-bool Watchdog::Stop(const std::string& message) {
-  {
-    const std::scoped_lock lock(mutex_);
-    if (failed_) return false;
-    failure_ = message;
-    failed_ = true;
-  }
-  changed_.notify_all();
-  return true;
-}
-
-void Watchdog::Fail(const std::string& message) {
-  const std::scoped_lock lock(explaining_);
-  if (failed_) return;
-  // Before anyone can learn of the failure, and exit.
-  std::string dump = c10::str("[tenon] Rank ", board_.group().rank, ": ", message,
-                              "\n[tenon] Its recent calls on that group, oldest first:\n");
-  for (const CallRecord& call : Recent()) {
-    dump += c10::str("[tenon]   ", call.collective, " #", call.sequence,
-                     call.detail.empty() ? "" : " ", call.detail, " on ", call.device, ", ",
-                     call.started_seconds_ago, " s ago: ", call.state, "\n");
-  }
-  std::fputs(dump.c_str(), stderr);
-  board_.Announce(message);
-  if (!Stop(message)) return;
-  for (const auto& link : Links()) link->Abort(message);
-}
-
 void Watchdog::Run() {
   const BackgroundScope background;
   std::unique_lock lock(mutex_);
@@ -272,41 +162,11 @@ void Watchdog::Run() {
   }
 }
 
-void Watchdog::Inspect(Job& job) {
-  CheckLinks(job);
-  std::unique_lock lock(mutex_);
-  if (failed_ || job.ended()) return;
-  const bool collective = job.peers.empty();
-  const auto waited = Clock::now() - (collective ? std::max(job.started_at, last_collective_ended_)
-                                                 : job.started_at);
-  const bool report = collective && !job.reported;
-  // A report need not wait for the interval, but only one visit is under way at a time.
-  const bool visit = waited > kSlow && !visiting_ && (report || Clock::now() >= next_visit_);
-  visiting_ |= visit;
-  job.reported |= visit;
-  lock.unlock();
-  if (visit) Spawn([this, call = CallOf(job), report] { VisitBoard(call, report); });
-  const Milliseconds timeout = job.timeout.value_or(timeout_);
-  if (waited < timeout) return;
-  const std::scoped_lock explaining(explaining_);
-  if (!failed_) Fail(Explain(job, c10::str("timed out after ", Seconds(timeout), " s"), 0s));
-}
-
-// On a thread of its own, since the store may have stalled. Some transports tell only a dead rank's
-// neighbours, and the others learn of it here.
-void Watchdog::VisitBoard(const Call& call, bool report) {
-  if (report) board_.Report(call);
-  if (const auto news = board_.News()) Fail(Blame(call, *news));
-  const std::scoped_lock lock(mutex_);
-  visiting_ = false;
-  next_visit_ = Clock::now() + kVisitInterval;
-}
-
-bool Watchdog::Flush(Patience patience) {
-  const Clock::time_point deadline = Clock::now() + kFlushPatience;
+bool Watchdog::Flush(FlushMode mode) {
+  const Clock::time_point deadline = Clock::now() + kFlushTimeout;
   // On host-addressable memory the host waits for results as soon as it uses them. A job that is
   // still pending at the end then seldom has a use, as after Ctrl-C, and Close reports its loss.
-  const bool patient = patience == Patience::kFull && !UseDriver().host_addressable;
+  const bool patient = mode == FlushMode::kFull && !UseDriver().host_addressable;
   PollUntil([&] {
     const auto worth_waiting = [&](const auto& job) {
       if (Poll(*job)) return false;
@@ -319,7 +179,7 @@ bool Watchdog::Flush(Patience patience) {
   return !failed_ && Pending().empty() && std::ranges::none_of(Links(), broken);
 }
 
-void Watchdog::AwaitPending(Milliseconds limit) {
+void Watchdog::WaitForPending(Milliseconds limit) {
   const Clock::time_point deadline = Clock::now() + limit;
   std::unique_lock lock(mutex_);
   while (!pending_.empty() && Clock::now() < deadline) {
@@ -342,27 +202,17 @@ void Watchdog::Close(const std::string& reason) {
   if (!Pending().empty()) {
     for (const auto& link : Links()) link->Abort(reason);
   }
-  AwaitPending(kFlushPatience);
+  WaitForPending(kFlushTimeout);
   std::unique_lock lock(mutex_);
   closed_ = true;
   closing_.notify_all();
   // Bounded, since a task may be the caller, or need the GIL that the caller holds.
-  changed_.wait_for(lock, kFlushPatience, [&] { return tasks_ == 0; });
+  changed_.wait_for(lock, kFlushTimeout, [&] { return tasks_ == 0; });
 }
 
 std::vector<CallRecord> Watchdog::Recent() const {
-  static constexpr const char* kStates[] = {"pending", "pending", "done", "failed"};
   const std::scoped_lock lock(mutex_);
-  const Clock::time_point now = Clock::now();
-  std::vector<CallRecord> records;
-  records.reserve(recent_.size());
-  for (const auto& job : recent_) {
-    records.push_back({job->call.name, job->call.detail, job->device.str(),
-                       kStates[static_cast<int>(job->state.load())], job->call.sequence,
-                       Seconds(now - job->started_at),
-                       Seconds((job->ended() ? job->ended_at : now) - job->started_at)});
-  }
-  return records;
+  return log_.Records();
 }
 
 std::vector<std::shared_ptr<Job>> Watchdog::Pending() const {

@@ -1,9 +1,13 @@
-// Follows the calls of one channel from start to end: bounds them by the timeout, explains and
-// keeps the first failure, and remembers the latest ones.
+// Tracks the jobs of one channel from start to end, so that no wait for a peer lasts for ever.
 //
-// A failure is final. It aborts the links, every later call raises it, and the other ranks find it
-// on the board. If it would otherwise go unseen, the next wait for the device raises it, even after
-// the group's end (see device/stream/late_failures.h).
+// Say that rank 1 of three never calls all_reduce #7. After 250 ms, the watchdogs of ranks 0 and 2
+// record in the group's store that they are at #7. At the timeout, rank 0's finds no such record
+// for rank 1, and fails with "all_reduce #7 on group 0: no word from rank 1: timed out after 600
+// s". It puts that in the store, where rank 2's finds it.
+//
+// A failure is final: it aborts the transports, and every later call raises it. If it would
+// otherwise go unseen, the next wait for the device raises it, even after the group's end (see
+// device/stream/late_failures.h).
 #ifndef TENON_DISTRIBUTED_HEALTH_WATCHDOG_H_
 #define TENON_DISTRIBUTED_HEALTH_WATCHDOG_H_
 
@@ -17,48 +21,19 @@
 #include <string>
 #include <vector>
 
-#include "device/stream/stream.h"
-#include "distributed/health/call.h"
+#include "device/stream/event.h"
+#include "distributed/health/call_log.h"
 #include "distributed/health/group_store.h"
+#include "distributed/health/job.h"
 
 namespace tenon {
 
-struct Job {
-  using Clock = std::chrono::steady_clock;
-  // kLaunched: all of it is on a stream.
-  enum class State { kStarted, kLaunched, kDone, kFailed };
-
-  Job(Call call, c10::Device device) : call(std::move(call)), device(device) {}
-  bool ended() const { return state >= State::kDone; }
-
-  Call call;
-  const c10::Device device;
-  std::vector<int> peers;  // Of sends and receives. A collective has none.
-  std::optional<Milliseconds> timeout;
-  uint64_t turn = 0;  // A collective's place in its channel's line.
-  bool is_barrier = false;
-  int32_t source = -1;  // Of a receive, once it is done.
-  std::atomic<State> state = State::kStarted;
-
-  // The watchdog's, under its lock.
-  Clock::time_point started_at, ended_at;
-  std::shared_ptr<Event> end;
-  std::vector<std::shared_ptr<void>> kept;  // Until it ends.
-  bool relied_on = false, reported = false;
-};
-
 // Whether a flush waits, up to the timeout, for the jobs whose results the user is counting on.
-enum class Patience { kBrief, kFull };
-
-struct CallRecord {
-  std::string collective, detail, device, state;
-  uint64_t sequence;
-  double started_seconds_ago, seconds;
-};
+enum class FlushMode { kBrief, kFull };
 
 class Watchdog : public std::enable_shared_from_this<Watchdog> {
  public:
-  explicit Watchdog(const Board& board) : board_(board), timeout_(board.group().timeout) {}
+  explicit Watchdog(const GroupStore& store) : store_(store), timeout_(store.group().timeout) {}
 
   void Watch(const std::shared_ptr<Link>& link);
   void set_timeout(Milliseconds timeout) { timeout_ = timeout; }
@@ -77,15 +52,15 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
 
   // Whether the job has ended. Does not block.
   bool Poll(Job& job);
-  // Waits for its end, or for a failure, which is left for the user's next wait to raise.
-  void Outlast(Job& job);
-  // Waits for its launch, makes the current stream wait for the rest, and holds `keep` until then.
-  // False after a failure.
-  bool Follow(Job& job, std::shared_ptr<void> keep = nullptr);
-  // These throw if the job fails. Order is otherwise as Follow. Await waits for the job's end, and
-  // throws at `limit`.
-  void Order(Job& job);
-  void Await(Job& job, std::optional<Milliseconds> limit = std::nullopt);
+  // The host waits for the job's end. Throws if the job fails, or at `limit`.
+  void Wait(Job& job, std::optional<Milliseconds> limit = std::nullopt);
+  // The same, but a failure is left for the user's next wait to raise.
+  void WaitNoThrow(Job& job);
+  // The host waits only for the job's launch, and the current stream for the rest. Throws if the
+  // job has failed.
+  void BlockStream(Job& job);
+  // The same, but false after a failure. It holds `keep` until the job's end.
+  bool TryBlockStream(Job& job, std::shared_ptr<void> keep = nullptr);
 
   bool failed() const { return failed_; }
   std::exception_ptr failure() const;
@@ -93,7 +68,7 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   // The user knows of any failure, so no wait for the device need raise it.
   void Acknowledge();
   // Gives pending jobs a chance to end, and says whether they did so with no failure.
-  bool Flush(Patience patience);
+  bool Flush(FlushMode mode);
   // Fails what is pending and all later calls with `reason`, quietly.
   void Close(const std::string& reason);
 
@@ -104,20 +79,22 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   using Clock = Job::Clock;
 
   void Run();
-  void Inspect(Job& job);
-  void VisitBoard(const Call& call, bool report);
   void End(Job& job);
-  void CheckLinks(const Job& job);
-  void Fail(const std::string& message);
-  bool Stop(const std::string& message);
-  void AwaitPending(Milliseconds limit);
-  std::string Explain(const Job& job, const std::string& cause, Milliseconds patience);
-  Call CallOf(const Job& job) const;
-  std::string Blame(const Call& call, const std::string& cause) const;
+  void WaitForPending(Milliseconds limit);
   std::vector<std::shared_ptr<Job>> Pending() const;
   std::vector<std::shared_ptr<Link>> Links() const;
 
-  Board board_;
+  // These are in watchdog_failures.cc.
+  void Inspect(Job& job);
+  void PollStore(const Call& call, bool report);
+  void CheckLinks(const Job& job);
+  void Fail(const std::string& message);
+  bool Stop(const std::string& message);
+  std::string Explain(const Job& job, const std::string& cause, Milliseconds timeout);
+  Call CallOf(const Job& job) const;
+  std::string WithCallName(const Call& call, const std::string& cause) const;
+
+  GroupStore store_;
   std::atomic<Milliseconds> timeout_;
   std::atomic<bool> failed_ = false, raised_ = false, ending_ = false;
   std::atomic<uint64_t> collectives_ = 0;
@@ -127,12 +104,13 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   mutable std::mutex mutex_;
   std::condition_variable changed_, closing_;
   std::vector<std::weak_ptr<Link>> links_;
-  std::deque<std::shared_ptr<Job>> pending_, recent_;
+  std::deque<std::shared_ptr<Job>> pending_;
+  CallLog log_;
   std::string failure_;
   uint64_t exchanges_ = 0;
-  Clock::time_point last_collective_ended_, next_visit_;
+  Clock::time_point last_collective_ended_, next_poll_;
   int tasks_ = 0;
-  bool visiting_ = false, closed_ = false;
+  bool polling_ = false, closed_ = false;
 };
 
 }  // namespace tenon

@@ -18,34 +18,35 @@ inline bool IsDense(const at::Tensor& tensor, c10::Device device) {
 }
 
 // Where a result for `tensor` can be written: the tensor itself, if it is dense.
-inline at::Tensor Landing(const at::Tensor& tensor, c10::Device device) {
+inline at::Tensor DenseOutput(const at::Tensor& tensor, c10::Device device) {
   return IsDense(tensor, device) ? tensor
                                  : at::empty(tensor.sizes(), tensor.options().device(device));
 }
 
-// Does nothing where `from` is the Landing or the Dense of `to` and needed no copy.
+// Does nothing where `from` is the DenseOutput or the Dense of `to` and needed no copy.
 inline at::Tensor Assign(const at::Tensor& to, const at::Tensor& from) {
   return to.is_same(from) ? to : to.copy_(from);
 }
 
 inline at::Tensor Dense(const at::Tensor& tensor, c10::Device device) {
-  return Assign(Landing(tensor, device), tensor);
+  return Assign(DenseOutput(tensor, device), tensor);
 }
 
 // A tensor with no tie to autograd or Python, which another thread can drop without the GIL.
-inline at::Tensor Bare(c10::Storage storage, c10::ScalarType dtype, c10::IntArrayRef sizes,
-                       c10::IntArrayRef strides, int64_t offset) {
+inline at::Tensor DetachedAlias(c10::Storage storage, c10::ScalarType dtype, c10::IntArrayRef sizes,
+                                c10::IntArrayRef strides, int64_t offset) {
   const c10::DispatchKey key = c10::computeDispatchKey(dtype, c10::kStrided, storage.device());
-  at::Tensor bare = at::detail::make_tensor<c10::TensorImpl>(
+  at::Tensor alias = at::detail::make_tensor<c10::TensorImpl>(
       std::move(storage), c10::DispatchKeySet(key), c10::scalarTypeToTypeMeta(dtype));
-  bare.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
-  return bare;
+  alias.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
+  return alias;
 }
 
 // A dense tensor's bytes in one dimension. `dtype` is no wider than its own.
 inline at::Tensor Flat(const at::Tensor& dense, c10::ScalarType dtype) {
   const auto ratio = static_cast<int64_t>(dense.itemsize() / c10::elementSize(dtype));
-  return Bare(dense.storage(), dtype, {dense.numel() * ratio}, {1}, dense.storage_offset() * ratio);
+  return DetachedAlias(dense.storage(), dtype, {dense.numel() * ratio}, {1},
+                       dense.storage_offset() * ratio);
 }
 
 inline at::Tensor Flat(const at::Tensor& dense) { return Flat(dense, dense.scalar_type()); }
@@ -57,8 +58,8 @@ inline at::Tensor Retain(const at::Tensor& tensor) {
   Materialize(tensor);
   c10::Storage storage = tensor.storage();
   if (OnTenon(tensor) && tensor.numel() != 0) storage = ShareBytes(storage);
-  at::Tensor alias = Bare(std::move(storage), tensor.scalar_type(), tensor.sizes(),
-                          tensor.strides(), tensor.storage_offset());
+  at::Tensor alias = DetachedAlias(std::move(storage), tensor.scalar_type(), tensor.sizes(),
+                                   tensor.strides(), tensor.storage_offset());
   alias._set_conj(tensor.is_conj());
   alias._set_neg(tensor.is_neg());
   return alias;

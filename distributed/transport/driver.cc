@@ -1,6 +1,8 @@
 #include <utility>
 
 #include "device/core_services.h"
+#include "device/driver/dtypes.h"
+#include "device/driver/errors.h"
 #include "device/memory/segments.h"
 #include "distributed/transport/transport.h"
 #include "ops/tensors.h"
@@ -111,12 +113,12 @@ class DriverTransport final : public Transport {
 
 }  // namespace
 
-std::shared_ptr<Transport> ConnectDriver(const Board& board, c10::DeviceIndex device,
+std::shared_ptr<Transport> ConnectDriver(const GroupStore& store, c10::DeviceIndex device,
                                          std::string& refusal) {
   const Driver& driver = UseDriver();
   if (driver.collectives.create == nullptr) return nullptr;
-  const Membership& group = board.group();
-  Board store = board.Within("driver");
+  const Membership& group = store.group();
+  GroupStore for_driver = store.WithPrefix("driver");
   const TenonGroup description{
       .size = sizeof(TenonGroup),
       .device = device,
@@ -124,7 +126,7 @@ std::shared_ptr<Transport> ConnectDriver(const Board& board, c10::DeviceIndex de
       .world = group.world,
       .name = group.name.c_str(),
       .timeout_ns = std::chrono::nanoseconds(group.timeout + kTimeoutGrace).count(),
-      .store = &store};
+      .store = &for_driver};
   TenonCommunicator* comm = nullptr;
   uint64_t features = 0;
   const TenonStatus status =
@@ -138,7 +140,7 @@ std::shared_ptr<Transport> ConnectDriver(const Board& board, c10::DeviceIndex de
   } else {
     ThrowFailure(status, "Connecting group " + group.name);
   }
-  refusal = board.Within("vote").Vote(objection).value_or("");
+  refusal = store.WithPrefix("vote").Vote(objection).value_or("");
   return refusal.empty() ? transport : nullptr;
 }
 

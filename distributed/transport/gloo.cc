@@ -160,12 +160,7 @@ class GlooTransport final : public Transport {
       shared->changed.notify_all();
     });
     std::unique_lock lock(shared_->mutex);
-    while (
-        !shared_->changed.wait_for(lock, kWaitSlice, [&] { return *done || shared_->failure; })) {
-      lock.unlock();
-      ThrowIfInterrupted();
-      lock.lock();
-    }
+    WaitUntil(shared_->changed, lock, [&] { return *done || shared_->failure; });
     TORCH_CHECK_WITH(DistBackendError, *done, *shared_->failure);
   }
 

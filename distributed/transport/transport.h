@@ -68,9 +68,9 @@ class Transport : public Link {
   const uint64_t features_;
 };
 
-// Called on every rank, with a board of its own. Null on all if the driver declines on any, which
+// Called on every rank, with a prefix of its own. Null on all if the driver declines on any, which
 // `refusal` then explains, or if it has no collectives.
-std::shared_ptr<Transport> ConnectDriver(const Board& board, c10::DeviceIndex device,
+std::shared_ptr<Transport> ConnectDriver(const GroupStore& store, c10::DeviceIndex device,
                                          std::string& refusal);
 
 std::shared_ptr<Transport> WrapGloo(std::shared_ptr<c10d::Backend> gloo);

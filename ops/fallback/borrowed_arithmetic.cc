@@ -10,6 +10,7 @@
 #include <ATen/ops/sub_native.h>
 #include <torch/library.h>
 
+#include "device/driver/current_device.h"
 #include "device/memory/allocator.h"
 #include "device/stream/trace.h"
 #include "ops/stats.h"

@@ -10,7 +10,6 @@
 #include "device/memory/allocator.h"
 #include "device/memory/segments.h"
 #include "device/memory/shared_bytes.h"
-#include "device/registration.h"
 #include "ops/tensors.h"
 
 namespace tenon {

@@ -2,10 +2,12 @@
 
 #include <ATen/Dispatch.h>
 #include <ATen/OpMathType.h>
+#include <ATen/ops/empty_like.h>
 
 #include <algorithm>
 #include <array>
 
+#include "device/driver/dtypes.h"
 #include "ops/tensors.h"
 
 namespace tenon {
@@ -138,6 +140,20 @@ bool Map(int op, ScalarType dtype, const Tensor& out, Inputs inputs,
        .y = operands[1],
        .z = operands[2],
        .alpha = alpha.has_value() && !alpha->equal(1) ? call.Constant(*alpha, dtype) : nullptr});
+}
+
+Tensor NewIf(bool wanted, const Tensor& like, at::MemoryFormat format) {
+  return wanted ? at::empty_like(like, format) : Tensor();
+}
+
+// ATen converts the input to the result's dtype first, which matters only if that changes a value.
+Tensor ConvertedFor(const Tensor& out, const Tensor& in) {
+  const ScalarType from = in.scalar_type(), to = out.scalar_type();
+  if (!IsIn(from, kAnyDtype) || !IsIn(to, kAnyDtype) || in.is_complex() != out.is_complex())
+    return {};
+  const bool exact =
+      at::promoteTypes(from, to) == to && in.is_floating_point() == out.is_floating_point();
+  return exact ? in : in.to(to);
 }
 
 }  // namespace tenon

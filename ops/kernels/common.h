@@ -10,6 +10,7 @@
 
 #include <initializer_list>
 #include <optional>
+#include <tuple>
 #include <vector>
 
 #include "ops/adapter.h"
@@ -21,6 +22,8 @@ using at::Scalar;
 using at::ScalarType;
 using at::Tensor;
 using Integers = std::vector<int64_t>;
+using Two = std::tuple<Tensor, Tensor>;
+using Three = std::tuple<Tensor, Tensor, Tensor>;
 
 // Sets of the dtypes that the ABI has.
 enum Dtypes : unsigned {
@@ -37,6 +40,13 @@ enum Dtypes : unsigned {
 bool IsIn(ScalarType dtype, Dtypes dtypes);
 // Whether ATen converts `value` to `dtype` without complaint.
 bool Fits(const Scalar& value, ScalarType dtype);
+
+inline bool IsAbsentOr(const Tensor& tensor, at::IntArrayRef shape, ScalarType dtype) {
+  return !tensor.defined() || (tensor.sizes() == shape && tensor.dtype() == dtype);
+}
+inline bool IsAbsentOrOneFloat(const Tensor& tensor) {
+  return !tensor.defined() || (tensor.numel() == 1 && tensor.dtype() == at::kFloat);
+}
 
 // Whether the bytes that they span are apart. True if `in` is undefined.
 bool Apart(const Tensor& out, const Tensor& in);
@@ -70,6 +80,12 @@ Tensor Ramp(const Tensor& like, int64_t count, int64_t start, int64_t step);
 inline Tensor NewTensor(const Tensor& like, at::IntArrayRef shape, ScalarType dtype) {
   return like.new_empty(shape, like.options().dtype(dtype));
 }
+
+// Undefined unless it is `wanted`.
+Tensor NewIf(bool wanted, const Tensor& like,
+             at::MemoryFormat format = at::MemoryFormat::Contiguous);
+// The input of a sum into `out`, or undefined if no kernel takes the pair of dtypes.
+Tensor ConvertedFor(const Tensor& out, const Tensor& in);
 
 // Adds the adapters that need one kernel, from a static initialiser.
 struct AdapterTable {

@@ -1,4 +1,4 @@
-// Operators on the driver's elementwise and fill kernels.
+// Operators on the driver's elementwise kernel.
 #include <ATen/ExpandUtils.h>
 #include <ATen/TensorIterator.h>
 #include <ATen/native/TypeProperties.h>
@@ -43,7 +43,10 @@
 #include <ATen/ops/tanh_backward_meta_dispatch.h>
 #include <ATen/ops/tanh_meta_dispatch.h>
 #include <ATen/ops/threshold_backward_meta_dispatch.h>
+#include <ATen/ops/tril_meta_dispatch.h>
+#include <ATen/ops/triu_meta_dispatch.h>
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 
@@ -254,6 +257,37 @@ std::optional<Tensor> DropoutBackward(const Tensor& grad, const Tensor& mask, do
   return grad.mul(mask).mul(scale);
 }
 
+enum class Side { kLower, kUpper };
+
+template <Tensor& (*check)(const Tensor&, int64_t, Tensor&), Side side>
+bool Triangle(const Tensor& self, int64_t diagonal, Tensor out) {
+  check(self, diagonal, out);
+  const int64_t height = self.size(-2), width = self.size(-1);
+  const Tensor edge = Ramp(self, height, std::clamp(diagonal, -height, width), 1);
+  const Tensor columns = Ramp(self, width, 0, 1);
+  if (!edge.defined()) return false;
+  std::pair<Input, Input> ordered(columns, edge.unsqueeze(1));
+  if (side == Side::kUpper) std::swap(ordered.first, ordered.second);
+  const Tensor kept = Mapped(TENON_LE, at::kLong, NewTensor(self, {height, width}, at::kBool),
+                             {ordered.first, ordered.second});
+  return Map(TENON_WHERE, self.scalar_type(), out, {kept, self, Scalar(0)});
+}
+
+// With no branch on a value, so that the host never waits for the device.
+bool UpdateScale(const Tensor& scale, const Tensor& clean_steps, const Tensor& found_inf,
+                 double growth, double backoff, int64_t interval) {
+  if (!IsAbsentOrOneFloat(scale) || !IsAbsentOrOneFloat(found_inf) || found_inf.is_cpu() ||
+      clean_steps.numel() != 1 || clean_steps.dtype() != at::kInt || !Fits(interval, at::kInt)) {
+    return false;
+  }
+  const Tensor clean = found_inf.reshape({}).eq(0), next = clean_steps.reshape({}).add(1);
+  const Tensor due = next.eq(interval), grown = scale.mul(growth);
+  const Tensor finite = grown.abs().le(std::numeric_limits<float>::max());
+  scale.copy_(grown.where(due.logical_and(finite), scale).where(clean, scale.mul(backoff)));
+  clean_steps.copy_(next.mul(clean).mul(due.logical_not()));
+  return true;
+}
+
 const AdapterTable kElementwise(
     TENON_KERNEL(elementwise),
     {
@@ -325,41 +359,10 @@ const AdapterTable kElementwise(
         {"where.self_out", Typed(WhereInto)},
         {"masked_fill_.Scalar", Typed(MaskedFill)},
         {"native_dropout_backward", Typed(DropoutBackward)},
+        {"tril.out", Typed(Triangle<meta::tril_outf, Side::kLower>)},
+        {"triu.out", Typed(Triangle<meta::triu_outf, Side::kUpper>)},
+        {"_amp_update_scale_", Typed(UpdateScale)},
     });
-
-bool FillWithScalar(const Tensor& self, const Scalar& value) {
-  return Fits(value, self.scalar_type()) && Fill(self, value);
-}
-
-bool FillWithTensor(const Tensor& self, const Tensor& value) {
-  if (value.dim() != 0 || !Writable(self, {value})) return false;
-  if (value.is_cpu()) return value.dtype() == self.dtype() && Fill(self, value.item());
-  self.copy_(value);
-  return true;
-}
-
-bool Zero(const Tensor& self) { return Fill(self, 0); }
-
-bool Range(const Scalar& start, const Scalar& end, const Scalar& step, const Tensor& out) {
-  const bool integral = IsIn(out.scalar_type(), kIntegers);
-  for (const Scalar& bound : {start, end, step}) {
-    // Within 2^52, doubles give the same count as integers do.
-    const bool plain =
-        bound.isIntegral(/*includeBool=*/false) || (!integral && bound.isFloatingPoint());
-    if (!plain || !(std::abs(bound.toDouble()) < 0x1p52)) return false;
-  }
-  const double count = std::ceil((end.toDouble() - start.toDouble()) / step.toDouble());
-  if (!IsIn(out.scalar_type(), kOrdered) || !(count > 0 && count < 0x1p52)) return false;
-  if (out.numel() == 0) out.resize_({static_cast<int64_t>(count)});
-  return out.numel() == count && Fill(out, start, step);
-}
-
-const AdapterTable kFill(TENON_KERNEL(fill), {
-                                                 {"fill_.Scalar", Typed(FillWithScalar)},
-                                                 {"fill_.Tensor", Typed(FillWithTensor)},
-                                                 {"zero_", Typed(Zero)},
-                                                 {"arange.start_out", Typed(Range)},
-                                             });
 
 }  // namespace
 }  // namespace tenon

@@ -1,11 +1,8 @@
-// Norms, attention and convolution. Results are laid out as the CPU's kernels lay them out.
-#include <ATen/ExpandUtils.h>
+// Layer norm, RMS norm and their gradients. Results are laid out as the CPU's kernels lay them out.
 #include <ATen/OpMathType.h>
-#include <ATen/ops/empty_like.h>
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <limits>
 #include <tuple>
 
@@ -13,20 +10,6 @@
 
 namespace tenon {
 namespace {
-
-using Two = std::tuple<Tensor, Tensor>;
-using Three = std::tuple<Tensor, Tensor, Tensor>;
-
-bool IsAbsentOr(const Tensor& tensor, at::IntArrayRef shape, ScalarType dtype) {
-  return !tensor.defined() || (tensor.sizes() == shape && tensor.dtype() == dtype);
-}
-
-Tensor NewIf(bool wanted, const Tensor& like,
-             at::MemoryFormat format = at::MemoryFormat::Contiguous) {
-  return wanted ? at::empty_like(like, format) : Tensor();
-}
-
-// ---- Norms
 
 // An input as the kernel's matrix, whose columns are its normalised dimensions.
 struct Rows {
@@ -171,179 +154,6 @@ const AdapterTable kNorm(TENON_KERNEL(norm),
                          });
 const AdapterTable kNormBackward(TENON_KERNEL(norm_backward),
                                  {{"native_layer_norm_backward", Typed(LayerNormBackward)}});
-
-// ---- Attention
-
-// The arguments that both directions share, or nothing for a call that the kernels do not take.
-std::optional<TenonAttention> DescribeAttention(KernelCall& call, const Tensor& query,
-                                                const Tensor& key, const Tensor& value,
-                                                double dropout, bool causal, const Tensor& mask,
-                                                std::optional<double> scale) {
-  const ScalarType dtype = query.scalar_type();
-  if (query.dim() != 4 || key.dim() != 4 || query.numel() == 0 || key.numel() == 0 ||
-      dropout != 0 || !IsIn(dtype, kFloats) || key.dtype() != dtype ||
-      !IsAbsentOr(value, key.sizes(), dtype) || query.size(0) != key.size(0) ||
-      query.size(1) % key.size(1) != 0 || query.size(3) != key.size(3)) {
-    return {};
-  }
-  const std::array scores{query.size(0), query.size(1), query.size(2), key.size(2)};
-  if (mask.defined() &&
-      ((mask.dtype() != dtype && mask.dtype() != at::kFloat) ||
-       (mask.dim() != 2 && mask.dim() != 4) || !at::is_expandable_to(mask.sizes(), scores))) {
-    return {};
-  }
-  return TenonAttention{.query = call.In(query),
-                        .key = call.In(key),
-                        .value = call.In(value),
-                        .mask = mask.defined() ? call.In(mask.expand(scores)) : nullptr,
-                        .scale = scale.value_or(1 / std::sqrt(query.size(3))),
-                        .causal = causal};
-}
-
-// [B, H, L, ...], stored as [B, L, H, ...].
-Tensor NewByPosition(const Tensor& like, at::IntArrayRef shape, ScalarType dtype) {
-  Integers stored = shape.vec();
-  std::swap(stored[1], stored[2]);
-  return NewTensor(like, stored, dtype).transpose(1, 2);
-}
-
-std::optional<Two> Attention(const Tensor& query, const Tensor& key, const Tensor& value,
-                             double dropout, bool causal, const Tensor& mask,
-                             std::optional<double> scale) {
-  KernelCall call(c10::Device(kTenon, CurrentDevice()));
-  auto arguments = DescribeAttention(call, query, key, value, dropout, causal, mask, scale);
-  if (!arguments) return {};
-  const Tensor out = at::empty_like(query);
-  const Tensor logsumexp =
-      NewByPosition(query, query.sizes().slice(0, 3), at::toOpMathType(query.scalar_type()));
-  arguments->out = call.Out(out);
-  arguments->logsumexp = call.Out(logsumexp);
-  if (!call.Run(&TenonKernels::attention, *arguments)) return {};
-  return Two(out, logsumexp);
-}
-
-std::optional<Three> AttentionBackward(const Tensor& grad, const Tensor& query, const Tensor& key,
-                                       const Tensor& value, const Tensor& out,
-                                       const Tensor& logsumexp, double dropout, bool causal,
-                                       const Tensor& mask, std::optional<double> scale) {
-  KernelCall call(c10::Device(kTenon, CurrentDevice()));
-  auto arguments = DescribeAttention(call, query, key, value, dropout, causal, mask, scale);
-  const ScalarType dtype = query.scalar_type();
-  if (!arguments || !grad.defined() || !IsAbsentOr(grad, query.sizes(), dtype) ||
-      !IsAbsentOr(out, query.sizes(), dtype) ||
-      !IsAbsentOr(logsumexp, query.sizes().slice(0, 3), at::toOpMathType(dtype))) {
-    return {};
-  }
-  const auto gradient = [&](const Tensor& of) { return NewByPosition(of, of.sizes(), dtype); };
-  const Three grads(gradient(query), gradient(key), gradient(value));
-  arguments->out = call.In(out);
-  arguments->logsumexp = call.In(logsumexp);
-  arguments->grad_out = call.In(grad);
-  arguments->grad_query = call.Out(std::get<0>(grads));
-  arguments->grad_key = call.Out(std::get<1>(grads));
-  arguments->grad_value = call.Out(std::get<2>(grads));
-  return call.Run(&TenonKernels::attention_backward, *arguments) ? std::optional(grads)
-                                                                 : std::nullopt;
-}
-
-const AdapterTable kAttention(TENON_KERNEL(attention),
-                              {{"_scaled_dot_product_flash_attention_for_cpu", Typed(Attention)}});
-const AdapterTable kAttentionBackward(TENON_KERNEL(attention_backward),
-                                      {{"_scaled_dot_product_flash_attention_for_cpu_backward",
-                                        Typed(AttentionBackward)}});
-
-// ---- Convolution
-
-struct Window {
-  // Fills in the rest, or returns false for a call that the kernels do not take.
-  bool Resolve(const Tensor& input, const Tensor& weight, bool transposed,
-               const Integers& output_padding) {
-    const int64_t dims = input.dim() - 2;
-    if (transposed || dims < 1 || dims > 3 || weight.dim() != input.dim() || input.numel() == 0 ||
-        weight.numel() == 0 || !IsIn(input.scalar_type(), kFloats) ||
-        weight.dtype() != input.dtype() || groups < 1 || groups > input.size(1) ||
-        weight.size(0) % groups != 0 || weight.size(1) * groups != input.size(1) ||
-        std::ranges::any_of(output_padding, [](int64_t extra) { return extra != 0; })) {
-      return false;
-    }
-    for (Integers* list : {&stride, &padding, &dilation}) {
-      if (list->size() == 1) list->resize(dims, int64_t{list->front()});
-      const auto strange = [&](int64_t n) {
-        return n < (list == &padding ? 0 : 1) || n > INT32_MAX;
-      };
-      if (std::ssize(*list) != dims || std::ranges::any_of(*list, strange)) return false;
-    }
-    shape = {input.size(0), weight.size(0)};
-    for (int64_t d = 0; d < dims; ++d) {
-      const int64_t room =
-          input.size(d + 2) + 2 * padding[d] - dilation[d] * (weight.size(d + 2) - 1);
-      if (room < 1) return false;
-      shape.push_back((room - 1) / stride[d] + 1);
-    }
-    format = std::max(input.suggest_memory_format(), weight.suggest_memory_format());
-    // For this layout, the result's depends on which of the CPU's kernels runs.
-    return format != at::MemoryFormat::ChannelsLast3d;
-  }
-
-  TenonConvolution Describe(KernelCall& call, const Tensor& input, const Tensor& weight) const {
-    return {.in = call.In(input),
-            .weight = call.In(weight),
-            .stride = stride.data(),
-            .padding = padding.data(),
-            .dilation = dilation.data(),
-            .groups = groups};
-  }
-
-  Integers stride, padding, dilation;
-  int64_t groups;
-  Integers shape;  // The result's.
-  at::MemoryFormat format;
-};
-
-std::optional<Tensor> Convolution(const Tensor& input, const Tensor& weight, const Tensor& bias,
-                                  const Integers& stride, const Integers& padding,
-                                  const Integers& dilation, bool transposed,
-                                  const Integers& output_padding, int64_t groups) {
-  Window window{stride, padding, dilation, groups};
-  if (!window.Resolve(input, weight, transposed, output_padding) ||
-      !IsAbsentOr(bias, weight.size(0), input.scalar_type())) {
-    return {};
-  }
-  const Tensor out = input.new_empty({0}).resize_(window.shape, window.format);
-  KernelCall call(input.device());
-  TenonConvolution arguments = window.Describe(call, input, weight);
-  arguments.out = call.Out(out);
-  arguments.bias = call.In(bias);
-  return call.Run(&TenonKernels::convolution, arguments) ? std::optional(out) : std::nullopt;
-}
-
-std::optional<Three> ConvolutionBackward(const Tensor& grad, const Tensor& input,
-                                         const Tensor& weight,
-                                         const std::optional<Integers>& /*bias_sizes*/,
-                                         const Integers& stride, const Integers& padding,
-                                         const Integers& dilation, bool transposed,
-                                         const Integers& output_padding, int64_t groups,
-                                         std::array<bool, 3> wanted) {
-  Window window{stride, padding, dilation, groups};
-  if (!window.Resolve(input, weight, transposed, output_padding) || !grad.defined() ||
-      !IsAbsentOr(grad, window.shape, input.scalar_type())) {
-    return {};
-  }
-  const Three grads(NewIf(wanted[0], input, window.format), NewIf(wanted[1], weight, window.format),
-                    wanted[2] ? weight.new_empty({weight.size(0)}) : Tensor());
-  KernelCall call(input.device());
-  TenonConvolution arguments = window.Describe(call, input, weight);
-  arguments.out = call.In(grad);
-  arguments.grad_in = call.Out(std::get<0>(grads));
-  arguments.grad_weight = call.Out(std::get<1>(grads));
-  arguments.grad_bias = call.Out(std::get<2>(grads));
-  return call.Run(&TenonKernels::convolution_backward, arguments) ? std::optional(grads)
-                                                                  : std::nullopt;
-}
-
-const AdapterTable kConvolution(TENON_KERNEL(convolution), {{"convolution", Typed(Convolution)}});
-const AdapterTable kConvolutionBackward(TENON_KERNEL(convolution_backward),
-                                        {{"convolution_backward", Typed(ConvolutionBackward)}});
 
 }  // namespace
 }  // namespace tenon

@@ -1,48 +1,11 @@
-// Fused optimizers, loss scaling and random fills.
+// Fused Adam, AdamW and SGD.
 #include <algorithm>
-#include <cmath>
-#include <limits>
 
-#include "device/generator.h"
-#include "ops/kernels/common.h"
+#include "device/driver/current_device.h"
+#include "ops/kernels/tensor_lists.h"
 
 namespace tenon {
 namespace {
-
-using Tensors = std::vector<Tensor>;
-using MaybeGenerator = const std::optional<at::Generator>&;
-
-bool IsAbsentOrOneFloat(const Tensor& tensor) {
-  return !tensor.defined() || (tensor.numel() == 1 && tensor.dtype() == at::kFloat);
-}
-
-bool CanUpdate(const Tensor& tensor) {
-  return IsIn(tensor.scalar_type(), kFloats) && Writable(tensor);
-}
-
-// Describes the entries of lists that go with `leaders`, but for empty ones: a shard may be.
-class Lists {
- public:
-  Lists(KernelCall& call, const Tensors& leaders) : call_(call) {
-    for (size_t i = 0; i < leaders.size(); ++i) {
-      if (leaders[i].numel() > 0) places_.push_back(i);
-    }
-  }
-
-  int32_t count() const { return places_.size(); }
-  // Null for an empty list.
-  const TenonTensor* const* Describe(const Tensors& list,
-                                     decltype(&KernelCall::Out) as = &KernelCall::Out) {
-    if (list.empty()) return nullptr;
-    auto* described = call_.Keep<const TenonTensor*>(nullptr, count());
-    for (int32_t i = 0; i < count(); ++i) described[i] = (call_.*as)(list[places_[i]]);
-    return described;
-  }
-
- private:
-  KernelCall& call_;
-  std::vector<size_t> places_;
-};
 
 // What an algorithm does not use is empty.
 struct State {
@@ -128,78 +91,6 @@ const AdapterTable kOptimizers(TENON_KERNEL(optimizer_step),
                                    {"_fused_sgd_", Typed(Sgd<Scalar>)},
                                    {"_fused_sgd_.tensor_lr", Typed(Sgd<Tensor>)},
                                });
-
-bool Unscale(const Tensors& grads, const Tensor& found_inf, const Tensor& inverse_scale) {
-  if (!std::ranges::all_of(grads, CanUpdate) || !IsAbsentOrOneFloat(found_inf) ||
-      !IsAbsentOrOneFloat(inverse_scale)) {
-    return false;
-  }
-  KernelCall call(found_inf.device());
-  Lists lists(call, grads);
-  const TenonTensor* flag = call.Out(found_inf);
-  return lists.count() == 0 ||
-         call.Run(&TenonKernels::unscale, {.count = lists.count(),
-                                           .grads = lists.Describe(grads),
-                                           .inverse_scale = call.In(inverse_scale),
-                                           .found_inf = flag});
-}
-
-const AdapterTable kUnscale(TENON_KERNEL(unscale),
-                            {{"_amp_foreach_non_finite_check_and_unscale_", Typed(Unscale)}});
-
-// With no branch on a value, so that the host never waits for the device.
-bool UpdateScale(const Tensor& scale, const Tensor& clean_steps, const Tensor& found_inf,
-                 double growth, double backoff, int64_t interval) {
-  if (!IsAbsentOrOneFloat(scale) || !IsAbsentOrOneFloat(found_inf) || found_inf.is_cpu() ||
-      clean_steps.numel() != 1 || clean_steps.dtype() != at::kInt || !Fits(interval, at::kInt)) {
-    return false;
-  }
-  const Tensor clean = found_inf.reshape({}).eq(0), next = clean_steps.reshape({}).add(1);
-  const Tensor due = next.eq(interval), grown = scale.mul(growth);
-  const Tensor finite = grown.abs().le(std::numeric_limits<float>::max());
-  scale.copy_(grown.where(due.logical_and(finite), scale).where(clean, scale.mul(backoff)));
-  clean_steps.copy_(next.mul(clean).mul(due.logical_not()));
-  return true;
-}
-
-const AdapterTable kUpdateScale(TENON_KERNEL(elementwise),
-                                {{"_amp_update_scale_", Typed(UpdateScale)}});
-
-bool Draw(int distribution, Dtypes dtypes, const Tensor& self, double a, double b,
-          MaybeGenerator generator) {
-  const ScalarType dtype = self.scalar_type();
-  if (!IsIn(dtype, dtypes) || !Writable(self)) return false;
-  const RandomState state = DrawPositions(generator, self.device().index(), self.numel());
-  KernelCall call(self.device());
-  return self.numel() == 0 || call.Run(&TenonKernels::random, {.distribution = distribution,
-                                                               .out = call.Out(self),
-                                                               .a = a,
-                                                               .b = b,
-                                                               .seed = state.seed,
-                                                               .offset = state.offset});
-}
-
-bool Uniform(const Tensor& self, double low, double high, MaybeGenerator generator) {
-  const auto fits = [&](double value) {
-    return std::isfinite(value) && Fits(value, self.scalar_type());
-  };
-  return low <= high && fits(low) && fits(high) && fits(high - low) &&
-         Draw(TENON_UNIFORM, kFloats, self, low, high, generator);
-}
-
-bool Normal(const Tensor& self, double mean, double deviation, MaybeGenerator generator) {
-  return deviation >= 0 && Draw(TENON_NORMAL, kFloats, self, mean, deviation, generator);
-}
-
-bool Bernoulli(const Tensor& self, double p, MaybeGenerator generator) {
-  return 0 <= p && p <= 1 && Draw(TENON_BERNOULLI, kReals, self, p, 0, generator);
-}
-
-const AdapterTable kRandom(TENON_KERNEL(random), {
-                                                     {"uniform_", Typed(Uniform)},
-                                                     {"normal_", Typed(Normal)},
-                                                     {"bernoulli_.float", Typed(Bernoulli)},
-                                                 });
 
 }  // namespace
 }  // namespace tenon

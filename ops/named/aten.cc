@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <memory>
 
+#include "device/driver/current_device.h"
 #include "device/driver/loader.h"
 #include "ops/result_shapes.h"
 #include "ops/stats.h"

@@ -6,6 +6,8 @@
 #include <algorithm>
 
 #include "device/core_services.h"
+#include "device/driver/dtypes.h"
+#include "device/driver/errors.h"
 #include "device/generator.h"
 #include "device/stream/trace.h"
 #include "ops/kernels/common.h"

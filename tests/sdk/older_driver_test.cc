@@ -9,7 +9,7 @@
 #include "device/driver/abi_growth.h"
 #include "device/registration.h"
 #include "ops/kernel_call.h"
-#include "ops/router.h"
+#include "ops/registration.h"
 
 namespace tenon {
 namespace {

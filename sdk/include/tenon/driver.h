@@ -637,8 +637,10 @@ typedef struct TenonCollectives {
 
 typedef struct TenonDriver {
   size_t size;
-  int32_t abi_major, abi_minor; /* The TENON_ABI_* that the driver was compiled with. */
-  const char* name;             /* A C identifier. */
+  /* The ABI whose every field the driver handles. A source that gives TENON_ABI_MINOR
+   * claims more each time that it is compiled with a later header. */
+  int32_t abi_major, abi_minor;
+  const char* name; /* A C identifier. */
   const char* version;
   const TenonRuntime* runtime;
   const TenonKernels* kernels;         /* Optional. */

@@ -1,0 +1,27 @@
+#include "device/driver/current_device.h"
+
+#include <c10/util/Exception.h>
+
+#include "device/driver/loader.h"
+
+namespace tenon {
+namespace {
+
+thread_local c10::DeviceIndex current_device = 0;
+
+}  // namespace
+
+c10::DeviceIndex CurrentDevice() noexcept { return current_device; }
+void SetCurrentDevice(c10::DeviceIndex device) { current_device = ResolveDevice(device); }
+
+c10::DeviceIndex ResolveDevice(c10::DeviceIndex device) {
+  if (device < 0) device = current_device;
+  if (device >= DeviceCount()) [[unlikely]] {
+    const Driver& driver = UseDriver();
+    TORCH_CHECK(false, "There is no device tenon:", int{device}, ". The ", driver.name,
+                " driver has tenon:0 to tenon:", driver.devices.size() - 1, ".");
+  }
+  return device;
+}
+
+}  // namespace tenon

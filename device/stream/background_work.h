@@ -1,0 +1,34 @@
+// Work that Tenon's own threads do for the user, such as an asynchronous collective.
+//
+// Such work reaches a stream some time after the user's call has returned. If the user synchronizes
+// the device in between, every stream may be idle and the result still missing. So the call
+// announces the work, and synchronizing first waits until all announced work is on a stream.
+#ifndef TENON_DEVICE_STREAM_BACKGROUND_WORK_H_
+#define TENON_DEVICE_STREAM_BACKGROUND_WORK_H_
+
+#include <memory>
+
+namespace tenon {
+
+// While it lasts, this thread's waits neither wait for announced work nor raise held failures.
+class BackgroundScope {
+ public:
+  BackgroundScope();
+  BackgroundScope(const BackgroundScope&) = delete;
+  BackgroundScope& operator=(const BackgroundScope&) = delete;
+  ~BackgroundScope();
+
+ private:
+  bool outer_;
+};
+
+bool InBackground();
+
+// The work counts as queued once the result is dropped.
+std::shared_ptr<void> AnnounceWork(int device);
+// Waits for what has been announced so far. Ctrl-C ends the wait.
+void AwaitAnnouncedWork(int device);
+
+}  // namespace tenon
+
+#endif  // TENON_DEVICE_STREAM_BACKGROUND_WORK_H_

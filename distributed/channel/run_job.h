@@ -1,0 +1,51 @@
+// What collectives and messages share: the threads and streams on which a job runs.
+#ifndef TENON_DISTRIBUTED_CHANNEL_RUN_JOB_H_
+#define TENON_DISTRIBUTED_CHANNEL_RUN_JOB_H_
+
+#include <c10/core/StreamGuard.h>
+#include <c10/util/FunctionRef.h>
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "device/stream/event.h"
+#include "device/stream/trace.h"
+#include "distributed/health/watchdog.h"
+#include "distributed/transport/transport.h"
+
+namespace tenon {
+
+// Runs the part of a job that belongs to the caller. If it throws, the channel fails.
+void RunHere(Watchdog& watchdog, Job& job, c10::function_ref<void()> run);
+// The task for the rest of a job. Synchronizing the device waits for it from now on. `run` must
+// own what it uses, since the channel may be closed and dropped meanwhile.
+std::function<void()> BackgroundTask(const std::shared_ptr<Watchdog>& watchdog,
+                                     const std::shared_ptr<Job>& job, std::function<void()> run);
+// For such a task, whose plain wait could take the report of a failure from the user's.
+void WaitForStream(Watchdog& watchdog, Stream stream);
+
+// Streams that nothing else uses, by device.
+using LeasedStreams = std::map<c10::DeviceIndex, StreamLease>;
+
+// These take any device, and do nothing for the CPU.
+std::optional<Stream> CurrentStream(c10::Device device);
+c10::OptionalStreamGuard UseLeasedStream(LeasedStreams& streams, c10::Device device);
+std::shared_ptr<Event> MarkCurrentStream(c10::Device device);
+void BlockCurrentStream(const Event& ready, c10::Device device);
+void KeepForCurrentStream(const at::Tensor& tensor);
+// Marks the end of a job's work on the current streams. Null on the CPU, where it is done.
+std::shared_ptr<Event> MarkEnd(c10::Device device, const Transport& transport);
+// For the profiler.
+std::optional<TracedWork> Trace(const Job& job, const TraceOrigin& origin);
+
+// Closing a channel drops its transports while other threads may be starting calls. This returns
+// `transport` as read under `mutex`, and throws if it is gone.
+std::shared_ptr<Transport> OpenTransport(const std::shared_ptr<Transport>& transport,
+                                         std::mutex& mutex, const Membership& group);
+
+}  // namespace tenon
+
+#endif  // TENON_DISTRIBUTED_CHANNEL_RUN_JOB_H_
