@@ -65,10 +65,12 @@ def when_imported(name: str, notify: Callable[[str], None]) -> None:
 
     # importlib clears that flag once the module has run, and has no other way to be told.
     def set_attribute(self: Any, attribute: str, value: object) -> None:
-        plain.__setattr__(self, attribute, value)
-        if attribute == "_initializing" and not value:
+        finished = attribute == "_initializing" and not value
+        if finished:
+            # First, since `plain` may be the class of an earlier call, which restores its own.
             self.__class__ = plain
-            if name in sys.modules:
-                notify(name)
+        plain.__setattr__(self, attribute, value)
+        if finished and name in sys.modules:
+            notify(name)
 
     spec.__class__ = type(plain.__name__, (plain,), {"__setattr__": set_attribute})

@@ -113,7 +113,8 @@ class Registry:
                 if not row.active and (names or not row.patch.group):
                     self._start(row)
             modules = {self._rows[name].patch.module for name in self._in_state("waiting")}
-        for module in modules & sys.modules.keys():
+        # None in sys.modules is how a program blocks an import.
+        for module in [each for each in modules if sys.modules.get(each) is not None]:
             # Waits for a thread that is still running the module, so it must not hold the lock.
             importlib.import_module(module)
             when_imported(module, self._imported)
@@ -129,7 +130,7 @@ class Registry:
         else:
             self._states[patch.name] = ("waiting", f"for the import of {patch.module}")
             # Or `revert()` and then `apply(name)` would leave the patch waiting for ever.
-            if patch.module not in sys.modules and self._states[_HOOK][0] != "disabled":
+            if sys.modules.get(patch.module) is None and self._states[_HOOK][0] != "disabled":
                 self._install(self._rows[_HOOK])
 
     def _imported(self, module: str) -> None:

@@ -118,7 +118,7 @@ def test_a_patch_waits_for_its_module(toy):
 
 def test_a_patch_waits_for_a_module_that_is_loading_the_plugin(toy, tmp_path):
     toy.patches = registry(Target(("toy.early:double",), "x, times", _plus_one))
-    (tmp_path / "toy/early.py").write_text(f"import toy\ntoy.patches.apply()\n{CORE}")
+    (tmp_path / "toy/early.py").write_text("import toy\n" + "toy.patches.apply()\n" * 2 + CORE)
     importlib.invalidate_caches()
     from toy.early import double
 
@@ -209,6 +209,13 @@ def test_a_module_that_was_imported_without_the_hook_is_patched_afterwards(toy):
         assert (box.get(), state(patches)) == ("stock", "waiting")
         assert "import_hook is off, so call apply()" in patches.status()[0].detail
     assert box.get() == "STOCK"
+
+
+def test_a_patch_goes_on_waiting_for_a_module_that_is_blocked(toy):
+    patches = registry(Target(("toy.late:Box.get",), "self", _loud))
+    sys.modules["toy.late"] = None
+    patches.apply()
+    assert state(patches) == "waiting"
 
 
 def test_a_row_needs_targets_or_a_setting():
