@@ -99,9 +99,9 @@ def gather_into_a_small_slot(rank, world):
 def test_an_asynchronous_gather_into_a_small_slot_raises_and_ends_no_rank(driver):
     with ranks.Ranks(2, driver, group_timeout=30) as pool:
         for error in pool.run(gather_into_a_small_slot):
-            assert re.search(
-                r"rank 0 sends (float32 \[5\].* is float32 \[3\]|5 .*expects 3)", error
-            )
+            # The data is on its way during the check, so the transport may see the sizes first.
+            by_check = r"rank 0 sends (float32 \[5\].* is float32 \[3\]|5 .*expects 3)"
+            assert re.search(by_check + "|sent 20 bytes where 12 were expected", error)
 
 
 def gather_that_disagrees(rank, world, about):
