@@ -59,7 +59,7 @@ void CopyWithinDevice(const at::Tensor& to, const at::Tensor& from) {
   const Span a = SpanOf(to), b = SpanOf(from);
   const bool apart = !to.is_alias_of(from) || a.end <= b.begin || b.end <= a.begin;
   if (apart && SameBytes(to, from)) {
-    CopyBytes(PlaceToWrite(to), PlaceToRead(from), a.bytes(), stream, kLabel);
+    CopyBytes(PlaceToWrite(to), PlaceOf(from), a.bytes(), stream, kLabel);
     counter.Count(Route::kDriver, start);
   } else if (apart && TryCastKernel(to, from)) {
     counter.Count(Route::kDriver, start);
@@ -78,7 +78,7 @@ void CopyWithinDevice(const at::Tensor& to, const at::Tensor& from) {
 
 void CopyAcrossDevices(const at::Tensor& to, const at::Tensor& from) {
   if (SameBytes(to, from)) {
-    CopyBetweenDevices(PlaceToWrite(to), PlaceToRead(from), to.nbytes(), kLabel);
+    CopyBetweenDevices(PlaceToWrite(to), PlaceOf(from), to.nbytes(), kLabel);
     return;
   }
   const at::Tensor arrived = at::empty_like(to);
@@ -86,7 +86,7 @@ void CopyAcrossDevices(const at::Tensor& to, const at::Tensor& from) {
   leaving._set_conj(arrived.is_conj());
   leaving._set_neg(arrived.is_neg());
   leaving.copy_(from);
-  CopyBetweenDevices(PlaceToWrite(arrived), PlaceToRead(leaving), arrived.nbytes(), kLabel);
+  CopyBetweenDevices(PlaceToWrite(arrived), PlaceOf(leaving), arrived.nbytes(), kLabel);
   to.copy_(arrived);
 }
 
@@ -97,9 +97,7 @@ void CopyWithCpu(const at::Tensor& to, const at::Tensor& from, bool non_blocking
                               to.device(), ". Go through the CPU.");
   const Stream stream = Stream::Current(device.device().index());
   if (SameBytes(to, from)) {
-    const auto queue = [&] {
-      CopyBytes(PlaceToRead(to), PlaceToRead(from), to.nbytes(), stream, kLabel);
-    };
+    const auto queue = [&] { CopyBytes(PlaceOf(to), PlaceOf(from), to.nbytes(), stream, kLabel); };
     // Only pinned memory can be kept from reuse after its tensor is gone.
     if (non_blocking && RecordPinnedUse(host.const_data_ptr(), stream)) {
       queue();
@@ -166,7 +164,7 @@ at::Scalar Item(const at::Tensor& self) {
   const at::Tensor host = at::detail::empty_cpu({}, self.scalar_type());
   const Stream stream = Stream::Current(self.device().index());
   CopyAndWait(stream, [&] {
-    CopyBytes(PlaceToWrite(host), PlaceToRead(self), self.itemsize(), stream, "aten::item");
+    CopyBytes(PlaceToWrite(host), PlaceOf(self), self.itemsize(), stream, "aten::item");
   });
   return host.item();
 }

@@ -58,8 +58,7 @@ const TenonTensor* KernelCall::In(const at::TensorBase& tensor) {
     describable_ = false;
     return Keep(TenonTensor{});
   }
-  const TenonBuffer data =
-      Locate(tensor.device(), PlaceToRead(tensor).address, SpanOf(tensor).bytes());
+  const TenonBuffer data = Locate(tensor.device(), PlaceOf(tensor).address, SpanOf(tensor).bytes());
   const TenonTensor bytes{.size = sizeof(TenonTensor), .data = Keep(data), .dtype = *dtype};
   return Reshaped(&bytes, tensor.sizes(), tensor.strides());
 }

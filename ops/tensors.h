@@ -43,14 +43,14 @@ inline void Materialize(const at::TensorBase& tensor) {
   tensor.storage().mutable_data();
 }
 
-// Where the first element is.
-inline Place PlaceToRead(const at::TensorBase& tensor) {
+// Where the first element is. Before writing there, call `Materialize`, as `PlaceToWrite` does.
+inline Place PlaceOf(const at::TensorBase& tensor) {
   return Place{tensor.device(), const_cast<void*>(tensor.storage().data())} + SpanOf(tensor).begin;
 }
 
 inline Place PlaceToWrite(const at::TensorBase& tensor) {
   Materialize(tensor);
-  return PlaceToRead(tensor);
+  return PlaceOf(tensor);
 }
 
 }  // namespace tenon

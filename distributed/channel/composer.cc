@@ -16,7 +16,7 @@ namespace {
 using enum Primitive;
 
 const char* Begin(const at::Tensor& dense) {
-  return static_cast<const char*>(PlaceToRead(dense).address);
+  return static_cast<const char*>(PlaceOf(dense).address);
 }
 
 bool Overlap(const at::Tensor& a, const at::Tensor& b) {

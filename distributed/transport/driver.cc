@@ -11,7 +11,7 @@ namespace tenon {
 namespace {
 
 TenonBuffer BufferOf(const at::Tensor& tensor) {
-  return Locate(tensor.device(), PlaceToRead(tensor).address, tensor.nbytes());
+  return Locate(tensor.device(), PlaceOf(tensor).address, tensor.nbytes());
 }
 
 class DriverTransport final : public Transport {

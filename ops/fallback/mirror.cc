@@ -199,8 +199,8 @@ void Mirror::FollowReallocation(StoragePair& pair) {
 }
 
 void Mirror::WriteBack(const TensorPair& pair) {
-  CopyElements(PlaceToRead(pair.device), PlaceToRead(pair.host), pair.host.sizes(),
-               pair.host.strides(), pair.host.itemsize(), stream_, kLabel);
+  CopyElements(PlaceOf(pair.device), PlaceOf(pair.host), pair.host.sizes(), pair.host.strides(),
+               pair.host.itemsize(), stream_, kLabel);
   bytes_moved_ += int64_t(pair.host.nbytes());
 }
 
