@@ -1,4 +1,4 @@
-// A channel's latest calls, for the report of a failure and for recent_calls().
+// A channel's latest calls, for the report of a failure and for recent_collectives().
 #ifndef TENON_DISTRIBUTED_HEALTH_CALL_LOG_H_
 #define TENON_DISTRIBUTED_HEALTH_CALL_LOG_H_
 

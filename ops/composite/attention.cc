@@ -22,6 +22,8 @@
 
 #include <tuple>
 
+#include "ops/ignore_warnings.h"
+
 namespace tenon {
 namespace {
 
@@ -31,10 +33,6 @@ using Results =
     std::tuple<Tensor, Tensor, Tensor, Tensor, c10::SymInt, c10::SymInt, Tensor, Tensor, Tensor>;
 
 constexpr int64_t kLogsumexpAlignment = 32;
-
-struct IgnoreWarnings final : c10::WarningHandler {
-  void process(const c10::Warning& /*warning*/) override {}
-};
 
 bool IsTracing() {
   using c10::impl::TorchDispatchModeKey;
@@ -72,8 +70,7 @@ int64_t ChooseAttention(const Tensor& query, const Tensor& key, const Tensor& va
   const bool any_fused = context.userEnabledFlashSDP() || context.userEnabledMemEfficientSDP() ||
                          context.userEnabledCuDNNSDP();
   if (context.userEnabledMathSDP() || !any_fused) return choose();
-  IgnoreWarnings handler;
-  const c10::WarningUtils::WarningHandlerGuard quiet(&handler);
+  const IgnoreWarnings quiet;
   try {
     return choose();
   } catch (const c10::Error&) {

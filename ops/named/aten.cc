@@ -10,6 +10,7 @@
 
 #include "device/driver/current_device.h"
 #include "device/driver/loader.h"
+#include "ops/ignore_warnings.h"
 #include "ops/result_shapes.h"
 #include "ops/stats.h"
 
@@ -229,10 +230,7 @@ void PutInFront(const c10::OperatorHandle& op, Form form, const Match& match,
   // Registrations last as long as their library, so this is never destroyed.
   static auto& library = *new torch::Library(torch::Library::IMPL, "aten", {}, __FILE__, __LINE__);
   // torch warns of a second kernel, and only once: keep that one warning for the user's own.
-  struct : c10::WarningHandler {
-    void process(const c10::Warning& /*warning*/) override {}
-  } silence;
-  const c10::WarningUtils::WarningHandlerGuard silenced(&silence);
+  const IgnoreWarnings quiet;
   const c10::WarningUtils::WarnAlways always;
   // Autograd's first: its kernel stops being the composite one once the device has its own.
   for (const DispatchKey key : {DispatchKey::AutogradPrivateUse1, DispatchKey::PrivateUse1}) {

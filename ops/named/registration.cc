@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <memory>
 
+#include "device/driver/errors.h"
 #include "device/driver/loader.h"
 #include "ops/named/aten.h"
 #include "ops/named/call.h"
@@ -112,9 +113,8 @@ void RegisterNamedKernels() {
     try {
       Register(*kernel);
     } catch (const std::exception& error) {
-      const auto* ours = dynamic_cast<const c10::Error*>(&error);
       TORCH_WARN("The ", driver->name, " driver's kernel `", kernel->schema,
-                 "` is not used: ", ours != nullptr ? ours->msg() : error.what());
+                 "` is not used: ", MessageOf(error));
     }
   }
 }
