@@ -102,7 +102,7 @@ class Registry:
             return [self._status_of(row.patch) for row in self._rows.values()]
 
     def note_use(self, name: str) -> None:
-        """For a setting with `checked_with`, since it has no function whose call would show."""
+        """For a setting or a substitute with `checked_with`, whose use no `Override` sees."""
         self._rows[name].warn_if_unchecked()
 
     def apply(self, *names: str) -> None:

@@ -11,6 +11,7 @@ from torch.utils.dlpack import DLDeviceType
 from torch_tenon import _device
 
 from .._patch import Stock
+from .._registry import REGISTRY
 
 
 def _stage(stock: Stock, self: Any, state_dict: Any, **kwargs: Any) -> Any:
@@ -40,10 +41,12 @@ def _fast_path_switch(stock: Callable[[], bool]) -> Callable[[], bool]:
 
     @functools.wraps(stock)
     def get_fastpath_enabled() -> bool:
-        # Dynamo traces the original only under its own name, which is now this function's.
-        wanted = (
-            torch.backends.mha._is_fastpath_enabled if torch.compiler.is_compiling() else stock()
-        )
+        if torch.compiler.is_compiling():
+            # Dynamo traces the original only under its own name, which is now this function's.
+            wanted = torch.backends.mha._is_fastpath_enabled
+        else:
+            REGISTRY.note_use("attention_fast_path")
+            wanted = stock()
         return wanted and not torch.is_autocast_enabled("tenon")
 
     return get_fastpath_enabled

@@ -266,7 +266,7 @@ ROWS = (
         setting=Setting(
             "torch_tenon.distributed.reinit_process_group",
             _allow_fsdp_reset,
-            turn_off="it acts only inside reinit_process_group, so there is nothing to undo",
+            turn_off="without it, a recovery would leave stale gradients in FSDP",
         ),
         checked_with="2.16",
     ),
@@ -343,6 +343,7 @@ ROWS = (
                 substitutes=True,
             ),
         ),
+        checked_with="2.16",
     ),
     Patch(
         "verify_params_across_processes",

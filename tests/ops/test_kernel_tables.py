@@ -36,10 +36,10 @@ def test_the_table_of_kernels_is_current():
 
 
 def test_the_table_of_composed_operators_is_current():
-    composed = defaultdict(list)
+    composed = defaultdict(set)
     for name in torch._C._dispatch_get_all_op_names():
         for file in re.findall(r"at ops/composite/(\w+\.cc):", torch._C._dispatch_dump(name)):
-            composed[file].append(name.removeprefix("aten::"))
+            composed[file].add(name.removeprefix("aten::"))
     assert set(composed) == {path.name for path in (ROOT / "ops/composite").glob("*.cc")}
     heading = "File in `ops/composite/`"
     assert_current("kernels.md", "composed", table(heading, dict(sorted(composed.items()))))

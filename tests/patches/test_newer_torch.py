@@ -15,6 +15,7 @@ from tests import ranks
 from tests.docs import ROOT
 from tests.support import once, run_python
 from torch_tenon.patches._patch import Patch, Target
+from torch_tenon.patches._registry import REGISTRY
 from torch_tenon.patches._table import SECTIONS, TABLE
 
 
@@ -107,9 +108,16 @@ def test_on_a_newer_torch_a_row_works_and_warns_once_at_its_first_use():
     assert "barrier: applied, ." in status
 
 
+def test_the_switch_of_attentions_fast_path_warns_once_on_a_newer_torch(monkeypatch):
+    monkeypatch.setattr(REGISTRY._rows["attention_fast_path"], "owes_warning", True)
+    with warnings.catch_warnings(record=True, action="always") as warned:
+        assert [torch.backends.mha.get_fastpath_enabled() for _ in range(2)] == [True, True]
+    (warning,) = warned
+    assert "checked its patch 'attention_fast_path' only up to" in str(warning.message)
+
+
 def recovers_with_fsdp1(rank, world):
     from torch_tenon.distributed import reinit_process_group
-    from torch_tenon.patches._registry import REGISTRY
 
     model = FullyShardedDataParallel(torch.nn.Linear(2, 2), device_id=torch.device("tenon", rank))
     # As on a newer torch, which FSDP itself must not be told of.
