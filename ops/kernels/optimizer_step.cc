@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "device/driver/current_device.h"
-#include "ops/kernels/tensor_lists.h"
+#include "ops/kernels/multi_tensor.h"
 
 namespace tenon {
 namespace {

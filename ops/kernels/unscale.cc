@@ -1,7 +1,7 @@
 // The gradient scaler's unscaling and its check for infinities.
 #include <algorithm>
 
-#include "ops/kernels/tensor_lists.h"
+#include "ops/kernels/multi_tensor.h"
 
 namespace tenon {
 namespace {

@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "drivers/common/late_failures.h"
-#include "tests/drivers/fake_core.h"
+#include "tests/drivers/helpers.h"
 
 namespace tenon::testing {
 namespace {

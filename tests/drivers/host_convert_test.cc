@@ -5,7 +5,7 @@
 
 #include "drivers/host/kernels/support/convert.h"
 #include "hwy/targets.h"
-#include "tests/drivers/fake_core.h"
+#include "tests/drivers/helpers.h"
 
 namespace tenon::testing {
 namespace {

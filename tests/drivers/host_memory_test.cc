@@ -3,7 +3,7 @@
 #include <map>
 
 #include "drivers/host/runtime/memory_limits.h"
-#include "tests/drivers/fake_core.h"
+#include "tests/drivers/helpers.h"
 
 namespace tenon::testing {
 namespace {

@@ -5,7 +5,7 @@
 #include <functional>
 
 #include "sdk/conformance/rank.h"
-#include "tests/drivers/fake_core.h"
+#include "tests/drivers/helpers.h"
 
 namespace tenon::testing {
 

@@ -1,5 +1,5 @@
 // What the bundled drivers that read TENON_DEVICE_COUNT do with it.
-#include "tests/drivers/fake_core.h"
+#include "tests/drivers/helpers.h"
 
 namespace tenon::testing {
 namespace {

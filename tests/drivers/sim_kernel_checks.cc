@@ -6,7 +6,7 @@
 
 #include "drivers/common/dtypes.h"
 #include "drivers/common/philox.h"
-#include "tests/drivers/fake_core.h"
+#include "tests/drivers/helpers.h"
 
 namespace tenon::testing {
 namespace {

@@ -1,7 +1,7 @@
 // What the sim driver adds to level 1: settings, real asynchrony, checks on the core, and faults.
 #include <cstdlib>
 
-#include "tests/drivers/fake_core.h"
+#include "tests/drivers/helpers.h"
 
 namespace tenon::testing {
 namespace {

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "sdk/conformance/kernels/tensor_list.h"
+#include "sdk/conformance/kernels/multi_tensor.h"
 #include "sdk/conformance/suites.h"
 #include "sdk/conformance/test_case.h"
 

@@ -1,7 +1,7 @@
 // The unscale kernel of loss scaling.
 #include <cmath>
 
-#include "sdk/conformance/kernels/tensor_list.h"
+#include "sdk/conformance/kernels/multi_tensor.h"
 #include "sdk/conformance/suites.h"
 #include "sdk/conformance/test_case.h"
 

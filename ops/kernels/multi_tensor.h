@@ -1,6 +1,6 @@
 // For the kernels that update many tensors in one launch.
-#ifndef TENON_OPS_KERNELS_TENSOR_LISTS_H_
-#define TENON_OPS_KERNELS_TENSOR_LISTS_H_
+#ifndef TENON_OPS_KERNELS_MULTI_TENSOR_H_
+#define TENON_OPS_KERNELS_MULTI_TENSOR_H_
 
 #include <vector>
 
@@ -40,4 +40,4 @@ class Lists {
 
 }  // namespace tenon
 
-#endif  // TENON_OPS_KERNELS_TENSOR_LISTS_H_
+#endif  // TENON_OPS_KERNELS_MULTI_TENSOR_H_

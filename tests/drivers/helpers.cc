@@ -1,4 +1,4 @@
-#include "tests/drivers/fake_core.h"
+#include "tests/drivers/helpers.h"
 
 #include <algorithm>
 #include <stdexcept>

@@ -1,7 +1,6 @@
-// The conformance tool's fake core, for tests of what one driver promises beyond the
-// ABI.
-#ifndef TENON_TESTS_DRIVERS_FAKE_CORE_H_
-#define TENON_TESTS_DRIVERS_FAKE_CORE_H_
+// For tests of what one driver promises beyond the ABI. They use the conformance tool's fake core.
+#ifndef TENON_TESTS_DRIVERS_HELPERS_H_
+#define TENON_TESTS_DRIVERS_HELPERS_H_
 
 #include <optional>
 #include <string>
@@ -41,4 +40,4 @@ struct Driver : conformance::Driver {
 
 }  // namespace tenon::testing
 
-#endif  // TENON_TESTS_DRIVERS_FAKE_CORE_H_
+#endif  // TENON_TESTS_DRIVERS_HELPERS_H_

@@ -1,6 +1,6 @@
 // What the checks of the kernels that take lists of tensors share.
-#ifndef TENON_SDK_CONFORMANCE_KERNELS_TENSOR_LIST_H_
-#define TENON_SDK_CONFORMANCE_KERNELS_TENSOR_LIST_H_
+#ifndef TENON_SDK_CONFORMANCE_KERNELS_MULTI_TENSOR_H_
+#define TENON_SDK_CONFORMANCE_KERNELS_MULTI_TENSOR_H_
 
 #include <vector>
 
@@ -27,4 +27,4 @@ inline Shape ShapeAmong(TestCase& test, int count) {
 
 }  // namespace tenon::conformance
 
-#endif  // TENON_SDK_CONFORMANCE_KERNELS_TENSOR_LIST_H_
+#endif  // TENON_SDK_CONFORMANCE_KERNELS_MULTI_TENSOR_H_
