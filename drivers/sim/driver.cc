@@ -48,9 +48,14 @@ const TenonRuntime kRuntime = {
     .event_elapsed = Guard<EventElapsed>,
 };
 
+constexpr TenonNamedKernel kLeakyRelu = {sizeof(TenonNamedKernel), kLeakyReluSchema,
+                                         Guard<LeakyRelu>};
+constexpr TenonNamedKernel kSwiglu = {sizeof(TenonNamedKernel), kSwigluSchema, Guard<Swiglu>};
+constexpr const TenonNamedKernel* kNamed[] = {&kLeakyRelu, &kSwiglu, nullptr};
+
 const TenonKernels kKernels = {
     .size = sizeof(TenonKernels),
-    .named = kNamedKernels,
+    .named = kNamed,
     .cast = Guard<Cast>,
     .fill = Guard<Fill>,
     .elementwise = Guard<Elementwise>,

@@ -30,8 +30,12 @@ TenonStatus OptimizerStep(TenonContext*, const TenonLaunch*, const TenonOptimize
 TenonStatus Unscale(TenonContext*, const TenonLaunch*, const TenonUnscale*);
 TenonStatus Random(TenonContext*, const TenonLaunch*, const TenonRandom*);
 
-// named.cc
-extern const TenonNamedKernel* const kNamedKernels[];
+// Named kernels, one of each kind. Their arguments come in the order of the schema.
+inline constexpr char kLeakyReluSchema[] =
+    "aten::leaky_relu.out(Tensor self, Scalar negative_slope, *, Tensor(a!) out) -> Tensor(a!)";
+TenonStatus LeakyRelu(TenonContext*, const TenonLaunch*, const TenonArgument* const*, int32_t);
+inline constexpr char kSwigluSchema[] = "swiglu(Tensor gate, Tensor up, Tensor(a!) out) -> ()";
+TenonStatus Swiglu(TenonContext*, const TenonLaunch*, const TenonArgument* const*, int32_t);
 
 }  // namespace tenon::sim
 
