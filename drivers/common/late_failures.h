@@ -3,8 +3,8 @@
 //
 // Several waits may cover one piece of work: on its stream, on an event, and on any stream that
 // waited for that event. So they share one LateFailure, which the first of them claims. A wait that
-// covers several failures throws the earliest and claims the others too, since those usually follow
-// from it.
+// covers several failures in one log throws the earliest and claims the others too, since those
+// usually follow from it. Failures in the other logs that it covers are left for a later wait.
 //
 // A stream numbers its work and keeps the failures in a FailureLog. If the hardware orders the
 // streams, each stream and event also keeps a Coverage, which says how far it reaches in each log:
