@@ -115,14 +115,14 @@ struct Context {
 TenonStatus Return(Context*, TenonStatus status) { return status; }
 
 template <typename Exception>
-void Throw(Context*, Exception exception) {
-  throw Exception(std::move(exception));
+void Throw(Context*, const Exception* exception) {
+  throw Exception(*exception);
 }
 
 template <typename Exception>
 TenonStatus StatusOf(const Exception& exception) {
   Context context;
-  return drivers::Guard<Throw<Exception>>(&context, exception);
+  return drivers::Guard<Throw<Exception>>(&context, &exception);
 }
 
 TEST(Guard, TurnsEveryOutcomeIntoAStatus) {

@@ -16,10 +16,10 @@ thread_local bool refuse_next = false;
 
 class Descriptors {
  public:
-  const TenonTensor* operator()(Tensor given) {
+  const TenonTensor* operator()(const Tensor& given) {
     if (!given) return nullptr;
     if (!given.IsAligned(16)) throw Error(TENON_INVALID, "cuDNN was given a misaligned tensor");
-    auto& [tensor, buffer, described] = kept_.emplace_back(std::move(given));
+    auto& [tensor, buffer, described] = kept_.emplace_back(given);
     buffer.address = tensor.data;
     described = {sizeof(TenonTensor),  &buffer, tensor.dtype, tensor.rank(), tensor.shape.data(),
                  tensor.strides.data()};
