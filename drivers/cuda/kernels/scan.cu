@@ -1,4 +1,6 @@
 // Running sums. They use no atomics, and so give the same bits on every run.
+#include <type_traits>
+
 #include "drivers/cuda/kernels/kernels.h"
 #include "drivers/cuda/kernels/support/layout.cuh"
 #include "drivers/cuda/kernels/support/team.cuh"
@@ -8,15 +10,18 @@ namespace {
 
 template <typename T>
 struct RunningSum {
+  // Integers must wrap around, and CUB adds with `+`, whose signed overflow is undefined.
+  using Sum = std::conditional_t<std::is_integral_v<T>, uint64_t, T>;
+
   __device__ void operator()(const Team& team, int64_t row) const {
     const auto [out, in] = rows[row];
-    T before = 0;
+    Sum before = 0;
     for (int64_t first = 0; first < rows.length; first += team.size) {
       const int64_t i = first + team.rank;
-      T total;
-      const T sum = team.InclusiveSum(i < rows.length ? in.template Get<T>(i) : T(0), total);
-      if (i < rows.length) out.Put(i, Plus(before, sum));
-      before = Plus(before, total);
+      Sum total;
+      const Sum sum = team.InclusiveSum<Sum>(i < rows.length ? in.template Get<T>(i) : 0, total);
+      if (i < rows.length) out.Put(i, static_cast<T>(before + sum));
+      before += total;
     }
   }
 
