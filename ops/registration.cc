@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <deque>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -134,7 +135,8 @@ GeneralRoute CpuRouteOf(const char* op) {
 
 // Registrations last as long as their library, so these are never destroyed.
 torch::Library& NewLibrary(const char* name_space, DispatchKey key) {
-  return *new torch::Library(torch::Library::IMPL, name_space, key, __FILE__, __LINE__);
+  static auto& libraries = *new std::deque<torch::Library>;
+  return libraries.emplace_back(torch::Library::IMPL, name_space, key, __FILE__, __LINE__);
 }
 
 template <DispatchKey key, DispatchKey cpu_key>
