@@ -66,18 +66,19 @@ def draw_operand(rng, kind, dtype, specials, first):
     return draw_tensor(rng, dtype, shape, specials)
 
 
+def find(name, home=torch):
+    """Python's function, or else ATen's, or None."""
+    return getattr(home, name, None) or getattr(torch.ops.aten, name, None)
+
+
 @pytest.mark.parametrize("name", OPERATORS)
 def test_an_operator_agrees_with_the_cpu_or_fails_like_it(name):
-    rng, aten = random.Random(name), torch.ops.aten
-    function = getattr(torch, name, None) or getattr(aten, name)
-    in_place = getattr(torch.Tensor, name + "_", None)
-    takes_out = hasattr(torch, name) and name not in (
-        "relu",
-        "isnan",
-        "rsub",
-        "fill",
-        "masked_fill",
-    )
+    rng = random.Random(name)
+    function, in_place = find(name), find(name + "_", torch.Tensor)
+    if hasattr(torch, name):
+        takes_out = name not in ("relu", "isnan", "rsub", "fill", "masked_fill")
+    else:
+        takes_out = "out" in function.overloads()
     # Which of inf and NaN a chain of operations gives depends on how it is grouped.
     specials = name not in ("lerp", "addcmul", "addcdiv", "silu_backward")
     on_the_driver = 0
@@ -103,6 +104,24 @@ def test_an_operator_agrees_with_the_cpu_or_fails_like_it(name):
             error.add_note(f"{call} of {args} with {kwargs}")
             raise
     assert on_the_driver > 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("name", [name for name in OPERATORS if not name.startswith("bitwise")])
+def test_an_operator_rounds_a_16_bit_result_once(name, dtype):
+    generator, numbers = torch.Generator().manual_seed(0), iter([0.375, 2.5])
+
+    def draw(kind):
+        values = torch.randn(40, 50, generator=generator) * 2
+        return next(numbers) if kind == "n" else values > 0 if kind == "m" else values.to(dtype)
+
+    kinds = OPERATORS[name]
+    args = [draw(kind) for kind in kinds]
+    want = find(name)(*(x.double() if k in "te" else x for k, x in zip(kinds, args, strict=True)))
+    got = find(name)(*(put(x) if torch.is_tensor(x) else x for x in args)).cpu()
+    same = torch.isclose(got, want.to(got.dtype), rtol=0, atol=0, equal_nan=True)
+    # float32's own error tips a rare result over. A second rounding tips about one in five.
+    assert same.float().mean() > 0.99
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
