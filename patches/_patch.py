@@ -19,8 +19,8 @@ class Target:
     replacement: Callable[..., Any]
     """Called with the original, and then the caller's arguments."""
     bypasses_original: bool = False
-    """It serves some calls without the original, and so would hide another library's patch. It
-    gives way to such a patch, and its row needs `checked_with`."""
+    """Skips the patch if another library has patched the function, since the replacement serves
+    some calls without it and would hide that change. Its row needs `checked_with`."""
     substitutes: bool = False
     """For a class or property: `replacement` is called once, and makes what takes its place."""
     optional: bool = False
