@@ -96,8 +96,10 @@ TEST(SimCollectives, AbortFailsPendingAndLaterWorkOnEveryRank) {
   ASSERT_TRUE(Ok(driver.collectives->abort(driver.context, comm, "enough")));
   EXPECT_TRUE(Fails(driver.Wait(ranks[0]->launch), TENON_FAILED, {"enough"}));
   EXPECT_TRUE(Fails(driver.collectives->query(driver.context, comm), TENON_FAILED, {"enough"}));
-  for (const auto& rank : ranks)
-    EXPECT_TRUE(Fails(rank->Run(Request{}), TENON_FAILED, {"aborted"}));
+  // Rank 1 may have all that it needs from rank 0, and then it learns of the abort from rank 2.
+  for (const int r : {0, 2, 1}) {
+    EXPECT_TRUE(Fails(ranks[r]->Run(Request{}), TENON_FAILED, {"aborted"}));
+  }
 }
 
 TEST(SimCollectives, TimeOutNamingTheLateRank) {
