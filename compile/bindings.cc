@@ -17,10 +17,12 @@ void RunGenerated(c10::DeviceIndex device, const std::string& name, const py::ob
               "address, and the ", UseDriver().name, " driver has none. Compile the model again.");
   const Stream stream = Stream::Current(device);
   const TracedWork traced(stream, name.c_str(), WorkKind::kGenerated);
+  const Caller caller = Caller::Current();
   if (!stream.Query()) {
     const py::gil_scoped_release no_gil;
-    stream.Synchronize();
+    stream.Drain();
   }
+  stream.ThrowIfSpoiled(caller, Wait::kImplicit);
   kernel(*arguments);
 }
 

@@ -1,6 +1,8 @@
 #include "device/autograd_threads.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/record_function.h>
+#include <pthread.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/engine.h>
 
@@ -10,6 +12,7 @@
 #include <future>
 #include <set>
 #include <string>
+#include <string_view>
 #include <thread>
 #include <utility>
 
@@ -60,6 +63,24 @@ bool RunEmptyPasses(const std::vector<c10::DeviceIndex>& devices,
 }
 
 }  // namespace
+
+uint64_t ThreadBeingServed() {
+  thread_local const bool is_autograds = [] {
+    char name[16] = "";
+    pthread_getname_np(pthread_self(), name, sizeof(name));
+    return std::string_view(name).starts_with("pt_autograd_");
+  }();
+  const uint64_t own = at::RecordFunction::currentThreadId();
+  if (!is_autograds) return own;
+  // The last one stands where the node does not tell: in a final callback, in a node that this
+  // thread made by recomputing, and in a parameter's, which outlives the forward pass.
+  thread_local uint64_t served = own;
+  const auto node = torch::autograd::get_current_node();
+  if (node && node->thread_id() != own && node->sequence_nr() != UINT64_MAX) {
+    served = node->thread_id();
+  }
+  return served;
+}
 
 bool AutogradHasStarted() {
   return torch::autograd::Engine::get_default_engine().*EngineView::kThreadPool != nullptr;

@@ -6,12 +6,17 @@
 #include <c10/core/Device.h>
 
 #include <chrono>
+#include <cstdint>
 #include <vector>
 
 namespace tenon {
 
 // Autograd counts devices once, at the process's first backward pass.
 bool AutogradHasStarted();
+
+// A number for the calling thread. Autograd's threads give that of the thread whose forward pass
+// they are differentiating.
+uint64_t ThreadBeingServed();
 
 // For exit. Waits until all of autograd's threads have started, and those of `devices` have let go
 // of their work, but no longer than `limit`. Both may need the GIL. Name no unused device: its

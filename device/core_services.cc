@@ -11,9 +11,9 @@
 #include <utility>
 
 #include "device/driver/errors.h"
-#include "device/driver/interrupt.h"
 #include "device/memory/allocator.h"
 #include "device/memory/segments.h"
+#include "device/stream/driver_wait.h"
 
 namespace tenon {
 namespace {
@@ -95,7 +95,7 @@ const TenonCore* CoreServices() {
       .abi_minor = TENON_ABI_MINOR,
       .fail = Fail,
       .log = Log,
-      .interrupted = []() -> int32_t { return Interrupted(); },
+      .interrupted = []() -> int32_t { return InterruptedInDriver(); },
       .scratch = Scratch,
       .parallel_for = ParallelFor,
       .thread_count = []() -> int32_t { return at::get_num_threads(); },

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "device/driver/current_device.h"
+#include "device/driver/interrupt.h"
 #include "device/memory/allocator.h"
 #include "device/stream/event.h"
 #include "device/torch_compat.h"
@@ -13,6 +14,19 @@ namespace tenon {
 namespace {
 
 const Event& AsEvent(void* event) { return *static_cast<Event*>(event); }
+
+// The user's own questions, to a stream or an event.
+bool Query(const auto& work) {
+  const Caller caller = Caller::Current();
+  if (!work.Query()) return false;
+  work.ThrowIfSpoiled(caller, Wait::kExplicit);
+  return true;
+}
+
+void Synchronize(const auto& work) {
+  const SignalScope signals(Signals::kHandled);
+  work.Synchronize(Wait::kExplicit);
+}
 
 class Guard final : public c10::impl::DeviceGuardImplInterface {
  public:
@@ -72,9 +86,13 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     return reinterpret_cast<void*>(Stream(stream).native_handle());
   }
 
-  bool queryStream(const c10::Stream& stream) const override { return Stream(stream).Query(); }
-  void synchronizeStream(const c10::Stream& stream) const override { Stream(stream).Synchronize(); }
-  void synchronizeDevice(c10::DeviceIndex device) const override { SynchronizeDevice(device); }
+  bool queryStream(const c10::Stream& stream) const override { return Query(Stream(stream)); }
+  void synchronizeStream(const c10::Stream& stream) const override { Synchronize(Stream(stream)); }
+
+  void synchronizeDevice(c10::DeviceIndex device) const override {
+    const SignalScope signals(Signals::kHandled);
+    SynchronizeDevice(device);
+  }
 
   void recordDataPtrOnStream(const c10::DataPtr& data, const c10::Stream& stream) const override {
     RecordStream(data, Stream(stream));
@@ -103,10 +121,10 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     event.Block(Stream(waiter));
   }
 
-  bool queryEvent(void* event) const override { return event == nullptr || AsEvent(event).Query(); }
+  bool queryEvent(void* event) const override { return event == nullptr || Query(AsEvent(event)); }
 
   void synchronizeEvent(void* event) const override {
-    if (event != nullptr) AsEvent(event).Synchronize();
+    if (event != nullptr) Synchronize(AsEvent(event));
   }
 
   double elapsedTime(void* start, void* end, c10::DeviceIndex /*device*/) const override {

@@ -1,6 +1,6 @@
-// Python runs signal handlers on its main thread alone, so a wait there just lets them run. During
-// backward that thread is parked inside torch while autograd's does the waiting, so other threads
-// learn of Ctrl-C from a C handler that is put in front of Python's.
+// Python tells only its main thread of a signal. During backward that thread is parked inside torch
+// while autograd's does the waiting, so other threads learn of Ctrl-C from a C handler that is put
+// in front of Python's.
 #include "device/python_interrupt.h"
 
 #include <c10/util/Exception.h>
@@ -8,10 +8,8 @@
 #include <unistd.h>
 
 #include <atomic>
-#include <chrono>
 #include <csignal>
 #include <mutex>
-#include <utility>
 
 #include "device/driver/interrupt.h"
 
@@ -19,13 +17,11 @@ namespace tenon {
 namespace {
 
 namespace py = pybind11;
-using Clock = std::chrono::steady_clock;
 
-std::atomic<Clock::time_point> last_sigint{Clock::time_point::min()};
 std::atomic<void (*)(int)> python_handler{nullptr};
 
 void OnSigint(int number) {
-  last_sigint = Clock::now();
+  CountCtrlC();
   python_handler.load()(number);
 }
 
@@ -47,29 +43,29 @@ void InstallHandler() {
   sigaction(SIGINT, &action, nullptr);
 }
 
-bool SigintCameDuringThisWait() {
-  InstallHandler();
-  thread_local Clock::time_point last_check;
-  const Clock::time_point now = Clock::now();
-  const Clock::time_point previous = std::exchange(last_check, now);
-  // After a long gap this is a new wait, which began about a slice ago.
-  return last_sigint.load() > (now - previous > 20 * kWaitSlice ? now - 2 * kWaitSlice : previous);
-}
+// From the C module behind `signal`: any Python code would run the pending handlers.
+py::handle getsignal, default_int_handler;
 
-std::exception_ptr CheckSignals() {
+std::exception_ptr CheckSignals(uint32_t ctrl_cs, bool run_handlers) {
+  InstallHandler();
   const bool main_thread = gettid() == getpid();
-  if (!main_thread && !SigintCameDuringThisWait()) return nullptr;
-  if (Py_IsInitialized() == 0) return nullptr;
+  if ((!main_thread && ctrl_cs == 0) || Py_IsInitialized() == 0) return nullptr;
   const py::gil_scoped_acquire gil;
   try {
-    if (main_thread) {
+    if (main_thread && run_handlers) {
       if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-    } else {
-      // A program with a handler of its own, say to save and stop, wants the step to finish.
-      const py::module_ signal = py::module_::import("signal");
-      TORCH_CHECK(!signal.attr("getsignal")(SIGINT).is(signal.attr("default_int_handler")),
-                  "A wait for the tenon device was interrupted by Ctrl-C.");
+      return nullptr;
     }
+    const bool has_own_handler = !getsignal(SIGINT).is(default_int_handler);
+    if (main_thread && !has_own_handler) {
+      if (PyOS_InterruptOccurred() == 0) return nullptr;
+      PyErr_SetNone(PyExc_KeyboardInterrupt);
+      throw py::error_already_set();
+    }
+    // A program with a handler of its own, say to save and stop, wants the step to finish. A second
+    // Ctrl-C says that it will not.
+    TORCH_CHECK(has_own_handler && ctrl_cs < 2,
+                "A wait for the tenon device was interrupted by Ctrl-C.");
   } catch (const std::exception&) {
     return std::current_exception();
   }
@@ -78,7 +74,12 @@ std::exception_ptr CheckSignals() {
 
 }  // namespace
 
-void InterruptWaitsOnSignals() { SetInterruptCheck(CheckSignals); }
+void InterruptWaitsOnSignals() {
+  const py::module_ signal = py::module_::import("_signal");
+  getsignal = py::object(signal.attr("getsignal")).release();
+  default_int_handler = py::object(signal.attr("default_int_handler")).release();
+  SetInterruptCheck(CheckSignals);
+}
 
 void WatchSigint(bool enabled) {
   {

@@ -2,6 +2,7 @@
 
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 
+#include "device/autograd_threads.h"
 #include "device/core_services.h"
 #include "device/driver/current_device.h"
 #include "device/generator.h"
@@ -58,6 +59,7 @@ void RegisterDevice(const std::string& driver_path, const std::string& refusal) 
   } else {
     RefuseDriver(refusal);
   }
+  SetThreadFinder(ThreadBeingServed);
   RegisterGuard();
   at::RegisterPrivateUse1HooksInterface(new Hooks);
   c10::SetAllocator(kTenon, DeviceAllocator());

@@ -1,4 +1,4 @@
-"""Takes DDP and FSDP out of a step that a failed collective has cut short.
+"""Takes DDP and FSDP out of a step that a failure has cut short.
 
 Left as they are, DDP refuses the next step, and FSDP adds the stale gradients to it or never
 finishes its backward pass. A group does not know its wrappers, so they are searched for.
@@ -7,10 +7,12 @@ finishes its backward pass. A group does not know its wrappers, so they are sear
 import contextlib
 import gc
 import sys
+import traceback
 import warnings
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
@@ -19,15 +21,43 @@ from torch.nn.parallel import DistributedDataParallel
 before_fsdp_reset: Callable[[], None] | None = None
 
 
-def abandon_steps(group: dist.ProcessGroup) -> None:
-    resets: dict[type, Any] = {DistributedDataParallel: _reset_ddp}
-    if fsdp := sys.modules.get("torch.distributed.fsdp"):
-        resets |= {fsdp.FullyShardedDataParallel: _reset_fsdp1, fsdp.FSDPModule: _reset_fsdp2}
+class Wrappers:
+    """The DDP and FSDP models that use any of `groups`."""
+
+    def __init__(self, groups: list[dist.ProcessGroup]) -> None:
+        kinds: dict[type, Any] = {DistributedDataParallel: _Ddp}
+        if fsdp := sys.modules.get("torch.distributed.fsdp"):
+            kinds |= {fsdp.FullyShardedDataParallel: _Fsdp1, fsdp.FSDPModule: _Fsdp2}
+        models = _instances_of(tuple(kinds))
+        found = [kinds[kind](each) for each in models for kind in kinds if isinstance(each, kind)]
+        self._steps = [
+            step
+            for step in found
+            if step.is_root()
+            and any(each in groups for each in (*step.groups(), *_groups_of_layers(step.model)))
+        ]
+
+    def any_cut_short(self) -> bool:
+        """Whether one is in the middle of a pass that is no longer running."""
+        callers = {frame.f_code for frame, _ in traceback.walk_stack(None)}
+        in_forward = torch.nn.Module._call_impl.__code__ in callers
+        if in_forward or torch._C._current_graph_task_id() != -1:
+            return False
+        return any(step.is_in_a_pass() for step in self._steps)
+
+    def abandon_steps(self) -> None:
+        for step in self._steps:
+            step.abandon()
+
+
+def _instances_of(kinds: tuple[type, ...]) -> list[Any]:
+    was_frozen = gc.get_freeze_count() > 0
+    gc.unfreeze()  # Frozen objects are not listed.
     # isinstance would run the code of proxies.
-    for wrapper in [each for each in gc.get_objects() if issubclass(type(each), tuple(resets))]:
-        for kind, reset in resets.items():
-            if isinstance(wrapper, kind):
-                reset(wrapper, group)
+    found = [each for each in gc.get_objects() if issubclass(type(each), kinds)]
+    if was_frozen:
+        gc.freeze()
+    return found
 
 
 def _may_reset_fsdp() -> bool:
@@ -43,45 +73,74 @@ def _may_reset_fsdp() -> bool:
     return True
 
 
-def _layers_use(model: Any, group: dist.ProcessGroup) -> bool:
-    """As SyncBatchNorm and tensor parallelism do, beside the wrapper's own groups."""
+def _groups_of_layers(model: Any) -> list[Any]:
+    """As SyncBatchNorm and tensor parallelism have, beside the wrapper's own."""
     meshes = {each.device_mesh for each in model.parameters() if hasattr(each, "device_mesh")}
     groups = [vars(layer).get("process_group") for layer in model.modules()]
     for mesh in meshes:
         # A mesh outlives its groups, and raises when asked for one that was destroyed.
         with contextlib.suppress(RuntimeError, ValueError):
             groups += mesh.get_all_groups()
-    return any(each is group for each in groups)
+    return groups
 
 
-def _reset_ddp(model: Any, group: dist.ProcessGroup) -> None:
-    if hasattr(model, "reducer") and _layers_use(model, group):
-        model._update_process_group(model.process_group)
+class _Ddp:
+    def __init__(self, model: Any) -> None:
+        self.model = model
+
+    def is_root(self) -> bool:
+        return hasattr(self.model, "reducer")
+
+    def groups(self) -> list[Any]:
+        return [self.model.process_group]
+
+    def is_in_a_pass(self) -> bool:
+        try:
+            self.model._check_reducer_finalized()
+        except RuntimeError:
+            return True
+        return False
+
+    def abandon(self) -> None:
+        self.model._update_process_group(self.model.process_group)
 
 
-def _reset_fsdp2(model: Any, group: dist.ProcessGroup) -> None:
-    root = model._get_fsdp_state()
-    if not root._is_root:
-        return
-    shards = [each for state in root._state_ctx.all_states for each in _param_groups(state)]
-    names = ("shard_process_group", "replicate_process_group")
-    infos = [info for each in shards for info in (each.mesh_info, each.post_forward_mesh_info)]
-    own = any(getattr(info, name, None) is group for info in infos for name in names)
-    if not (own or _layers_use(model, group)) or not _may_reset_fsdp():
-        return
-    for each in shards:
-        # The reset would wait for it, and so raise its failure again.
-        each._all_gather_result = None
-        for parameter in each.fsdp_params:
-            # Newer versions have a property here, for the gradient below.
-            if "unsharded_accumulated_grad" in vars(parameter):
-                parameter.unsharded_accumulated_grad = None
-            if hasattr(parameter, "_unsharded_param"):
-                parameter._unsharded_param.grad = None
-    if hasattr(model, "reset_iter_state"):
-        model.reset_iter_state()
-    else:
-        _reset_early_fsdp2(root, shards)
+class _Fsdp2:
+    def __init__(self, model: Any) -> None:
+        self.model, self._root = model, model._get_fsdp_state()
+
+    def is_root(self) -> bool:
+        return bool(self._root._is_root)
+
+    def groups(self) -> list[Any]:
+        names = ("shard_process_group", "replicate_process_group")
+        shards = self._shards()
+        infos = [info for each in shards for info in (each.mesh_info, each.post_forward_mesh_info)]
+        return [getattr(info, name, None) for info in infos for name in names]
+
+    def is_in_a_pass(self) -> bool:
+        step = self._root._state_ctx
+        return step.iter_forward_root is not None or step.post_backward_final_callback_queued
+
+    def abandon(self) -> None:
+        if not _may_reset_fsdp():
+            return
+        for each in self._shards():
+            # The reset would wait for it, and so raise its failure again.
+            each._all_gather_result = None
+            for parameter in each.fsdp_params:
+                # Newer versions have a property here, for the gradient below.
+                if "unsharded_accumulated_grad" in vars(parameter):
+                    parameter.unsharded_accumulated_grad = None
+                if hasattr(parameter, "_unsharded_param"):
+                    parameter._unsharded_param.grad = None
+        if hasattr(self.model, "reset_iter_state"):
+            self.model.reset_iter_state()
+        else:
+            _reset_early_fsdp2(self._root, self._shards())
+
+    def _shards(self) -> list[Any]:
+        return [each for state in self._root._state_ctx.all_states for each in _param_groups(state)]
 
 
 def _param_groups(state: Any) -> list[Any]:
@@ -111,31 +170,42 @@ def _reset_early_fsdp2(root: Any, shards: list[Any]) -> None:
         each._to_sharded()
 
 
-def _reset_fsdp1(root: Any, group: dist.ProcessGroup) -> None:
-    """What FSDP does at the end of a backward pass, with the gradients thrown away."""
-    from torch.distributed.fsdp import _common_utils
+class _Fsdp1:
+    def __init__(self, model: Any) -> None:
+        self.model = model
 
-    if not getattr(root, "_is_root", False):
-        return
-    states = root._all_fsdp_states
-    names = ("process_group", "_inter_node_pg")
-    own = any(getattr(state, name, None) is group for state in states for name in names)
-    if not (own or _layers_use(root, group)) or not _may_reset_fsdp():
-        return
-    root._exec_order_data.next_iter()
-    root._post_backward_callback_queued = False
-    for state in states:
-        state.training_state = _common_utils.TrainingState.IDLE
-        if not (handle := state._handle):
-            continue
-        flat = handle.flat_param
-        flat.grad, flat._post_backward_called = None, False
-        vars(flat).pop("_saved_grad_shard", None)
-        if hook := vars(flat).pop("_post_backward_hook_state", None):
-            hook[-1].remove()
-        handle._training_state = _common_utils.HandleTrainingState.IDLE
-        # Even if it looks sharded: FSDP takes a buffer that is allocated to be gathered.
-        handle.reshard(free_unsharded_flat_param=handle.uses_sharded_strategy)
-        handle.post_reshard()
-        handle._ran_pre_backward_hook = handle._needs_pre_backward_unshard = False
-        handle._prefetched, handle._post_forward_index = False, None
+    def is_root(self) -> bool:
+        return bool(getattr(self.model, "_is_root", False))
+
+    def groups(self) -> list[Any]:
+        names = ("process_group", "_inter_node_pg")
+        return [getattr(each, name, None) for each in self.model._all_fsdp_states for name in names]
+
+    def is_in_a_pass(self) -> bool:
+        root = self.model
+        return root.training_state.name == "FORWARD_BACKWARD" or root._post_backward_callback_queued
+
+    def abandon(self) -> None:
+        """What FSDP does at the end of a backward pass, with the gradients thrown away."""
+        from torch.distributed.fsdp import _common_utils
+
+        if not _may_reset_fsdp():
+            return
+        root = self.model
+        root._exec_order_data.next_iter()
+        root._post_backward_callback_queued = False
+        for state in root._all_fsdp_states:
+            state.training_state = _common_utils.TrainingState.IDLE
+            if not (handle := state._handle):
+                continue
+            flat = handle.flat_param
+            flat.grad, flat._post_backward_called = None, False
+            vars(flat).pop("_saved_grad_shard", None)
+            if hook := vars(flat).pop("_post_backward_hook_state", None):
+                hook[-1].remove()
+            handle._training_state = _common_utils.HandleTrainingState.IDLE
+            # Even if it looks sharded: FSDP takes a buffer that is allocated to be gathered.
+            handle.reshard(free_unsharded_flat_param=handle.uses_sharded_strategy)
+            handle.post_reshard()
+            handle._ran_pre_backward_hook = handle._needs_pre_backward_unshard = False
+            handle._prefetched, handle._post_forward_index = False, None

@@ -3,6 +3,8 @@
 #include <pybind11/pybind11.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "device/memory/allocator.h"
+#include "device/stream/late_failures.h"
 #include "distributed/process_group.h"
 
 namespace tenon {
@@ -19,6 +21,13 @@ void BindDistributed(pybind11::module_ module) {
   using py::literals::operator""_a;
   using Group = ProcessGroupTenon;
   const py::call_guard<py::gil_scoped_release> no_gil;
+  module.def(
+      "discard_failures",
+      [] {
+        for (const c10::DeviceIndex device : DevicesInUse()) DrainDevice(device);
+        AcknowledgeAllFailures();
+      },
+      no_gil);
   py::class_<CopyableOptions, Group::Options, c10::intrusive_ptr<CopyableOptions>>(module,
                                                                                    "Options")
       .def("__deepcopy__", [](const CopyableOptions& options, const py::dict& /*memo*/) {
@@ -50,6 +59,9 @@ void BindDistributed(pybind11::module_ module) {
       .def(
           "_flush_briefly", [](Group& group) { return group.Flush(FlushMode::kBrief); }, no_gil)
       .def("_abandon", &Group::Abandon, no_gil)
+      .def("_has_failed", [](Group& group) { return group.getError() != c10d::ErrorType::SUCCESS; })
+      .def("_leave", &Group::Leave, no_gil)
+      .def("_rejoin", &Group::Rejoin, no_gil)
       .def("_disconnect", &Group::Disconnect, no_gil)
       .def("_served_by_driver", &Group::ServedByDriver, no_gil)
       .def("_recent_calls", [](const Group& group) {

@@ -74,10 +74,11 @@ std::string ProcessGroupTenon::Connect(const StorePtr& store, c10::DeviceIndex d
                                 WrapGloo(Shared(make_gloo("cpu", limit))), c10::kCPU, compare),
       std::make_shared<Channel>(keys.WithPrefix("device"), driver, gloo,
                                 c10::Device(kTenon, device), compare)};
+  std::map<std::thread::id, Batch> stale;  // Its tensors may need the GIL as they go.
   const std::scoped_lock lock(mutex_);
   channels_ = fresh;
   for (const auto& channel : fresh) channel->watchdog->set_timeout(timeout_);
-  batch_.reset();
+  stale.swap(batches_);
   return refusal;
 }
 
@@ -128,10 +129,22 @@ void ProcessGroupTenon::Disconnect(const std::string& reason) {
 
 void ProcessGroupTenon::Abandon(const std::string& reason) {
   if (InBadFork()) return;
-  for (const auto& channel : channels()) {
-    if (channel) channel->watchdog->Acknowledge();
-  }
+  const auto acknowledge = [&] {
+    for (const auto& channel : channels()) {
+      if (channel) channel->watchdog->Acknowledge();
+    }
+  };
+  acknowledge();
   Disconnect(reason);
+  acknowledge();  // What the disconnection has failed.
+}
+
+void ProcessGroupTenon::Leave() {
+  for (const c10::Device device : {c10::kCPU, kTenon}) ChannelFor(device)->watchdog->Leave();
+}
+
+void ProcessGroupTenon::Rejoin() {
+  for (const c10::Device device : {c10::kCPU, kTenon}) ChannelFor(device)->watchdog->Rejoin();
 }
 
 void ProcessGroupTenon::shutdown() {
@@ -189,8 +202,7 @@ c10d::ErrorType ProcessGroupTenon::getError() {
 WorkPtr ProcessGroupTenon::Submit(Tensors& tensors, Message message) {
   // The batch is taken for the checks, so that a bad message ends it: torch would leave it open.
   std::unique_lock lock(mutex_);
-  c10::intrusive_ptr<TenonWork> batch;
-  if (batcher_ == std::this_thread::get_id()) batch.swap(batch_);
+  auto batch = batches_.extract(std::this_thread::get_id());
   lock.unlock();
   const char* name = message.is_send ? "send" : "recv";
   message.data = Only(name, tensors);
@@ -201,9 +213,9 @@ WorkPtr ProcessGroupTenon::Submit(Tensors& tensors, Message message) {
   TORCH_CHECK_VALUE(0 <= message.tag && message.tag < std::numeric_limits<int>::max(), name,
                     " needs a tag from 0 to 2147483646, but got ", message.tag, ".");
   if (batch) {
+    batch.mapped().messages.push_back(std::move(message));
     lock.lock();
-    batched_.push_back(std::move(message));
-    return batch_ = batch;
+    return batches_.insert(std::move(batch)).position->second.work;
   }
   const auto work =
       c10::make_intrusive<TenonWork>(rank_, message.is_send ? OpType::SEND : OpType::RECV);
@@ -227,21 +239,18 @@ void ProcessGroupTenon::StartMessages(std::vector<Message> messages, TenonWork& 
 }
 
 void ProcessGroupTenon::startCoalescing() {
-  auto batch = c10::make_intrusive<TenonWork>(rank_, OpType::COALESCED);
-  batch->set_open(true);
-  std::vector<Message> stale;
+  Batch batch{c10::make_intrusive<TenonWork>(rank_, OpType::COALESCED)};
+  batch.work->set_open(true);
   const std::scoped_lock lock(mutex_);
-  batch_.swap(batch);
-  batched_.swap(stale);
-  batcher_ = std::this_thread::get_id();
+  std::swap(batches_[std::this_thread::get_id()], batch);
 }
 
 WorkPtr ProcessGroupTenon::endCoalescing() {
   std::unique_lock lock(mutex_);
-  const c10::intrusive_ptr<TenonWork> work = std::move(batch_);
-  std::vector<Message> messages = std::exchange(batched_, {});
+  const auto batch = batches_.extract(std::this_thread::get_id());
   lock.unlock();
-  TORCH_CHECK(work, "Group ", group_.name, " has no open batch to end.");
+  TORCH_CHECK(batch, "Group ", group_.name, " has no open batch on this thread to end.");
+  auto& [work, messages] = batch.mapped();
   StartMessages(std::move(messages), *work);
   work->set_open(false);
   return work;

@@ -5,6 +5,7 @@
 
 #include <array>
 #include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -43,6 +44,9 @@ class ProcessGroupTenon final : public c10d::Backend {
   void Disconnect(const std::string& reason);
   // As Disconnect, for a user who knows that work has failed.
   void Abandon(const std::string& reason);
+  // Between these two, this rank makes no calls, and a peer that waits for one fails.
+  void Leave();
+  void Rejoin();
   const Membership& group() const { return group_; }
   bool ServedByDriver() const;
   std::vector<CallRecord> RecentCalls() const;
@@ -111,6 +115,11 @@ class ProcessGroupTenon final : public c10d::Backend {
   // For CPU tensors, and for device tensors.
   using Channels = std::array<std::shared_ptr<Channel>, 2>;
 
+  struct Batch {
+    c10::intrusive_ptr<TenonWork> work;
+    std::vector<Message> messages;
+  };
+
   void WarnIfTooLong(Milliseconds timeout) const;
   Channels channels() const;
   std::shared_ptr<Channel> ChannelFor(c10::Device device) const;
@@ -128,10 +137,8 @@ class ProcessGroupTenon final : public c10d::Backend {
   // The latest split, and the store that it was given.
   c10::weak_intrusive_ptr<Backend> child_{c10::intrusive_ptr<Backend>()};
   c10::weak_intrusive_ptr<c10d::Store> child_store_{StorePtr()};
-  // Between startCoalescing and endCoalescing.
-  c10::intrusive_ptr<TenonWork> batch_;
-  std::thread::id batcher_;
-  std::vector<Message> batched_;
+  // Each thread's, between startCoalescing and endCoalescing.
+  std::map<std::thread::id, Batch> batches_;
 };
 
 }  // namespace tenon

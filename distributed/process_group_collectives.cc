@@ -67,7 +67,9 @@ WorkPtr ProcessGroupTenon::Submit(OpType type, Request request, const CallOption
       channel->collectives->Submit(std::move(request), device, options.asyncOp, timeout);
   work->Add(channel, job);
   const std::scoped_lock lock(mutex_);
-  if (batch_ && batcher_ == std::this_thread::get_id()) batch_->Add(channel, job);
+  if (const auto batch = batches_.find(std::this_thread::get_id()); batch != batches_.end()) {
+    batch->second.work->Add(channel, job);
+  }
   return work;
 }
 

@@ -2,15 +2,16 @@
 #ifndef TENON_DISTRIBUTED_WORK_H_
 #define TENON_DISTRIBUTED_WORK_H_
 
-#include <c10/core/StreamGuard.h>
-
 #include <algorithm>
 #include <memory>
+#include <optional>
 #include <torch/csrc/distributed/c10d/Work.hpp>
 #include <utility>
 #include <vector>
 
+#include "device/driver/interrupt.h"
 #include "distributed/channel/channel.h"
+#include "distributed/channel/future_stream.h"
 
 namespace tenon {
 
@@ -31,8 +32,10 @@ class TenonWork final : public c10d::Work {
   }
 
   bool isCompleted() override {
-    return !open_ &&
-           std::ranges::all_of(parts_, [](auto& part) { return part.watchdog->Poll(*part.job); });
+    return !open_ && std::ranges::all_of(parts_, [](const Part& part) {
+      if (part.job->hurry) part.job->hurry();
+      return part.watchdog->Poll(*part.job);
+    });
   }
 
   bool isSuccess() const override { return exception() == nullptr; }
@@ -48,6 +51,7 @@ class TenonWork final : public c10d::Work {
   // raises a failure at the line that the user expects.
   bool wait(Milliseconds timeout) override {
     CheckStarted();
+    const SignalScope signals(Signals::kHandled);
     for (const auto& [watchdog, job] : parts_) {
       if (timeout > kNoTimeout) {
         watchdog->Wait(*job, timeout);
@@ -92,16 +96,15 @@ class TenonWork final : public c10d::Work {
     }
     future_ = c10::make_intrusive<Future>(c10::ListType::ofTensors(), devices);
     lock.unlock();
-    const auto unlaunched = [](auto& part) { return part.job->state == Job::State::kStarted; };
-    auto later = [self = c10::intrusive_ptr<TenonWork>::reclaim_copy(this)] {
-      self->Complete(Once::kEnded);
-    };
-    if (std::ranges::none_of(parts_, unlaunched)) {
+    if (std::ranges::none_of(parts_, &Part::unlaunched) && !StreamsAreScarce()) {
       Complete(Once::kLaunched);
-    } else if (const auto collectives = collectives_.lock(); collectives && parts_.size() == 1) {
-      collectives->CallBack(*parts_[0].job, std::move(later));
-    } else {
-      parts_[0].watchdog->Spawn(std::move(later));
+      return future_;
+    }
+    const std::shared_ptr<void> expected = parts_[0].watchdog->ExpectFutureWait();
+    const auto collectives = parts_.size() == 1 ? collectives_.lock() : nullptr;
+    const auto in_turn = [self = Self(), expected] { self->Complete(Once::kEnded); };
+    if (!collectives || !collectives->CallBackInTurn(*parts_[0].job, in_turn)) {
+      CompleteAfter(0, expected);
     }
     return future_;
   }
@@ -110,6 +113,8 @@ class TenonWork final : public c10d::Work {
   struct Part {
     std::shared_ptr<Watchdog> watchdog;
     std::shared_ptr<Job> job;
+
+    bool unlaunched() const { return job->state == Job::State::kStarted; }
   };
 
   enum class Once { kLaunched, kEnded };
@@ -120,20 +125,39 @@ class TenonWork final : public c10d::Work {
                 "the end of the coalescing block.");
   }
 
+  c10::intrusive_ptr<TenonWork> Self() { return c10::intrusive_ptr<TenonWork>::reclaim_copy(this); }
+
+  bool StreamsAreScarce() const {
+    return !parts_.empty() && !future_->devices().empty() &&
+           FutureStream::AreScarce(future_->devices()[0]);
+  }
+
+  // In the background, once the parts from `first` on are launched.
+  void CompleteAfter(size_t first, const std::shared_ptr<void>& expected) {
+    parts_[first].watchdog->WhenLaunched(*parts_[first].job, [self = Self(), first, expected] {
+      if (first + 1 < self->parts_.size()) return self->CompleteAfter(first + 1, expected);
+      const BackgroundScope background(self->parts_[0].job->caller);
+      self->Complete(self->StreamsAreScarce() ? Once::kEnded : Once::kLaunched);
+    });
+  }
+
   // Nobody need look at the future, so a failure that it gets does not count as raised.
   void Complete(Once once) {
     std::exception_ptr failure;
-    std::shared_ptr<StreamLease> lease;
-    c10::OptionalStreamGuard guard;
+    std::optional<FutureStream> stream;
     try {
-      // The future marks the end of the current stream, which must wait for this work alone.
+      if (once == Once::kEnded) {
+        for (const auto& [watchdog, job] : parts_) watchdog->WaitNoThrow(*job);
+      }
       if (!future_->devices().empty()) {
-        lease = std::make_shared<StreamLease>(future_->devices()[0].index());
-        guard.reset_stream(lease->stream());
+        stream.emplace(future_->devices()[0], parts_.size() == 1
+                                                  ? parts_[0].watchdog->PlaceOf(*parts_[0].job)
+                                                  : std::nullopt);
       }
       for (const auto& [watchdog, job] : parts_) {
-        if (once == Once::kEnded) watchdog->WaitNoThrow(*job);
-        if (!watchdog->TryBlockStream(*job, lease)) failure = watchdog->failure();
+        if (!watchdog->TryBlockStream(*job, stream ? stream->lease() : nullptr)) {
+          failure = watchdog->failure();
+        }
       }
     } catch (const std::exception&) {
       failure = std::current_exception();

@@ -108,7 +108,7 @@ bool KernelCall::Launch(const void* entry,
   if (!describable_) return false;
   const ScratchScope scratch(stream_);
   TracedWork traced(stream_, launch_label, WorkKind::kDriver);
-  const TenonStatus status = call(KernelLaunch(stream_, launch_label));
+  const TenonStatus status = call(*KernelLaunch(stream_, launch_label).get());
   if (status != TENON_OK) traced.Drop();
   if (status == TENON_DECLINED) return false;
   Check(status, launch_label);
@@ -116,10 +116,9 @@ bool KernelCall::Launch(const void* entry,
   return true;
 }
 
-TenonLaunch KernelLaunch(Stream stream, const char* label) {
-  TenonLaunch launch = stream.Launch(label);
-  if (at::globalContext().deterministicAlgorithms()) launch.flags |= TENON_LAUNCH_DETERMINISTIC;
-  return launch;
+Launch KernelLaunch(Stream stream, const char* label) {
+  const bool deterministic = at::globalContext().deterministicAlgorithms();
+  return {stream, label, deterministic ? uint64_t{TENON_LAUNCH_DETERMINISTIC} : 0};
 }
 
 LaunchLabel::LaunchLabel(const char* label) : outer_(std::exchange(launch_label, label)) {}

@@ -65,7 +65,7 @@ class KernelCall {
 };
 
 // With the flags that torch's settings ask of a kernel.
-TenonLaunch KernelLaunch(Stream stream, const char* label);
+Launch KernelLaunch(Stream stream, const char* label);
 
 // While it lasts, this thread's launches carry `label`, so that a late failure names the operator.
 class LaunchLabel {

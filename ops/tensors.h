@@ -7,7 +7,9 @@
 
 #include <cstddef>
 
+#include "device/memory/allocator.h"
 #include "device/memory/transfer.h"
+#include "device/stream/late_failures.h"
 #include "device/torch_compat.h"
 
 namespace tenon {
@@ -21,7 +23,8 @@ struct Span {
   size_t bytes() const { return end - begin; }
 };
 
-// Throws if the storage does not hold them, as after FSDP has freed a parameter's.
+// Throws if the storage does not hold them, as after FSDP has freed a parameter's. Every route asks
+// this of the tensors that it touches, so it is also where a thread meets a spoiled one.
 inline Span SpanOf(const at::TensorBase& tensor) {
   if (tensor.numel() == 0) return {0, 0};
   const c10::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
@@ -31,6 +34,7 @@ inline Span SpanOf(const at::TensorBase& tensor) {
   TORCH_CHECK(span.end <= tensor.storage().nbytes(), "A tensor of shape ", sizes, " on ",
               tensor.device(), " needs ", span.end, " bytes, but its storage has ",
               tensor.storage().nbytes(), ". Was the storage freed with resize_(0)?");
+  if (CallerMayBeOwed()) NoteUse(tensor.storage().data());
   return span;
 }
 

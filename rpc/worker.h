@@ -28,10 +28,10 @@ struct Worker {
     return count;
   }
 
-  // Any call's wait may have taken the report of another's failure, and an RRef may hold what the
-  // failed work never wrote. So one failure ends the service, as a device-side assert does on CUDA.
+  // The calls share a stream, so a failure may be any one's, and an RRef may hold what the failed
+  // work never wrote. So one failure ends the service, as a device-side assert does on CUDA.
   void FinishCalls() const {
-    for (const c10::Stream& stream : serving) stream.synchronize();
+    for (const c10::Stream& stream : serving) Stream(stream).Synchronize();
     TORCH_CHECK(Failures() == earlier_failures, "Device work of an RPC call failed on ", name,
                 ", so it serves no more calls: their results might be wrong. The first error ",
                 "that it returned gives the cause.");

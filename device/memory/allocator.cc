@@ -47,13 +47,14 @@ char* TryAllocate(size_t bytes, Stream stream, BlockCache::Fit fit, const Origin
   BlockCache& cache = state.CacheOf(stream.device_index());
   Block* block = cache.Allocate(bytes, stream, fit, origin);
   if (block == nullptr) return nullptr;
+  block->allocated = CurrentTick();
   state.allocated.emplace(block->address, block);
   ReportToProfiler(cache, block->address, int64_t(block->bytes), stream.device());
   return block->address;
 }
 
 void ReleaseFreeMemory(c10::DeviceIndex device) {
-  SynchronizeDevice(device);
+  DrainDevice(device);
   WithCache(device, [](BlockCache& cache) {
     ++cache.stats.num_sync_all_streams;
     cache.ReleaseIdleSegments();
@@ -205,6 +206,12 @@ void RecordStream(const c10::DataPtr& data, Stream stream) {
   if (found == state.allocated.end() || found->second->stream == stream) return;
   std::vector<Stream>& streams = found->second->other_streams;
   if (std::ranges::find(streams, stream) == streams.end()) streams.push_back(stream);
+}
+
+void NoteUse(const void* address) {
+  const std::scoped_lock lock(state.mutex);
+  const auto found = state.allocated.find(address);
+  if (found != state.allocated.end()) found->second->stream.NoteUse(found->second->allocated);
 }
 
 void ResizeStorage(const c10::Storage& storage, size_t bytes) {

@@ -31,6 +31,10 @@ bool FreeIfBlock(void* address);
 // on to the bytes, which a reference to the storage does not: resize_(0) frees them under it.
 void RecordStream(const c10::DataPtr& data, Stream stream);
 
+// The calling thread uses the block that starts at `address`, and so is owed a failure of the work
+// that filled it. Call it only if CallerMayBeOwed.
+void NoteUse(const void* address);
+
 // Moves a device storage to a block of `bytes`, keeping as much of its contents as fits.
 void ResizeStorage(const c10::Storage& storage, size_t bytes);
 

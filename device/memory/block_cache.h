@@ -48,6 +48,7 @@ struct Block {
   Block* next = nullptr;
   std::vector<Stream> other_streams;
   Origin origin;
+  Tick allocated = 0;
 
   bool whole_segment() const { return previous == nullptr && next == nullptr; }
 };

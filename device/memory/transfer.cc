@@ -7,6 +7,7 @@
 #include <span>
 
 #include "device/driver/errors.h"
+#include "device/driver/interrupt.h"
 #include "device/memory/segments.h"
 #include "device/stream/trace.h"
 
@@ -26,11 +27,10 @@ const char* NameOfCopy(Place to, Place from) {
 
 TenonStatus TryCopy(Place to, Place from, size_t bytes, Stream stream, const char* label) {
   const Driver& driver = UseDriver();
-  const TenonLaunch launch = stream.Launch(label);
   const TenonBuffer target = Locate(to.device, to.address, bytes);
   const TenonBuffer source = Locate(from.device, from.address, bytes);
   TracedWork traced(stream, NameOfCopy(to, from), WorkKind::kCopy);
-  const TenonStatus status = driver.runtime.copy(driver.context, &launch, &target, &source, bytes);
+  const TenonStatus status = driver.runtime.copy(driver.context, Launch(stream, label).get(), &target, &source, bytes);
   if (status != TENON_OK) traced.Drop();
   return status;
 }
@@ -39,12 +39,11 @@ bool TryPitched(Place to, Place from, size_t run, Dimension rows, Stream stream,
                 const char* label) {
   const Driver& driver = UseDriver();
   if (driver.runtime.copy_pitched == nullptr || rows.stride < run) return false;
-  const TenonLaunch launch = stream.Launch(label);
   const size_t span = (rows.count - 1) * rows.stride + run;
   const TenonBuffer target = Locate(to.device, to.address, span);
   const TenonBuffer source = Locate(from.device, from.address, span);
   const TenonStatus status = driver.runtime.copy_pitched(
-      driver.context, &launch, &target, rows.stride, &source, rows.stride, run, rows.count);
+      driver.context, Launch(stream, label).get(), &target, rows.stride, &source, rows.stride, run, rows.count);
   if (status == TENON_DECLINED) return false;
   Check(status, label);
   return true;
@@ -119,8 +118,8 @@ void CopyAndWait(Stream stream, c10::function_ref<void()> queue) {
     queue();
     stream.Synchronize();
   } catch (...) {
-    const Driver& driver = UseDriver();
-    driver.runtime.stream_wait(driver.context, stream.handle(), TENON_FOREVER);
+    const SignalScope to_the_end(Signals::kIgnored);
+    stream.Drain();
     throw;
   }
 }

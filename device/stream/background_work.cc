@@ -5,9 +5,9 @@
 #include <cstdint>
 #include <map>
 #include <mutex>
-#include <utility>
 
 #include "device/driver/interrupt.h"
+#include "device/stream/caller.h"
 
 namespace tenon {
 namespace {
@@ -20,14 +20,8 @@ struct State {
 };
 
 State& state = *new State;
-thread_local bool in_background = false;
 
 }  // namespace
-
-BackgroundScope::BackgroundScope() : outer_(std::exchange(in_background, true)) {}
-BackgroundScope::~BackgroundScope() { in_background = outer_; }
-
-bool InBackground() { return in_background; }
 
 std::shared_ptr<void> AnnounceWork(int device) {
   const std::scoped_lock lock(state.mutex);
@@ -41,7 +35,7 @@ std::shared_ptr<void> AnnounceWork(int device) {
 }
 
 void AwaitAnnouncedWork(int device) {
-  if (in_background) return;
+  if (InBackground()) return;
   std::unique_lock lock(state.mutex);
   const auto awaited = [device, last = state.announcements](const auto& work) {
     return work.first <= last && work.second == device;

@@ -10,20 +10,6 @@
 
 namespace tenon {
 
-// While it lasts, this thread's waits neither wait for announced work nor raise held failures.
-class BackgroundScope {
- public:
-  BackgroundScope();
-  BackgroundScope(const BackgroundScope&) = delete;
-  BackgroundScope& operator=(const BackgroundScope&) = delete;
-  ~BackgroundScope();
-
- private:
-  bool outer_;
-};
-
-bool InBackground();
-
 // The work counts as queued once the result is dropped.
 std::shared_ptr<void> AnnounceWork(int device);
 // Waits for what has been announced so far. Ctrl-C ends the wait.

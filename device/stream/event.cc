@@ -5,58 +5,126 @@
 
 #include "device/driver/errors.h"
 #include "device/driver/interrupt.h"
-#include "device/stream/late_failures.h"
+#include "device/stream/driver_wait.h"
+#include "device/stream/spoiled_work.h"
 
 namespace tenon {
+namespace {
+
+void DestroyEvent(TenonEvent* handle) {
+  const Driver* driver = FindDriver();
+  if (!InBadFork()) driver->runtime.event_destroy(driver->context, handle);
+}
+
+}  // namespace
 
 Event::Event(Event&& other) noexcept
-    : timing_(other.timing_),
-      device_(other.device_),
-      handle_(std::exchange(other.handle_, nullptr)) {}
+    : timing_(other.timing_), stream_(other.stream_), latest_(std::move(other.latest_)) {}
 
 Event& Event::operator=(Event&& other) noexcept {
   std::swap(timing_, other.timing_);
-  std::swap(device_, other.device_);
-  std::swap(handle_, other.handle_);
+  std::swap(stream_, other.stream_);
+  std::swap(latest_, other.latest_);
   return *this;
 }
 
-Event::~Event() {
-  if (handle_ == nullptr || InBadFork()) return;
-  const Driver* driver = FindDriver();
-  driver->runtime.event_destroy(driver->context, handle_);
+std::shared_ptr<const Coverage> Event::latest() const {
+  const std::scoped_lock lock(mutex_);
+  return latest_;
 }
 
+std::optional<Stream> Event::stream() const {
+  const std::scoped_lock lock(mutex_);
+  return stream_;
+}
+
+// Each record has a driver's event of its own, because streams that waited for an earlier one keep
+// that.
 void Event::Record(Stream stream) {
   const Driver& driver = UseDriver();
-  if (handle_ == nullptr) {
-    device_ = stream.device_index();
-    Check(driver.runtime.event_create(driver.context, device_, timing_ == Timing::kOn, &handle_),
-          "Creating an event");
-  }
-  TORCH_CHECK(device_ == stream.device_index(), "An event of tenon:", int{device_},
+  const Stream earlier = this->stream().value_or(stream);
+  TORCH_CHECK(earlier.device() == stream.device(), "An event of ", earlier.device(),
               " cannot be recorded on a stream of ", stream.device());
-  Check(driver.runtime.event_record(driver.context, handle_, stream.handle()),
-        "Recording an event");
+  TenonEvent* handle = nullptr;
+  Check(driver.runtime.event_create(driver.context, stream.device_index(), timing_ == Timing::kOn,
+                                    &handle),
+        "Creating an event");
+  std::shared_ptr<TenonEvent> owner(handle, DestroyEvent);
+  auto coverage = std::make_shared<const Coverage>(stream.history().Record(std::move(owner), [&] {
+    Check(driver.runtime.event_record(driver.context, handle, stream.handle()),
+          "Recording an event");
+  }));
+  const std::scoped_lock lock(mutex_);
+  stream_ = stream;
+  latest_.swap(coverage);
 }
 
 void Event::Block(Stream stream) const {
-  if (handle_ == nullptr) return;
+  const auto coverage = latest();
+  if (!coverage) return;
   const Driver& driver = UseDriver();
-  Check(driver.runtime.stream_wait_event(driver.context, stream.handle(), handle_),
-        "Making a stream wait for an event");
+  History& history = stream.history();
+  history.BeginChange(coverage.get());
+  const TenonStatus status = driver.runtime.stream_wait_event(driver.context, stream.handle(),
+                                                              coverage->front().event.get());
+  history.EndWait(status == TENON_OK ? *coverage : Coverage());
+  Check(status, "Making a stream wait for an event");
 }
 
 bool Event::WaitAtMost(std::chrono::nanoseconds timeout) const {
-  if (handle_ == nullptr) return true;
-  const Driver& driver = UseDriver();
-  return WaitFinished(
-      driver.runtime.event_wait(driver.context, handle_, std::max<int64_t>(timeout.count(), 0)),
-      "Waiting for the device");
+  const auto coverage = latest();
+  if (!coverage) return true;
+  UseDriver();
+  return AwaitEvent(*coverage, timeout);
 }
 
-void Event::Synchronize() const {
+void Event::Drain() const {
+  BeginWait();
   while (!WaitAtMost(kWaitSlice)) ThrowIfInterrupted();
+}
+
+void Event::ThrowIfSpoiled(Caller caller, Wait wait) const {
+  const auto coverage = CallerMayBeOwed() ? latest() : nullptr;
+  if (!coverage) return;
+  const std::scoped_lock lock(HistoryMutex());
+  if (const auto failure = TakeFailure(*coverage, caller, wait)) std::rethrow_exception(failure);
+}
+
+void Event::Synchronize(Wait wait) const {
+  const Caller caller = Caller::Current();
+  Drain();
+  ThrowIfSpoiled(caller, wait);
+}
+
+bool Event::IsSoundFor(const void* communicator, Caller caller) const {
+  const auto coverage = latest();
+  if (!coverage) return true;
+  std::unique_lock lock(HistoryMutex());
+  if (std::ranges::any_of(*coverage, [&](auto& each) { return each.MayFail(communicator); })) {
+    lock.unlock();
+    if (!AwaitEvent(*coverage, {})) return false;
+    lock.lock();
+  }
+  return !FindFailure(*coverage, caller);
+}
+
+bool Event::IsSpoiled() const {
+  const auto coverage = failures_found != 0 ? latest() : nullptr;
+  if (!coverage) return false;
+  const std::scoped_lock lock(HistoryMutex());
+  return tenon::IsSpoiled(*coverage);
+}
+
+void Event::AcknowledgeFailures() const {
+  const auto coverage = latest();
+  const std::scoped_lock lock(HistoryMutex());
+  if (coverage) tenon::AcknowledgeFailures(coverage->front());
+}
+
+void Event::ForgetFailures() const {
+  const auto coverage = latest();
+  const std::scoped_lock lock(HistoryMutex());
+  if (coverage) tenon::ForgetFailures(coverage->front());
 }
 
 double Event::MillisecondsUntil(const Event& end) const {
@@ -65,12 +133,15 @@ double Event::MillisecondsUntil(const Event& end) const {
                               " driver cannot time events.");
   TORCH_CHECK_VALUE(timing_ == Timing::kOn && end.timing_ == Timing::kOn,
                     "elapsed_time needs both events to be made with enable_timing=True.");
-  TORCH_CHECK_VALUE(handle_ && end.handle_ && device_ == end.device_,
+  const auto first = latest(), last = end.latest();
+  const auto here = stream(), there = end.stream();
+  TORCH_CHECK_VALUE(first && last && here && there && here->device() == there->device(),
                     "elapsed_time needs both events to be recorded, on one device.");
-  TORCH_CHECK(Query() && end.Query(),
+  TORCH_CHECK(AwaitEvent(*first, {}) && AwaitEvent(*last, {}),
               "elapsed_time needs both events to be completed. Synchronize them first.");
   double milliseconds = 0;
-  Check(driver.runtime.event_elapsed(driver.context, handle_, end.handle_, &milliseconds),
+  Check(driver.runtime.event_elapsed(driver.context, first->front().event.get(),
+                                     last->front().event.get(), &milliseconds),
         "Timing two events");
   return milliseconds;
 }

@@ -3,10 +3,15 @@
 #define TENON_DEVICE_STREAM_EVENT_H_
 
 #include <chrono>
+#include <memory>
+#include <mutex>
+#include <optional>
 
 #include "device/stream/stream.h"
 
 namespace tenon {
+
+struct Coverage;
 
 // It belongs to the device of its first record, and until then counts as complete.
 class Event {
@@ -16,23 +21,39 @@ class Event {
   explicit Event(Timing timing = Timing::kOff) : timing_(timing) {}
   Event(Event&& other) noexcept;
   Event& operator=(Event&& other) noexcept;
-  ~Event();
 
   void Record(Stream stream);
   // Later work on `stream` waits for the latest record. The host does not wait.
   void Block(Stream stream) const;
-  // These three throw a failure of the work that they cover. Only Synchronize can be interrupted.
+  // That of the latest record.
+  std::optional<Stream> stream() const;
+
+  // These three never throw a failure of the work. Ctrl-C ends Drain.
   bool Query() const { return WaitAtMost({}); }
   bool WaitAtMost(std::chrono::nanoseconds timeout) const;
-  void Synchronize() const;
+  void Drain() const;
+  // After one of those has seen the work end: throws a failure that is owed to `caller`.
+  void ThrowIfSpoiled(Caller caller, Wait wait) const;
+  void Synchronize(Wait wait = Wait::kImplicit) const;
   double MillisecondsUntil(const Event& end) const;
 
+  // Whether its work can be an input of the communicator: it has ended or is the communicator's own,
+  // which tells the peers of its failures, and no failure of it is owed to `caller`.
+  bool IsSoundFor(const void* communicator, Caller caller) const;
+  // Whether any known failure has spoiled its work.
+  bool IsSpoiled() const;
+  // For failures that arose on its own stream. The calling thread has learned of them another way;
+  // or they were asked for, and nobody wants the results.
+  void AcknowledgeFailures() const;
+  void ForgetFailures() const;
+
  private:
-  friend class Stream;
+  std::shared_ptr<const Coverage> latest() const;
 
   Timing timing_;
-  c10::DeviceIndex device_ = -1;
-  TenonEvent* handle_ = nullptr;
+  mutable std::mutex mutex_;
+  std::optional<Stream> stream_;
+  std::shared_ptr<const Coverage> latest_;
 };
 
 }  // namespace tenon

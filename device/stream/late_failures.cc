@@ -1,67 +1,190 @@
 #include "device/stream/late_failures.h"
 
-#include <atomic>
+#include <list>
 #include <map>
-#include <mutex>
+#include <set>
 #include <utility>
 
-#include "device/driver/errors.h"
-#include "device/stream/background_work.h"
+#include "device/driver/loader.h"
+#include "device/stream/spoiled_work.h"
 
 namespace tenon {
 namespace {
 
-struct State {
-  std::mutex mutex;
-  std::map<const void*, std::exception_ptr> held;
-  // False lets a wait skip the lock: nothing is held, or about to be.
-  std::atomic<bool> may_hold = false;
+constexpr Tick kNever = UINT64_MAX;
+constexpr size_t kMostKept = 64;
+
+// For each stream, the time after which its work is meant.
+using Onsets = std::map<const History*, Tick>;
+
+bool Reaches(const Extent& extent, const Onsets& onsets) {
+  const auto onset = onsets.find(extent.stream);
+  return onset != onsets.end() && extent.possible > onset->second;
+}
+
+struct Failure {
+  bool Spoils(const Coverage& coverage) const {
+    return std::ranges::any_of(coverage, [&](const Extent& each) { return Reaches(each, spoiled); });
+  }
+
+  // Adds the stream's unchecked work, if it is behind the failure.
+  bool SpreadTo(History& stream) {
+    if (spoiled.contains(&stream)) return true;
+    if (!Spoils(stream.upstream)) return false;
+    spoiled.emplace(&stream, stream.checked);
+    ++stream.failures;
+    return true;
+  }
+
+  // `newest` is the time of the newest work that the wait is for.
+  bool IsOwed(Caller caller, const Coverage& coverage, Tick newest) const {
+    const auto when = told.find(caller.thread);
+    if (when != told.end() && when->second <= caller.asked) return false;
+    if (readers.contains(caller.thread)) return true;
+    // Work that never reached a stream cannot be an input without a wait() that raises.
+    const bool covered = spoiled.empty() ? !InBackground() : Spoils(coverage);
+    return covered && (raised > std::min(caller.asked, newest) || callers.contains(caller.thread));
+  }
+
+  void Tell(uint64_t thread) {
+    raised = std::min(raised, told.try_emplace(thread, NextTick()).first->second);
+  }
+
+  bool AllWereTold() const {
+    return raised != kNever &&
+           std::ranges::all_of(callers, [&](uint64_t thread) { return told.contains(thread); });
+  }
+
+  std::exception_ptr error;
+  Onsets origins;  // Where it may have arisen.
+  Onsets spoiled;  // Those, and the streams that waited for them.
+  std::set<uint64_t> callers, readers;
+  std::map<uint64_t, Tick> told;
+  Tick raised = kNever;
 };
 
-State& state = *new State;
+// From the oldest.
+std::list<Failure>& failures = *new std::list<Failure>;
 
-void ThrowHeldFailure() {
-  if (!state.may_hold || InBackground()) return;
-  const std::scoped_lock lock(state.mutex);
-  if (state.held.empty()) return;
-  const std::exception_ptr failure = state.held.extract(state.held.begin()).mapped();
-  state.may_hold = !state.held.empty();
-  std::rethrow_exception(failure);
+// A lasting fault is reported to every poll, so a failure that nobody has seen takes in the next of
+// its stream. When too many are kept, it takes in any.
+Failure& FailureFor(std::exception_ptr error, const History* stream) {
+  if (failures.size() >= kMostKept) {
+    auto old = std::ranges::find_if(failures, &Failure::AllWereTold);
+    if (old == failures.end() && failures.size() >= 16 * kMostKept) {
+      old = std::ranges::find_if(failures, [](auto& each) { return each.raised != kNever; });
+    }
+    if (old != failures.end()) failures.erase(old);
+  }
+  ++failures_found;
+  for (Failure& failure : failures) {
+    if (stream == nullptr || failure.raised != kNever || failure.origins.empty()) continue;
+    if (failure.origins.contains(stream) || failures.size() >= kMostKept) return failure;
+  }
+  return failures.emplace_back(std::move(error));
 }
 
 }  // namespace
 
-bool QueryAndHoldFailure(const void* owner, const std::function<bool()>& query) {
-  const BackgroundScope background;
-  const std::scoped_lock lock(state.mutex);
-  state.may_hold = true;
-  bool answer = true;
-  try {
-    answer = query();
-  } catch (const std::exception&) {
-    state.held.emplace(owner, std::current_exception());
+bool CallerMayBeOwedSlow() {
+  if (InBadFork()) return false;
+  if (InBackground()) return true;
+  thread_local std::pair<uint64_t, uint64_t> told_of_all;
+  const std::pair now(Caller::Current().thread, failures_found.load());
+  if (told_of_all == now) return false;
+  const std::scoped_lock lock(HistoryMutex());
+  const auto told = [&](const Failure& failure) { return failure.told.contains(now.first); };
+  if (!std::ranges::all_of(failures, told)) return true;
+  told_of_all = now;
+  return false;
+}
+
+void AddFailure(std::exception_ptr error, const Extent& extent) {
+  Failure& failure = FailureFor(std::move(error), extent.stream);
+  const auto add = [&](History* stream, Tick onset) {
+    failure.origins.emplace(stream, onset);
+    if (failure.spoiled.emplace(stream, onset).second) ++stream->failures;
+  };
+  add(extent.stream, std::min(extent.stream->checked, extent.possible - 1));
+  for (const Extent& before : extent.stream->upstream) {
+    if (before.MayFail()) add(before.stream, before.stream->checked);
   }
-  state.may_hold = !state.held.empty();
-  return answer;
+  for (History* stream : History::All()) {
+    if (!failure.SpreadTo(*stream)) continue;
+    for (const auto& caller : stream->callers) failure.callers.insert(caller.first);
+  }
 }
 
-void HoldFailure(const void* owner, std::exception_ptr failure) {
-  const std::scoped_lock lock(state.mutex);
-  state.held.emplace(owner, std::move(failure));
-  state.may_hold = true;
+void AddFailure(std::exception_ptr source, uint64_t thread) {
+  const std::scoped_lock lock(HistoryMutex());
+  const auto known = std::ranges::find(failures, source, &Failure::error);
+  (known != failures.end() ? *known : FailureFor(std::move(source), nullptr))
+      .callers.insert(thread);
 }
 
-void DropHeldFailure(const void* owner) {
-  const std::scoped_lock lock(state.mutex);
-  state.held.erase(owner);
-  state.may_hold = !state.held.empty();
+void SpreadFailures(History& stream, uint64_t thread) {
+  for (Failure& failure : failures) {
+    if (failure.raised == kNever && failure.SpreadTo(stream)) failure.callers.insert(thread);
+  }
 }
 
-bool WaitFinished(TenonStatus status, const char* doing) {
-  if (status == TENON_PENDING) return false;
-  Check(status, doing);
-  ThrowHeldFailure();
-  return true;
+void AdoptFailures(const History& stream, Tick allocated) {
+  for (Failure& failure : failures) {
+    const auto onset = failure.spoiled.find(&stream);
+    if (onset != failure.spoiled.end() && onset->second <= allocated &&
+        allocated < failure.raised) {
+      failure.readers.insert(Caller::Current().thread);
+    }
+  }
+}
+
+bool IsSpoiled(const Coverage& coverage) {
+  return std::ranges::any_of(failures, [&](const Failure& each) { return each.Spoils(coverage); });
+}
+
+std::exception_ptr FindFailure(const Coverage& coverage, Caller caller) {
+  for (const Failure& failure : failures) {
+    if (!failure.spoiled.empty() && failure.IsOwed(caller, coverage, kNever)) return failure.error;
+  }
+  return nullptr;
+}
+
+std::exception_ptr TakeFailure(const Coverage& coverage, Caller caller, Wait wait) {
+  Tick newest = wait == Wait::kExplicit ? 0 : kNever;
+  for (const Extent& extent : coverage) newest = std::max(newest, extent.possible);
+  std::exception_ptr first;
+  for (Failure& failure : failures) {
+    if (!failure.IsOwed(caller, coverage, newest)) continue;
+    if (!first) first = failure.error;
+    if (!InBackground()) failure.Tell(caller.thread);
+  }
+  return first;
+}
+
+void AcknowledgeFailure(const std::exception_ptr& source) {
+  const std::scoped_lock lock(HistoryMutex());
+  for (Failure& failure : failures) {
+    if (failure.error == source) failure.Tell(Caller::Current().thread);
+  }
+}
+
+void AcknowledgeAllFailures() {
+  const std::scoped_lock lock(HistoryMutex());
+  for (Failure& failure : failures) failure.Tell(Caller::Current().thread);
+}
+
+void AcknowledgeFailures(const Extent& extent) {
+  for (Failure& failure : failures) {
+    if (Reaches(extent, failure.origins)) failure.Tell(Caller::Current().thread);
+  }
+}
+
+void ForgetFailures(const Extent& extent) {
+  failures.remove_if([&](Failure& failure) {
+    if (!Reaches(extent, failure.origins)) return false;
+    failure.origins.erase(extent.stream);
+    return failure.origins.empty();
+  });
 }
 
 }  // namespace tenon

@@ -1,28 +1,36 @@
-// Holds a failure of queued work for the user, when one of Tenon's own threads has found it.
+// Failures of queued work, which a driver reports once, to whichever wait or poll comes first.
 //
-// A driver reports such a late failure once, to the first wait or query that covers it. Say that an
-// asynchronous all-reduce fails, and the watchdog's thread polls its event. That thread takes the
-// report, so the user's `loss.item()` would succeed and return garbage. The watchdog therefore
-// polls through QueryAndHoldFailure, and the user's next wait raises what is held here.
+// Every question to the driver hands what it finds to this one place, and never throws it. A
+// failure spoils the work that was queued behind it, on its stream and on streams that waited for
+// that one, until it is first raised. It is then raised once in each thread that
+// - queued some of that work,
+// - waits for that work and for nothing newer, or
+// - uses a tensor that the work made.
+// So a prefetching thread cannot take the training thread's error, and a thread that had no part in
+// it never sees a stale one.
 #ifndef TENON_DEVICE_STREAM_LATE_FAILURES_H_
 #define TENON_DEVICE_STREAM_LATE_FAILURES_H_
 
-#include <tenon/driver.h>
-
+#include <atomic>
+#include <cstdint>
 #include <exception>
-#include <functional>
 
 namespace tenon {
 
-// Returns what `query` does, which must not block. If it throws, that is held and the answer is
-// true. No wait can succeed between the two.
-bool QueryAndHoldFailure(const void* owner, const std::function<bool()>& query);
-// Each owner's first failure is held, until a wait raises it or the owner drops it.
-void HoldFailure(const void* owner, std::exception_ptr failure);
-void DropHeldFailure(const void* owner);
-// Whether a wait of the driver's that returned `status` has finished. Throws its failure, or else
-// one that is held.
-bool WaitFinished(TenonStatus status, const char* doing);
+// Grows whenever a failure is found.
+inline std::atomic<uint64_t> failures_found = 0;
+
+bool CallerMayBeOwedSlow();
+// False if the calling thread has been told of every failure. It is cheap.
+inline bool CallerMayBeOwed() { return failures_found != 0 && CallerMayBeOwedSlow(); }
+
+// For work of `thread` that failed before it reached a stream: any wait for the device raises it.
+// Calls with the same `source` add threads to one failure.
+void AddFailure(std::exception_ptr source, uint64_t thread);
+// The calling thread has learned of it another way.
+void AcknowledgeFailure(const std::exception_ptr& source);
+// The calling thread throws away the results of all its earlier work.
+void AcknowledgeAllFailures();
 
 }  // namespace tenon
 

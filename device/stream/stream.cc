@@ -4,13 +4,15 @@
 #include <array>
 #include <atomic>
 #include <mutex>
+#include <vector>
 
 #include "device/driver/current_device.h"
 #include "device/driver/errors.h"
 #include "device/driver/interrupt.h"
 #include "device/stream/background_work.h"
+#include "device/stream/driver_wait.h"
 #include "device/stream/event.h"
-#include "device/stream/late_failures.h"
+#include "device/stream/spoiled_work.h"
 #include "device/stream/stream_table.h"
 
 namespace tenon {
@@ -18,11 +20,14 @@ namespace {
 
 thread_local std::array<int16_t, kMaxDevices> current_slots{};
 
-bool Finished(TenonStatus status, const char* doing, Slot* waited) {
-  if (status != TENON_OK && status != TENON_PENDING && status != TENON_INTERRUPTED) {
-    ++waited->failures;
+std::vector<Stream> StreamsInUse(c10::DeviceIndex device) {
+  std::vector<Stream> streams;
+  const StreamTable& table = TableOf(device);
+  for (int slot = 0, end = table.end; slot < end; ++slot) {
+    if (table.slots[slot].handle == nullptr) continue;
+    streams.emplace_back(c10::Stream(c10::Stream::UNSAFE, {kTenon, device}, slot));
   }
-  return WaitFinished(status, doing);
+  return streams;
 }
 
 }  // namespace
@@ -53,8 +58,11 @@ int Stream::priority() const {
 }
 
 uintptr_t Stream::native_handle() const {
-  handle();
-  return TableOf(device_).slots[slot_].native;
+  History& history = this->history();
+  Slot& slot = TableOf(device_).slots[slot_];
+  // Its holder may queue work at any time, so this change never ends.
+  if (!slot.lent.exchange(true)) history.BeginChange();
+  return slot.native;
 }
 
 TenonStream* Stream::handle() const {
@@ -67,38 +75,76 @@ TenonStream* Stream::handle() const {
     TenonStream* handle = nullptr;
     Check(driver.runtime.stream_create(driver.context, device_, priority(), &handle, &slot.native),
           "Creating a stream");
+    slot.history = History::Create();
     slot.handle = handle;
   }
   return slot.handle;
 }
 
-TenonLaunch Stream::Launch(const char* label) const {
-  return {.size = sizeof(TenonLaunch), .device = device_, .stream = handle(), .label = label};
+History& Stream::history() const {
+  handle();
+  return *TableOf(device_).slots[slot_].history;
 }
 
 void Stream::MakeCurrent() const { current_slots[device_] = slot_; }
 
 bool Stream::Query() const {
-  const Driver& driver = UseDriver();
-  return Finished(driver.runtime.stream_wait(driver.context, handle(), 0), "Querying a stream",
-                  &TableOf(device_).slots[slot_]);
+  History& history = this->history();
+  if (history.idle) return true;
+  std::unique_lock lock(HistoryMutex());
+  const Coverage coverage = history.Snapshot();
+  lock.unlock();
+  return PollStream(coverage, handle());
 }
 
-void Stream::Synchronize() const {
-  const Driver& driver = UseDriver();
-  const char* doing = "Waiting for a stream";
-  Slot* slot = &TableOf(device_).slots[slot_];
-  const int64_t slice = kWaitSlice.count();
-  if (Finished(driver.runtime.stream_wait(driver.context, handle(), slice), doing, slot)) return;
-  // Asking the stream again would also wait for what other threads queue meanwhile, without end.
+void Stream::Drain() const {
+  if (Query()) return;
+  // Waiting for the stream itself would also wait for what other threads queue meanwhile.
   Event end;
   end.Record(*this);
-  while (!Finished(driver.runtime.event_wait(driver.context, end.handle_, slice), doing, slot)) {
-    ThrowIfInterrupted();
+  end.Drain();
+}
+
+void Stream::ThrowIfSpoiled(Caller caller, Wait wait) const {
+  if (!CallerMayBeOwed()) return;
+  History& history = this->history();
+  const std::scoped_lock lock(HistoryMutex());
+  if (const auto failure = TakeFailure(history.Snapshot(), caller, wait)) {
+    std::rethrow_exception(failure);
   }
 }
 
-uint32_t Stream::failures() const { return TableOf(device_).slots[slot_].failures; }
+void Stream::Synchronize(Wait wait) const {
+  if (history().idle && !CallerMayBeOwed()) return;
+  const Caller caller = Caller::Current();
+  Drain();
+  ThrowIfSpoiled(caller, wait);
+}
+
+bool Stream::IsSoundFor(const void* communicator, Caller caller) const {
+  History& history = this->history();
+  if (history.idle && failures_found == 0) return true;
+  std::unique_lock lock(HistoryMutex());
+  const Coverage coverage = history.Snapshot();
+  if (std::ranges::any_of(coverage, [&](auto& each) { return each.MayFail(communicator); })) {
+    lock.unlock();
+    if (!PollStream(coverage, handle())) return false;
+    lock.lock();
+  }
+  return !FindFailure(coverage, caller);
+}
+
+void Stream::NoteUse(Tick allocated) const {
+  const History& history = this->history();
+  const std::scoped_lock lock(HistoryMutex());
+  AdoptFailures(history, allocated);
+}
+
+uint32_t Stream::failures() const {
+  const History& history = this->history();
+  const std::scoped_lock lock(HistoryMutex());
+  return history.failures;
+}
 
 void Stream::WaitFor(Stream other) const {
   if (other == *this) return;
@@ -106,6 +152,16 @@ void Stream::WaitFor(Stream other) const {
   event.Record(other);
   event.Block(*this);
 }
+
+Launch::Launch(Stream stream, const char* label, uint64_t flags, const void* communicator)
+    : launch_{sizeof(TenonLaunch), stream.device_index(), stream.handle(), label, flags},
+      history_(stream.history()),
+      communicator_(communicator) {
+  BeginWait();  // The driver's call may block.
+  history_.BeginChange();
+}
+
+Launch::~Launch() { history_.EndLaunch(communicator_); }
 
 StreamLease::StreamLease(c10::DeviceIndex device) : stream_(Stream::Default(device)) {
   StreamTable& table = TableOf(stream_.device_);
@@ -128,13 +184,30 @@ StreamLease::~StreamLease() {
   table.returned.push_back(stream_.slot_);
 }
 
-void SynchronizeDevice(c10::DeviceIndex device) {
+int StreamLease::Available(c10::DeviceIndex device) {
+  StreamTable& table = TableOf(ResolveDevice(device));
+  const std::scoped_lock lock(table.mutex);
+  return kSlots - table.end + static_cast<int>(table.returned.size());
+}
+
+void DrainDevice(c10::DeviceIndex device) {
   device = ResolveDevice(device);
   UseDriver();
   AwaitAnnouncedWork(device);
-  const StreamTable& table = TableOf(device);
-  for (int slot = 0, end = table.end; slot < end; ++slot) {
-    if (table.slots[slot].handle != nullptr) Stream(device, slot).Synchronize();
+  for (const Stream stream : StreamsInUse(device)) stream.Drain();
+}
+
+void SynchronizeDevice(c10::DeviceIndex device) {
+  const Caller caller = Caller::Current();
+  device = ResolveDevice(device);
+  DrainDevice(device);
+  if (!CallerMayBeOwed()) return;
+  const std::vector<Stream> streams = StreamsInUse(device);
+  const std::scoped_lock lock(HistoryMutex());
+  Coverage all;
+  for (const Stream stream : streams) all.push_back(TableOf(device).slots[stream.id()].history->own);
+  if (const auto failure = TakeFailure(all, caller, Wait::kExplicit)) {
+    std::rethrow_exception(failure);
   }
 }
 

@@ -12,8 +12,15 @@
 #include <cstdint>
 
 #include "device/driver/loader.h"
+#include "device/stream/caller.h"
 
 namespace tenon {
+
+struct History;
+
+// Whether the user named what is waited for, or an operator waits so that it can go on. The first
+// is also owed a failure that another thread has raised, as late_failures.h says.
+enum class Wait : uint8_t { kExplicit, kImplicit };
 
 class Stream {
  public:
@@ -35,25 +42,50 @@ class Stream {
   int priority() const;
   uintptr_t native_handle() const;
   TenonStream* handle() const;
-  TenonLaunch Launch(const char* label) const;
 
   // Makes it this thread's current stream on its device.
   void MakeCurrent() const;
-  // These two throw a failure of the work that they cover.
+  // These two never throw a failure of the work. Ctrl-C ends Drain.
   bool Query() const;
-  void Synchronize() const;
-  // How many they have thrown. A failure is reported once, so only this tells the other threads.
+  void Drain() const;
+  // After one of those has seen the work end: throws a failure that is owed to `caller`.
+  void ThrowIfSpoiled(Caller caller, Wait wait) const;
+  void Synchronize(Wait wait = Wait::kImplicit) const;
+  // As Event::IsSoundFor, for its work so far.
+  bool IsSoundFor(const void* communicator, Caller caller) const;
+  // The calling thread uses memory that was allocated for this stream at that time.
+  void NoteUse(Tick allocated) const;
+  // How many failures have spoiled its work.
   uint32_t failures() const;
   // Later work on this stream waits for what `other` has queued so far. The host does not wait.
   void WaitFor(Stream other) const;
 
  private:
+  friend class Event;
+  friend class Launch;
   friend class StreamLease;
-  friend void SynchronizeDevice(c10::DeviceIndex device);
   Stream(c10::DeviceIndex device, int16_t slot) : device_(device), slot_(slot) {}
+  History& history() const;
 
   c10::DeviceIndex device_;
   int16_t slot_;
+};
+
+// Surrounds a driver's call that puts work on a stream.
+class Launch {
+ public:
+  // `communicator` identifies the one whose work it is, if any.
+  Launch(Stream stream, const char* label, uint64_t flags = 0, const void* communicator = nullptr);
+  Launch(const Launch&) = delete;
+  Launch& operator=(const Launch&) = delete;
+  ~Launch();
+
+  const TenonLaunch* get() const { return &launch_; }
+
+ private:
+  const TenonLaunch launch_;
+  History& history_;
+  const void* const communicator_;
 };
 
 // A stream that nothing else is given while the lease lasts. Work left on it stays queued.
@@ -65,12 +97,15 @@ class StreamLease {
   ~StreamLease();
 
   Stream stream() const { return stream_; }
+  // How many more the device can give.
+  static int Available(c10::DeviceIndex device);
 
  private:
   Stream stream_;
 };
 
-// Waits for every stream of the device.
+// These wait for every stream of the device. Only the second throws a failure.
+void DrainDevice(c10::DeviceIndex device);
 void SynchronizeDevice(c10::DeviceIndex device);
 
 }  // namespace tenon

@@ -12,6 +12,8 @@
 
 namespace tenon {
 
+struct History;
+
 // Slot 0 is the default stream. A pool for each priority follows, and then the leased streams.
 inline constexpr int kPoolSize = 32;
 inline constexpr int kPriorities = 4;
@@ -21,7 +23,8 @@ inline constexpr int kSlots = 8192;
 struct Slot {
   std::atomic<TenonStream*> handle{nullptr};  // Null until the stream's first use.
   uintptr_t native = 0;
-  std::atomic<uint32_t> failures{0};
+  History* history = nullptr;  // Set before the handle.
+  std::atomic<bool> lent = false;  // Whether `native` has been given out.
 };
 
 struct StreamTable {

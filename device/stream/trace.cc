@@ -11,9 +11,7 @@
 #include <thread>
 #include <utility>
 
-#include "device/stream/background_work.h"
 #include "device/stream/event.h"
-#include "device/stream/late_failures.h"
 
 namespace tenon {
 
@@ -60,8 +58,7 @@ int64_t Now() {
 bool DriverTimesEvents() { return UseDriver().runtime.event_elapsed != nullptr; }
 
 bool Reached(const Event& event, Clock::time_point deadline) {
-  const BackgroundScope background;
-  while (!QueryAndHoldFailure(&state, [&] { return event.Query(); })) {
+  while (!event.Query()) {
     if (Clock::now() > deadline) return false;
     std::this_thread::sleep_for(std::chrono::microseconds(50));
   }
@@ -88,7 +85,6 @@ bool Measure(TracedWork::Open& work, const Event& anchor, Clock::time_point dead
     return std::max<int64_t>(std::llround(from.MillisecondsUntil(to) * 1e6), 0);
   };
   try {
-    const BackgroundScope background;
     work.record.start = nanoseconds(anchor, work.start);
     work.record.end = work.record.start + nanoseconds(work.start, work.end);
   } catch (const c10::Error&) {

@@ -21,9 +21,10 @@ struct Channel {
       : watchdog(std::make_shared<Watchdog>(store)),
         collectives(
             std::make_shared<Collectives>(store, watchdog, driver, gloo, device, compare_calls)),
-        messages(std::make_shared<PointToPoint>(store, watchdog, driver, gloo)) {
+        messages(std::make_shared<PointToPoint>(store.group(), watchdog, driver, gloo)) {
     if (driver) watchdog->Watch(driver);
     if (gloo) watchdog->Watch(gloo);
+    messages->Open();
   }
 
   // Ends all work, and lets go of the transports.

@@ -1,4 +1,3 @@
-
 #include "distributed/channel/collectives.h"
 
 #include <algorithm>
@@ -71,6 +70,7 @@ std::shared_ptr<Job> Collectives::Submit(Request request, c10::Device device, bo
     return job;
   }
   if (!async) {
+    job->relied_on = true;
     std::unique_lock lock(mutex_);
     Enqueue(job);
     lock.unlock();
@@ -78,7 +78,8 @@ std::shared_ptr<Job> Collectives::Submit(Request request, c10::Device device, bo
     return job;
   }
 
-  auto run = [this, job, origin, ready = MarkCurrentStream(device)](const Request& request) {
+  const std::shared_ptr<Event> ready = MarkCurrentStream(device);
+  auto run = [this, job, origin, ready](const Request& request) {
     InTurn(*job, [&] {
       const auto relay = UseLeasedStream(streams_, transport()->device());
       const auto own = UseLeasedStream(streams_, job->device);
@@ -97,7 +98,8 @@ std::shared_ptr<Job> Collectives::Submit(Request request, c10::Device device, bo
   const Transport* transport = transport_.get();
   if (turn_ > turns_given_ && transport_chosen_ && transport && !transport->device().is_cpu() &&
       (!compare_calls_ || transport->checks_calls()) &&
-      IsNative(Composer(*transport_, group_, job->call), request)) {
+      IsNative(Composer(*transport_, group_, job->call), request) &&
+      InputsAreSound(*job, *ready)) {
     job->call.may_block = false;
     Enqueue(job);
     lock.unlock();
@@ -108,37 +110,51 @@ std::shared_ptr<Job> Collectives::Submit(Request request, c10::Device device, bo
     for (at::Tensor& tensor : *tensors) tensor = tensor.defined() ? Retain(tensor) : tensor;
   }
   Enqueue(job);
-  Defer(BackgroundTask(
-      watchdog_, job,
-      [self = shared_from_this(), run, request = std::move(request)] { run(request); }));
+  try {
+    Defer([this, job, run, request = std::move(request),
+           announced = AnnounceWork(device.index())]() mutable {
+      RunInBackground(*watchdog_, *job, [&] { run(Request(std::move(request))); });
+    });
+  } catch (const c10::Error& error) {
+    lock.unlock();
+    watchdog_->Abandon(*job, error);
+    throw;
+  }
   return job;
 }
 
-void Collectives::CallBack(const Job& job, std::function<void()> callbacks) {
+bool Collectives::InputsAreSound(const Job& job, const Event& ready) const {
+  const auto sound = [&](const auto& lease) {
+    return lease.second.stream().IsSoundFor(transport_.get(), job.caller);
+  };
+  return ready.IsSoundFor(transport_.get(), job.caller) && std::ranges::all_of(streams_, sound);
+}
+
+bool Collectives::CallBackInTurn(const Job& job, const std::function<void()>& callbacks) {
   const std::scoped_lock lock(mutex_);
-  if (job.turn == 0 || job.turn != turns_given_) return watchdog_->Spawn(std::move(callbacks));
-  ++turns_given_;
+  if (job.turn == 0 || job.turn != turns_given_) return false;
   // The job is ahead of this task, if it has not ended, so the turn has come when the task runs.
-  Defer([this, callbacks = std::move(callbacks)] {
+  Defer([this, callbacks, caller = job.caller] {
     // Synchronizing the device must not wait for the calls that are waiting for this turn.
-    const BackgroundScope background;
+    const BackgroundScope background(caller);
     calling_back = this;
     callbacks();
     calling_back = nullptr;
     PassTurn();
   });
+  ++turns_given_;
+  return true;
 }
 
 void Collectives::Enqueue(const std::shared_ptr<Job>& job) {
-  job->turn = ++turns_given_;
   watchdog_->Start(job);
+  job->turn = ++turns_given_;
 }
 
 void Collectives::Defer(std::function<void()> task) {
+  if (!draining_) watchdog_->Spawn([self = shared_from_this()] { self->Drain(); });
+  draining_ = true;
   deferred_.push_back(std::move(task));
-  if (!std::exchange(draining_, true)) {
-    watchdog_->Spawn([self = shared_from_this()] { self->Drain(); });
-  }
 }
 
 void Collectives::PassTurn() {
@@ -178,9 +194,7 @@ std::shared_ptr<Event> Collectives::RunCollective(const Job& job, const Request&
   if (compare_calls_ && !transport->checks_calls()) CompareCalls(*transport, job.call);
   if (!transport_chosen_ && !job.is_barrier) transport = ChooseTransport(*transport, job);
   Composer composer(*transport, group_, job.call);
-  // Gloo ends the process if a message is larger than its receiver expects.
-  const bool on_gloo = transport->device().is_cpu();
-  if (request.has_parts && (compare_calls_ || transport->checks_calls() || on_gloo)) {
+  if (request.has_parts && (compare_calls_ || transport->checks_calls())) {
     composer.CompareParts(request.outputs, request.inputs);
   }
   if (request.compose) request.compose(composer, request.outputs, request.inputs);

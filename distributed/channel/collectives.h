@@ -4,8 +4,9 @@
 // different threads. So each takes a numbered turn when it is called, and waits until the turn
 // before it has been launched. Where it runs depends on what it may wait for:
 // - a synchronous one: on the caller's thread and current stream;
-// - an asynchronous one that the driver takes as it is: the caller puts it on the channel's stream;
-// - any other: on a background thread, since composing it may wait for a peer.
+// - an asynchronous one that the driver takes as it is, and whose inputs are ready: the caller puts
+//   it on the channel's stream;
+// - any other: on a background thread, since it must wait for its inputs, or for a peer.
 //
 // A future's callback may call collectives too, as PowerSGD's do:
 //
@@ -58,8 +59,8 @@ class Collectives : public std::enable_shared_from_this<Collectives> {
 
   std::shared_ptr<Job> Submit(Request request, c10::Device device, bool async,
                               std::optional<Milliseconds> timeout);
-  // Runs `callbacks` on a background thread: in the turn after `job`, if no call has taken that.
-  void CallBack(const Job& job, std::function<void()> callbacks);
+  // Runs `callbacks` on a background thread in the turn after `job`, unless a call has taken that.
+  bool CallBackInTurn(const Job& job, const std::function<void()>& callbacks);
 
   // Throws after Close.
   std::shared_ptr<Transport> transport() const;
@@ -74,6 +75,7 @@ class Collectives : public std::enable_shared_from_this<Collectives> {
   void PassTurn();
   void Drain();
   // These need the lock.
+  bool InputsAreSound(const Job& job, const Event& ready) const;
   void Enqueue(const std::shared_ptr<Job>& job);
   void Defer(std::function<void()> task);
 

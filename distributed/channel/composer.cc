@@ -19,6 +19,10 @@ const char* Begin(const at::Tensor& dense) {
   return static_cast<const char*>(PlaceOf(dense).address);
 }
 
+std::pair<const char*, const char*> Extent(const at::Tensor& dense) {
+  return {Begin(dense), Begin(dense) + dense.nbytes()};
+}
+
 bool Overlap(const at::Tensor& a, const at::Tensor& b) {
   return Begin(a) < Begin(b) + b.nbytes() && Begin(b) < Begin(a) + a.nbytes();
 }
@@ -68,6 +72,11 @@ std::vector<at::Tensor> Composer::Parts(const at::Tensor& flat) const {
   return flat.view({world_, flat.numel() / world_}).unbind();
 }
 
+c10::Device Composer::Home(const at::Tensor& tensor) const {
+  const bool stays = transport_.takes_lists() && IsDense(tensor, tensor.device());
+  return stays ? tensor.device() : transport_.device();
+}
+
 bool Composer::OverlapsBadly(const Step& step) const {
   const at::Tensor &out = step.out, &in = step.in;
   if (step.primitive != kAllToAll && out.is_same(in)) return false;
@@ -78,19 +87,19 @@ bool Composer::OverlapsBadly(const Step& step) const {
 }
 
 bool Composer::IsNative(const Step& step) const {
-  return IsDense(step.out, transport_.device()) && IsDense(step.in, transport_.device()) &&
+  return IsDense(step.out, Home(step.out)) && IsDense(step.in, Home(step.in)) &&
          transport_.Offers(step.primitive, step.in.scalar_type(), step.reduction.op) &&
          !OverlapsBadly(step);
 }
 
 void Composer::Run(const Step& step) {
   if (IsNative(step)) return transport_.Run(call_, step);
-  const c10::Device device = transport_.device();
+  const c10::Device device = Home(step.in);
   const bool broadcast = step.primitive == kBroadcast;
   const bool in_place = step.primitive != kAllToAll && step.out.is_same(step.in);
   const at::Tensor in =
       broadcast && step.root != rank_ ? DenseOutput(step.in, device) : Dense(step.in, device);
-  const at::Tensor out = in_place ? in : DenseOutput(step.out, device);
+  const at::Tensor out = in_place ? in : DenseOutput(step.out, Home(step.out));
   Step dense = {step.primitive, step.reduction, step.root, Flat(out), Flat(in)};
   if (OverlapsBadly(dense)) dense.in = dense.in.clone();
   RunDense(dense);
@@ -167,6 +176,7 @@ void Composer::Fold(const Step& step) {
 }
 
 void Composer::AllGather(at::TensorList outs, const at::Tensor& in) {
+  if (transport_.takes_lists()) return RunLists(outs, std::vector(world_, Dense(in, Home(in))));
   if (!SameSizes(outs)) {
     outs[rank_].copy_(in.reshape(outs[rank_].sizes()));
     for (int root = 0; root < world_; ++root) Run({kBroadcast, {}, root, outs[root], outs[root]});
@@ -179,6 +189,11 @@ void Composer::AllGather(at::TensorList outs, const at::Tensor& in) {
 }
 
 void Composer::ReduceScatter(const at::Tensor& out, at::TensorList ins, Reduction reduction) {
+  if (transport_.takes_lists()) {
+    std::vector<at::Tensor> outs(world_);
+    outs[rank_] = out;
+    return RunLists(outs, ins, reduction);
+  }
   if (!SameSizes(ins)) {
     // `out` may share memory with an input that is yet to be read.
     const at::Tensor mine = Empty(out.numel(), out.scalar_type());
@@ -195,10 +210,45 @@ void Composer::ReduceScatter(const at::Tensor& out, at::TensorList ins, Reductio
 }
 
 void Composer::Reduce(const at::Tensor& out, const at::Tensor& in, Reduction reduction) {
+  if (transport_.takes_lists() && !out.defined()) {
+    return transport_.Run(call_, {kAllReduce, reduction, 0, out, Dense(in, Home(in))});
+  }
   Run({kAllReduce, reduction, 0, out.defined() ? out : Empty(in.numel(), in.scalar_type()), in});
 }
 
+void Composer::RunLists(at::TensorList outs, at::TensorList ins, Reduction reduction) {
+  std::vector<at::Tensor> landings(world_), sources(world_);
+  std::vector<std::pair<const char*, const char*>> written(outs.size());
+  for (size_t peer = 0; peer < outs.size(); ++peer) {
+    if (!outs[peer].defined()) continue;
+    landings[peer] = DenseOutput(outs[peer], Home(outs[peer]));
+    written[peer] = Extent(landings[peer]);
+  }
+  for (size_t peer = 0; peer < ins.size(); ++peer) {
+    if (ins[peer].defined()) sources[peer] = Dense(ins[peer], Home(ins[peer]));
+  }
+  // An output that is this rank's own input is written only after it has been read, if at all.
+  const bool in_place = sources[rank_].defined() && landings[rank_].defined() &&
+                        Extent(sources[rank_]) == written[rank_];
+  if (in_place && reduction.op == 0) written[rank_] = {};
+  for (int peer = 0; peer < world_; ++peer) {
+    if (!sources[peer].defined() || (in_place && peer == rank_ && reduction.op != 0)) continue;
+    const auto read = Extent(sources[peer]);
+    const auto overwrites = [&](auto to) {
+      return to.first < read.second && read.first < to.second;
+    };
+    if (std::ranges::none_of(written, overwrites)) continue;
+    const at::Tensor shared = sources[peer];  // In an all-gather, by all ranks.
+    std::ranges::replace_if(sources, [&](auto& t) { return t.is_same(shared); }, shared.clone());
+  }
+  transport_.RunLists(call_, landings, sources, reduction);
+  for (size_t peer = 0; peer < outs.size(); ++peer) {
+    if (outs[peer].defined()) Assign(outs[peer], landings[peer]);
+  }
+}
+
 void Composer::AllToAll(at::TensorList outs, at::TensorList ins) {
+  if (transport_.takes_lists()) return RunLists(outs, ins);
   if (transport_.checks_calls()) {
     // Only collectives are compared.
     const at::Tensor nothing = Empty(0, c10::kByte);

@@ -37,7 +37,11 @@ class Composer {
   std::vector<std::string> Share(std::string text, size_t length);
 
  private:
+  // The device on which the transport is to get the tensor.
+  c10::Device Home(const at::Tensor& tensor) const;
   bool OverlapsBadly(const Step& step) const;
+  // For a transport that takes lists.
+  void RunLists(at::TensorList outs, at::TensorList ins, Reduction reduction = {});
   // These take flat tensors on the transport's device.
   void RunDense(const Step& step);
   void ComposeReduction(const Step& step);

@@ -1,16 +1,18 @@
 #include "distributed/channel/point_to_point.h"
 
 #include <algorithm>
+#include <functional>
+#include <stdexcept>
 #include <utility>
 
-#include "distributed/channel/run_job.h"
+#include "device/stream/background_work.h"
 #include "distributed/health/threads.h"
 #include "distributed/transport/dense.h"
 
 namespace tenon {
 namespace {
 
-std::string SentKey(int from, int to) { return c10::str("sent/", from, "/", to); }
+using namespace std::chrono_literals;
 
 Call Describe(const std::vector<Message>& messages) {
   if (messages.size() > 1)
@@ -22,136 +24,281 @@ Call Describe(const std::vector<Message>& messages) {
                                               " with tag " + std::to_string(only.tag)};
 }
 
+std::vector<int> PeersOf(const std::vector<Message>& messages, const Membership& group) {
+  std::vector<int> peers;
+  for (int rank = 0; rank < group.world; ++rank) {
+    const auto involves = [&](auto& each) { return each.peer == rank || each.peer == TENON_ANY_SOURCE; };
+    if (rank != group.rank && std::ranges::any_of(messages, involves)) peers.push_back(rank);
+  }
+  return peers;
+}
+
+// For a post that outlives its call.
+void Keep(Post& post) {
+  for (Message& message : post.messages) message.data = Retain(message.data);
+  if (!post.job->device.is_cpu()) post.announced = AnnounceWork(post.job->device.index());
+}
+
+bool Sends(const Post& post) { return std::ranges::any_of(post.messages, &Message::is_send); }
+
 }  // namespace
 
+PointToPoint::PointToPoint(Membership group, std::shared_ptr<Watchdog> watchdog,
+                           std::shared_ptr<Transport> driver, std::shared_ptr<Transport> gloo)
+    : group_(std::move(group)),
+      watchdog_(std::move(watchdog)),
+      driver_(std::move(driver)),
+      gloo_(std::move(gloo)),
+      queue_(*watchdog_, std::bind_front(&PointToPoint::StartOnDriver, this)),
+      sent_(group_.world),
+      received_(group_.world),
+      announced_(group_.world) {}
+
+void PointToPoint::Open() {
+  if (!driver_ || driver_->Has(TENON_HAS_ANY_SOURCE) || group_.world == 1) return;
+  gloo_->Listen([weak = weak_from_this()](int peer, uint64_t count) {
+    const auto self = weak.lock();
+    if (!self) return;
+    const std::scoped_lock lock(self->mutex_);
+    self->announced_[peer] = std::max(self->announced_[peer], count);
+    if (self->pumping_) self->WakePump();
+  });
+}
+
 void PointToPoint::Close() {
-  const std::scoped_lock lock(mutex_);
-  driver_ = gloo_ = nullptr;
+  std::unique_lock lock(mutex_);
+  // They go after the lock, which Gloo's thread may be waiting for.
+  const std::pair transports(std::move(driver_), std::move(gloo_));
+  lock.unlock();
 }
 
 std::vector<std::shared_ptr<Job>> PointToPoint::Submit(std::vector<Message> messages) {
   watchdog_->ThrowIfFailed();
   std::unique_lock lock(mutex_);
   const std::shared_ptr<Transport> driver = driver_;
+  std::vector<Message> for_driver, for_gloo;
+  for (Message& message : messages) {
+    const bool on_driver = driver && (message.tag == 0 || driver->matches_freely());
+    (on_driver ? for_driver : for_gloo).push_back(std::move(message));
+  }
+  // One message that must wait would hold up the rest of its batch.
+  const auto waits = [&](auto& each) { return each.peer == TENON_ANY_SOURCE || queue_.IsCrowded(each); };
+  const bool apart = for_driver.size() > 1 && std::ranges::any_of(for_driver, waits);
   lock.unlock();
   std::vector<std::shared_ptr<Job>> jobs;
-  std::vector<Message> for_driver, for_gloo, in_order;
-  std::unique_lock counting(counting_);
-  const bool any_are_waiting = open_receives_ != matched_receives_;
-  counting.unlock();
-  for (Message& message : messages) {
-    if (!driver || (message.tag != 0 && !driver->matches_freely())) {
-      for_gloo.push_back(std::move(message));
-    } else if (!message.is_send && !driver->Has(TENON_HAS_ANY_SOURCE) &&
-               (message.peer == TENON_ANY_SOURCE || any_are_waiting || !in_order.empty())) {
-      in_order.push_back(std::move(message));
-    } else {
-      for_driver.push_back(std::move(message));
-    }
+  if (apart) {
+    for (const Message& message : for_driver) jobs.push_back(Start(driver, {message}));
+  } else if (!for_driver.empty()) {
+    jobs.push_back(Start(driver, std::move(for_driver)));
   }
-  if (!for_driver.empty()) jobs.push_back(StartExchange(driver, std::move(for_driver)));
-  if (!for_gloo.empty())
-    jobs.push_back(StartExchange(OpenTransport(gloo_, mutex_, group_), std::move(for_gloo)));
-  for (const Message& message : in_order) jobs.push_back(StartExchange(driver, {message}));
+  if (!for_gloo.empty()) {
+    jobs.push_back(Start(OpenTransport(gloo_, mutex_, group_), std::move(for_gloo)));
+  }
   return jobs;
 }
 
-std::shared_ptr<Job> PointToPoint::StartExchange(const std::shared_ptr<Transport>& transport,
-                                                 std::vector<Message> messages) {
+std::shared_ptr<Job> PointToPoint::Start(const std::shared_ptr<Transport>& transport,
+                                         std::vector<Message> messages) {
   const c10::Device device = messages[0].data.device(), relay = transport->device();
   const auto job = std::make_shared<Job>(Describe(messages), device);
-  const auto streams = std::make_shared<LeasedStreams>();
-  job->kept.push_back(streams);
-  for (int rank = 0; rank < group_.world; ++rank) {
-    const auto involves = [&](const Message& m) {
-      return m.peer == rank || m.peer == TENON_ANY_SOURCE;
-    };
-    if (rank != group_.rank && std::ranges::any_of(messages, involves)) job->peers.push_back(rank);
-  }
-  const bool from_any = messages[0].peer == TENON_ANY_SOURCE;
+  job->peers = PeersOf(messages, group_);
   if (!messages[0].is_send) job->source = messages[0].peer;
-  if (from_any) messages[0].source = &job->source;
+  if (messages[0].peer == TENON_ANY_SOURCE) messages[0].source = &job->source;
+  const auto post = std::make_shared<Post>(job, std::move(messages));
   watchdog_->Start(job);
   RunHere(*watchdog_, *job, [&] {
-    std::vector<std::pair<at::Tensor, at::Tensor>> deliveries;
-    for (Message& message : messages) {
+    for (Message& message : post->messages) {
       const at::Tensor given = message.data;
       message.data = message.is_send ? Dense(given, relay) : DenseOutput(given, relay);
       if (!message.is_send && !message.data.is_same(given)) {
-        deliveries.emplace_back(Retain(given), message.data);
+        post->deliveries.emplace_back(Retain(given), Retain(message.data));
       }
     }
-    const auto ready = MarkCurrentStream(device), relayed = MarkCurrentStream(relay);
-    const auto relay_guard = UseLeasedStream(*streams, relay);
-    const auto own_guard = UseLeasedStream(*streams, device);
-    BlockCurrentStream(*ready, device);
-    BlockCurrentStream(*relayed, relay);
-    for (const Message& message : messages) KeepForCurrentStream(message.data);
-    for (const auto& delivery : deliveries) KeepForCurrentStream(delivery.first);
-
-    const TraceOrigin origin = TraceOrigin::Here();
-    auto traced = Trace(*job, origin);
-    std::function<void()> wait;
-    // A receive that names its sender must not overtake one that has yet to find its own.
-    std::unique_lock counting(counting_);
-    if (messages.size() == 1 && !messages[0].is_send && !transport->Has(TENON_HAS_ANY_SOURCE) &&
-        (from_any || open_receives_ != matched_receives_)) {
-      const uint64_t place = open_receives_++;
-      counting.unlock();
-      messages[0].data = Retain(messages[0].data);
-      wait = [this, transport, job, message = messages[0], place] {
-        ReceiveFromAnySender(*transport, job->call, message, place);
-      };
-    } else {
-      counting.unlock();
-      wait = Exchange(*transport, job->call, messages);
-    }
-    if (!wait && deliveries.empty()) return watchdog_->Launched(*job, MarkEnd(device, *transport));
-    if (traced) traced->Drop();
-    watchdog_->Spawn(BackgroundTask(watchdog_, job, [=, this, self = shared_from_this()] {
-      const auto relay_guard = UseLeasedStream(*streams, relay);
-      const auto own_guard = UseLeasedStream(*streams, device);
-      const auto traced_here = Trace(*job, origin);
-      if (wait) wait();
-      if (!device.is_cpu()) WaitForStream(*watchdog_, *CurrentStream(device));
-      for (const auto& [to, from] : deliveries) to.copy_(from);
-      watchdog_->Launched(*job, MarkEnd(device, *transport));
-    }));
+    post->origin = TraceOrigin::Here();
+    post->ready = MarkCurrentStream(device);
+    if (relay.is_cpu()) return StartOnGloo(*transport, post);
+    post->relayed = relay == device ? post->ready : MarkCurrentStream(relay);
+    const std::scoped_lock lock(mutex_);
+    Enqueue(post);
   });
   return job;
 }
 
-// A driver that cannot receive from any source must be told the sender, so senders keep a count of
-// their messages in the store.
-std::function<void()> PointToPoint::Exchange(Transport& transport, const Call& call,
-                                             const std::vector<Message>& messages) {
-  if (transport.Has(TENON_HAS_ANY_SOURCE)) return transport.Exchange(call, messages);
-  const std::scoped_lock lock(counting_);
-  for (const Message& message : messages) {
-    const uint64_t count = ++(message.is_send ? sent_ : received_)[message.peer];
-    if (message.is_send) store_.TrySet(SentKey(group_.rank, message.peer), std::to_string(count));
-  }
-  return transport.Exchange(call, messages);
+void PointToPoint::StartOnGloo(Transport& gloo, const PostPtr& post) {
+  Keep(*post);
+  gloo.Post(std::move(post->messages), [self = shared_from_this(), post] {
+    RunInBackground(*self->watchdog_, *post->job, [&] {
+      TORCH_CHECK(!self->watchdog_->CheckLinks(*post->job));
+      if (post->deliveries.empty()) return self->watchdog_->Launched(*post->job, nullptr);
+      const std::scoped_lock lock(self->mutex_);
+      self->WakePump();
+      self->arrivals_.push_back({post, post->ready});
+    });
+  });
 }
 
-void PointToPoint::ReceiveFromAnySender(Transport& transport, const Call& call, Message message,
-                                        uint64_t place) {
-  PollUntil([&] {
-    TORCH_CHECK(!watchdog_->failed());
-    const std::scoped_lock lock(counting_);
-    if (place == matched_receives_ && message.peer != TENON_ANY_SOURCE) {
-      Exchange(transport, call, {message});
-      ++matched_receives_;
+void PointToPoint::Enqueue(const PostPtr& post) {
+  TORCH_CHECK(!watchdog_->failed());
+  const c10::Stream stream = Stream::Current(driver_->device().index());
+  post->cleared = !uncleared_.contains(stream) &&
+                  (!Sends(*post) || post->relayed->IsSoundFor(driver_.get(), post->job->caller));
+  queue_.Add(post);
+  if (queue_.TryStart(post)) return;
+  try {
+    WakePump();
+  } catch (const c10::Error&) {
+    queue_.Clear();
+    throw;
+  }
+  Keep(*post);
+  post->job->hurry = [weak = weak_from_this(), queued = std::weak_ptr(post)] {
+    const auto self = queued.expired() ? nullptr : weak.lock();
+    if (!self) return;
+    const std::scoped_lock lock(self->mutex_);
+    if (const PostPtr post = queued.lock()) self->queue_.Hurry(*post);
+    if (self->pumping_) self->WakePump();
+  };
+  if (!post->cleared) uncleared_[stream].push_back(post);
+}
+
+bool PointToPoint::FindSender(Post& post) {
+  Message& message = post.messages[0];
+  if (message.peer != TENON_ANY_SOURCE || driver_->Has(TENON_HAS_ANY_SOURCE)) return true;
+  for (int peer = 0; peer < group_.world; ++peer) {
+    if (announced_[peer] <= received_[peer]) continue;
+    *std::exchange(message.source, nullptr) = message.peer = peer;
+    return true;
+  }
+  return false;
+}
+
+bool PointToPoint::StartOnDriver(const PostPtr& post, LeasedStreams& streams) {
+  if (watchdog_->failed() || !FindSender(*post)) return false;
+  Job& job = *post->job;
+  RunInBackground(*watchdog_, job, [&] {
+    const auto relay_guard = UseLeasedStream(streams, driver_->device());
+    const auto own_guard = UseLeasedStream(streams, job.device);
+    BlockCurrentStream(*post->relayed, driver_->device());
+    if (post->ready != post->relayed) BlockCurrentStream(*post->ready, job.device);
+    const std::vector<Message> messages = std::move(post->messages);
+    for (const Message& message : messages) KeepForCurrentStream(message.data);
+    {
+      const auto traced = Trace(job, post->origin);
+      driver_->Exchange(job.call, messages);
     }
-    for (int peer = 0; place == matched_receives_ && peer < group_.world; ++peer) {
-      const std::optional<std::string> sent = store_.Find(SentKey(peer, group_.rank));
-      if (!sent || std::stoull(*sent) <= received_[peer]) continue;
-      *std::exchange(message.source, nullptr) = message.peer = peer;
-      Exchange(transport, call, {message});
-      ++matched_receives_;
+    for (const Message& message : messages) {
+      if (driver_->Has(TENON_HAS_ANY_SOURCE)) break;
+      const uint64_t count = ++(message.is_send ? sent_ : received_)[message.peer];
+      if (message.is_send) gloo_->Notify(message.peer, count);
     }
-    return place < matched_receives_;
+    std::shared_ptr<Event> end = MarkEnd(job.device, *driver_);
+    if (post->deliveries.empty()) return watchdog_->Launched(job, std::move(end));
+    WakePump();
+    if (!post->announced) post->announced = AnnounceWork(job.device.index());
+    arrivals_.push_back({post, std::move(end)});
   });
+  return true;
+}
+
+void PointToPoint::WakePump() {
+  if (!pumping_) watchdog_->Spawn([self = shared_from_this()] { self->Pump(); });
+  pumping_ = woken_ = true;
+  wanted_.notify_one();
+}
+
+void PointToPoint::Pump() {
+  std::unique_lock lock(mutex_);
+  Job::Clock::time_point moved_at = Job::Clock::now();
+  while (!queue_.empty() || !arrivals_.empty()) {
+    if (watchdog_->failed()) {
+      FailAll(lock);
+      continue;
+    }
+    bool moved = std::exchange(woken_, false);
+    moved |= ClearInputs();
+    moved |= queue_.Advance();
+    moved |= Deliver(lock);
+    if (moved) moved_at = Job::Clock::now();
+    if (uncleared_.empty()) {
+      wanted_.wait_for(lock, PauseAfter(Job::Clock::now() - moved_at), [&] { return woken_; });
+    } else {
+      // A send should follow its data closely, and nothing can wake this wait.
+      const std::shared_ptr<Event> next = uncleared_.begin()->second.front()->relayed;
+      lock.unlock();
+      next->WaitAtMost(1ms);
+      lock.lock();
+    }
+  }
+  uncleared_.clear();
+  pumping_ = false;
+}
+
+bool PointToPoint::ClearInputs() {
+  bool moved = false;
+  for (auto& [stream, posts] : uncleared_) {
+    for (; !posts.empty(); posts.pop_front()) {
+      const PostPtr& post = posts.front();
+      if (Sends(*post) && !post->relayed->IsSoundFor(driver_.get(), post->job->caller)) {
+        if (!post->relayed->Query()) break;
+        RunInBackground(*watchdog_, *post->job,
+                        [&] { post->relayed->ThrowIfSpoiled(post->job->caller, Wait::kImplicit); });
+      }
+      moved = post->cleared = true;
+      queue_.TryStart(post);
+    }
+  }
+  std::erase_if(uncleared_, [](const auto& entry) { return entry.second.empty(); });
+  return moved;
+}
+
+bool PointToPoint::Deliver(std::unique_lock<std::mutex>& lock) {
+  std::vector<Arrival> arrived;
+  arrivals_.remove_if([&](const Arrival& each) {
+    if (each.transferred->Query()) arrived.push_back(each);
+    return !arrived.empty() && arrived.back().post == each.post;
+  });
+  if (arrived.empty()) return false;
+  lock.unlock();
+  for (const auto& [post, transferred] : std::exchange(arrived, {})) {
+    Job& job = *post->job;
+    RunInBackground(*watchdog_, job, [&] {
+      TORCH_CHECK(!watchdog_->CheckLinks(job));
+      // Not the lane's streams, on which later messages may be waiting for their peer.
+      LeasedStreams streams;
+      const auto relay_guard = UseLeasedStream(streams, post->deliveries[0].second.device());
+      const auto own_guard = UseLeasedStream(streams, job.device);
+      BlockCurrentStream(*transferred, job.device);
+      const auto traced = Trace(job, post->origin);
+      for (const auto& [to, from] : post->deliveries) {
+        KeepForCurrentStream(to);
+        KeepForCurrentStream(from);
+        to.copy_(from);
+      }
+      watchdog_->Launched(job, MarkCurrentStream(job.device));
+    });
+  }
+  lock.lock();
+  return true;
+}
+
+void PointToPoint::FailAll(std::unique_lock<std::mutex>& lock) {
+  std::vector<PostPtr> posts = queue_.Clear();
+  uncleared_.clear();
+  const std::list<Arrival> arrivals = std::exchange(arrivals_, {});
+  lock.unlock();
+  const std::runtime_error cause("the group has failed");
+  for (const PostPtr& post : std::exchange(posts, {})) {
+    watchdog_->AbandonInBackground(*post->job, cause);
+  }
+  for (const auto& [post, transferred] : arrivals) {
+    if (post->relayed) {
+      // It is on a stream, which has the failure to report.
+      watchdog_->Launched(*post->job, transferred);
+    } else {
+      watchdog_->AbandonInBackground(*post->job, cause);
+    }
+  }
+  lock.lock();
 }
 
 }  // namespace tenon

@@ -1,57 +1,73 @@
 // A channel's sends and receives.
 //
 // They need no order among themselves but that of the messages to one peer, so they take no turn as
-// collectives do. Each call starts on the caller's thread, which keeps that order. It has a stream
-// of its own, and a thread too if more is left to do, so no message waits behind another peer's.
+// collectives do. A call starts on the caller's thread if it can. One background thread does the
+// rest for all of them, and never waits for any one:
+// - it starts a send once its data is known to be sound, and whatever the queue has held back;
+// - it copies what has arrived into a tensor that the transport could not write.
 #ifndef TENON_DISTRIBUTED_CHANNEL_POINT_TO_POINT_H_
 #define TENON_DISTRIBUTED_CHANNEL_POINT_TO_POINT_H_
 
-#include <functional>
+#include <condition_variable>
+#include <deque>
+#include <list>
 #include <memory>
 #include <mutex>
-#include <utility>
+#include <unordered_map>
 #include <vector>
 
-#include "distributed/health/watchdog.h"
-#include "distributed/transport/transport.h"
+#include "distributed/channel/message_queue.h"
 
 namespace tenon {
 
 class PointToPoint : public std::enable_shared_from_this<PointToPoint> {
  public:
-  // Channel's constructor describes the arguments.
-  PointToPoint(GroupStore store, std::shared_ptr<Watchdog> watchdog,
-               std::shared_ptr<Transport> driver, std::shared_ptr<Transport> gloo)
-      : store_(std::move(store)),
-        watchdog_(std::move(watchdog)),
-        driver_(std::move(driver)),
-        gloo_(std::move(gloo)),
-        sent_(group_.world),
-        received_(group_.world) {}
+  // Channel's constructor describes the arguments. Open must follow.
+  PointToPoint(Membership group, std::shared_ptr<Watchdog> watchdog,
+               std::shared_ptr<Transport> driver, std::shared_ptr<Transport> gloo);
+  void Open();
 
-  // Messages that take one route reach the transport together.
+  // Messages that take one route reach the transport together, if their lanes have room.
   std::vector<std::shared_ptr<Job>> Submit(std::vector<Message> messages);
   void Close();
 
  private:
-  std::shared_ptr<Job> StartExchange(const std::shared_ptr<Transport>& transport,
-                                     std::vector<Message> messages);
-  std::function<void()> Exchange(Transport& transport, const Call& call,
-                                 const std::vector<Message>& messages);
-  void ReceiveFromAnySender(Transport& transport, const Call& call, Message message,
-                            uint64_t place);
+  using PostPtr = std::shared_ptr<Post>;
 
-  GroupStore store_;
-  const Membership& group_ = store_.group();
+  // A post whose deliveries wait for its transfer.
+  struct Arrival {
+    PostPtr post;
+    std::shared_ptr<Event> transferred;
+  };
+
+  std::shared_ptr<Job> Start(const std::shared_ptr<Transport>& transport,
+                             std::vector<Message> messages);
+  void StartOnGloo(Transport& gloo, const PostPtr& post);
+  void Pump();
+
+  // These need the lock.
+  void Enqueue(const PostPtr& post);
+  bool StartOnDriver(const PostPtr& post, LeasedStreams& streams);
+  bool FindSender(Post& post);
+  void WakePump();
+  bool ClearInputs();
+  bool Deliver(std::unique_lock<std::mutex>& lock);
+  void FailAll(std::unique_lock<std::mutex>& lock);
+
+  const Membership group_;
   const std::shared_ptr<Watchdog> watchdog_;
 
   std::mutex mutex_;
   std::shared_ptr<Transport> driver_, gloo_;
-
-  // For a driver that cannot receive from any source: the messages so far, by peer.
-  std::recursive_mutex counting_;
-  std::vector<uint64_t> sent_, received_;
-  uint64_t open_receives_ = 0, matched_receives_ = 0;
+  MessageQueue queue_;
+  // By the caller's stream: a send whose data may yet fail, and all that was posted after it.
+  std::unordered_map<c10::Stream, std::deque<PostPtr>> uncleared_;
+  std::list<Arrival> arrivals_;
+  std::condition_variable wanted_;
+  bool pumping_ = false, woken_ = false;
+  // For a driver that cannot receive from any source, and so must be told the sender: the messages
+  // so far, by peer. Each sender tells its count through Gloo.
+  std::vector<uint64_t> sent_, received_, announced_;
 };
 
 }  // namespace tenon

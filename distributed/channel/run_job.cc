@@ -5,11 +5,9 @@
 
 #include <utility>
 
+#include "device/driver/interrupt.h"
 #include "device/memory/allocator.h"
-#include "device/stream/background_work.h"
 #include "device/stream/event.h"
-#include "device/stream/late_failures.h"
-#include "distributed/health/threads.h"
 #include "ops/tensors.h"
 
 namespace tenon {
@@ -31,30 +29,22 @@ void RunHere(Watchdog& watchdog, Job& job, c10::function_ref<void()> run) {
   }
 }
 
-std::function<void()> BackgroundTask(const std::shared_ptr<Watchdog>& watchdog,
-                                     const std::shared_ptr<Job>& job, std::function<void()> run) {
-  return [watchdog, job, run = std::move(run),
-          announced = AnnounceWork(job->device.index())]() mutable {
-    const BackgroundScope background;
-    const at::AutoDispatchBelowADInplaceOrView guard;
-    try {
-      at::internal::lazy_init_num_threads();
-      std::exchange(run, nullptr)();
-    } catch (const std::exception& error) {
-      watchdog->Abandon(*job, error);
-      if (!job->device.is_cpu()) watchdog->RaiseAtNextWait();
-    }
-    announced.reset();
-  };
+void RunInBackground(Watchdog& watchdog, Job& job, c10::function_ref<void()> run) {
+  const BackgroundScope background(job.caller);
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  try {
+    at::internal::lazy_init_num_threads();
+    run();
+  } catch (const std::exception& error) {
+    watchdog.AbandonInBackground(job, error);
+  }
 }
 
-void WaitForStream(Watchdog& watchdog, Stream stream) {
+void WaitForStream(const Watchdog& watchdog, Stream stream) {
   Event reached;
   reached.Record(stream);
-  PollUntil([&] {
-    return QueryAndHoldFailure(&watchdog, [&] { return reached.Query(); }) || watchdog.failed();
-  });
-  TORCH_CHECK(!watchdog.failed());
+  while (!reached.WaitAtMost(kWaitSlice)) TORCH_CHECK(!watchdog.failed());
+  reached.ThrowIfSpoiled(Caller::Current(), Wait::kImplicit);
 }
 
 std::optional<Stream> CurrentStream(c10::Device device) {

@@ -5,7 +5,6 @@
 #include <c10/core/StreamGuard.h>
 #include <c10/util/FunctionRef.h>
 
-#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -20,12 +19,10 @@ namespace tenon {
 
 // Runs the part of a job that belongs to the caller. If it throws, the channel fails.
 void RunHere(Watchdog& watchdog, Job& job, c10::function_ref<void()> run);
-// The task for the rest of a job. Synchronizing the device waits for it from now on. `run` must
-// own what it uses, since the channel may be closed and dropped meanwhile.
-std::function<void()> BackgroundTask(const std::shared_ptr<Watchdog>& watchdog,
-                                     const std::shared_ptr<Job>& job, std::function<void()> run);
-// For such a task, whose plain wait could take the report of a failure from the user's.
-void WaitForStream(Watchdog& watchdog, Stream stream);
+// The same for the rest of a job, on a background thread. It does not throw.
+void RunInBackground(Watchdog& watchdog, Job& job, c10::function_ref<void()> run);
+// As Synchronize, but the channel's failure ends it too.
+void WaitForStream(const Watchdog& watchdog, Stream stream);
 
 // Streams that nothing else uses, by device.
 using LeasedStreams = std::map<c10::DeviceIndex, StreamLease>;

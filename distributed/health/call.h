@@ -41,6 +41,8 @@ class Link {
   virtual std::optional<std::string> Failure() const = 0;
   // Whether it compares the ranks' calls, and so can name the call and the rank at fault itself.
   virtual bool checks_calls() const = 0;
+  // Otherwise, whether its failure names two ranks that disagree, so that none is missing.
+  virtual bool found_mismatch() const { return false; }
 };
 
 }  // namespace tenon

@@ -21,7 +21,6 @@ struct CallRecord {
 class CallLog {
  public:
   void Add(std::shared_ptr<const Job> job);
-  bool empty() const { return jobs_.empty(); }
   // Oldest first.
   std::vector<CallRecord> Records() const;
 

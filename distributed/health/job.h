@@ -3,6 +3,8 @@
 
 #include <atomic>
 #include <chrono>
+#include <functional>
+#include <list>
 #include <memory>
 #include <optional>
 #include <utility>
@@ -24,16 +26,22 @@ struct Job {
 
   Call call;
   const c10::Device device;
+  const Caller caller = Caller::Current();
   std::vector<int> peers;  // Of sends and receives. A collective has none.
   std::optional<Milliseconds> timeout;
   uint64_t turn = 0;  // A collective's place in its channel's line.
   bool is_barrier = false;
   int32_t source = -1;  // Of a receive, once it is done.
   std::atomic<State> state = State::kStarted;
+  // If set before the job is handed out, it is called when somebody waits for the job's launch.
+  std::function<void()> hurry;
 
   // The watchdog's, under its lock.
   Clock::time_point started_at, ended_at;
-  std::shared_ptr<Event> end;
+  std::list<std::shared_ptr<Job>>::iterator place;
+  Tick launched_at = 0;
+  std::shared_ptr<Event> end;  // Until it ends, or for good if a failure has spoiled its results.
+  std::vector<std::function<void()>> when_launched;
   std::vector<std::shared_ptr<void>> kept;  // Until it ends.
   bool relied_on = false, reported = false;
 };

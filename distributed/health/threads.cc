@@ -1,5 +1,6 @@
 #include "distributed/health/threads.h"
 
+#include <c10/util/Exception.h>
 #include <pthread.h>
 
 #include <algorithm>
@@ -10,6 +11,7 @@
 #include <future>
 #include <memory>
 #include <mutex>
+#include <system_error>
 #include <thread>
 #include <utility>
 
@@ -39,6 +41,7 @@ void Serve(std::function<void()> task) {
   sigemptyset(&for_main_thread);
   sigaddset(&for_main_thread, SIGINT);
   pthread_sigmask(SIG_BLOCK, &for_main_thread, nullptr);
+  const SignalScope signals(Signals::kIgnored);
   for (;;) {
     std::exchange(task, nullptr)();
     std::unique_lock lock(pool->mutex);
@@ -55,29 +58,40 @@ void Serve(std::function<void()> task) {
 
 void Spawn(std::function<void()> task) {
   const std::scoped_lock lock(pool->mutex);
-  if (pool->idle <= pool->tasks.size()) return std::thread(Serve, std::move(task)).detach();
-  pool->tasks.push_back(std::move(task));
-  pool->wanted.notify_one();
+  if (pool->idle > pool->tasks.size()) {
+    pool->tasks.push_back(std::move(task));
+    return pool->wanted.notify_one();
+  }
+  try {
+    std::thread(Serve, std::move(task)).detach();
+  } catch (const std::system_error& error) {
+    TORCH_CHECK(false, "Tenon cannot start a thread: ", error.what(),
+                ". The process may be at its limit of threads or of address space.");
+  }
 }
 
 std::optional<std::string> RunWithTimeout(std::chrono::milliseconds limit,
                                           std::function<std::optional<std::string>()> ask) {
   auto task = std::make_shared<std::packaged_task<std::optional<std::string>()>>(std::move(ask));
   auto answer = task->get_future();
-  Spawn([task = std::move(task)] { (*task)(); });
   try {
+    Spawn([task = std::move(task)] { (*task)(); });
     return answer.wait_for(limit) == std::future_status::ready ? answer.get() : std::nullopt;
   } catch (const std::exception&) {
     return std::nullopt;
   }
 }
 
+std::chrono::nanoseconds PauseAfter(std::chrono::nanoseconds waited) {
+  return std::clamp<std::chrono::nanoseconds>(waited / 8, 20us, kWaitSlice);
+}
+
 void PollUntil(c10::function_ref<bool()> ready) {
   const auto start = std::chrono::steady_clock::now();
+  BeginWait();
   while (!ready()) {
-    // This adds at most an eighth to the wait.
     const std::chrono::nanoseconds waited = std::chrono::steady_clock::now() - start;
-    std::this_thread::sleep_for(std::clamp<std::chrono::nanoseconds>(waited / 8, 20us, kWaitSlice));
+    std::this_thread::sleep_for(PauseAfter(waited));
     if (waited >= kWaitSlice) ThrowIfInterrupted();
   }
 }

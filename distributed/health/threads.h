@@ -12,13 +12,16 @@
 namespace tenon {
 
 // Starts `task` at once, on an idle thread or a new one, so that no task waits behind another.
-// Threads are never joined: one may be stuck in a wait that cannot be ended. `task` must not throw.
+// Threads are never joined: one may be stuck in a wait that cannot be ended. `task` must not throw,
+// and Ctrl-C does not end its waits. Throws if no thread can be started.
 void Spawn(std::function<void()> task);
 
 // The answer of `ask`, unless it throws or outlasts `limit`. It may go on after the return.
 std::optional<std::string> RunWithTimeout(std::chrono::milliseconds limit,
                                           std::function<std::optional<std::string>()> ask);
 
+// The pause between two polls, which adds at most an eighth to a long wait.
+std::chrono::nanoseconds PauseAfter(std::chrono::nanoseconds waited);
 // Asks `ready` at growing intervals until it says yes. Ctrl-C ends the wait.
 void PollUntil(c10::function_ref<bool()> ready);
 

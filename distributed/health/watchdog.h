@@ -5,9 +5,9 @@
 // for rank 1, and fails with "all_reduce #7 on group 0: no word from rank 1: timed out after 600
 // s". It puts that in the store, where rank 2's finds it.
 //
-// A failure is final: it aborts the transports, and every later call raises it. If it would
-// otherwise go unseen, the next wait for the device raises it, even after the group's end (see
-// device/stream/late_failures.h).
+// A failure is final: it aborts the transports, and every later call raises it. A thread whose work
+// it has spoiled gets it from a wait for the device, if no call has raised it there, even after the
+// group's end (see device/stream/late_failures.h).
 #ifndef TENON_DISTRIBUTED_HEALTH_WATCHDOG_H_
 #define TENON_DISTRIBUTED_HEALTH_WATCHDOG_H_
 
@@ -15,14 +15,19 @@
 #include <condition_variable>
 #include <deque>
 #include <functional>
+#include <list>
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string>
+#include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "device/stream/event.h"
 #include "distributed/health/call_log.h"
+#include "distributed/health/callbacks.h"
 #include "distributed/health/group_store.h"
 #include "distributed/health/job.h"
 
@@ -40,15 +45,21 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   // As Spawn, for a task that Close waits for.
   void Spawn(std::function<void()> task);
 
-  // Numbers the job. Launched or Abandon must follow. With `after`, a collective comes next after
-  // the one of that number, and the later ones move up.
+  // Numbers the job. Launched or Abandon must follow, unless this throws. With `after`, a collective
+  // comes next after the one of that number, and the later ones move up.
   void Start(const std::shared_ptr<Job>& job, std::optional<uint64_t> after = std::nullopt);
   // The rest of the job is on a stream, before `end`. With none, it is done.
   void Launched(Job& job, std::shared_ptr<Event> end);
   // Fails the channel, since the peers cannot know how far this rank got.
   void Abandon(Job& job, const std::exception& cause);
-  // Has the next wait for the device raise the failure, unless a call raises it first.
-  void RaiseAtNextWait();
+  // The same, where the job's caller has gone on. Its next wait for the device raises the failure,
+  // unless a call raises it first.
+  void AbandonInBackground(Job& job, const std::exception& cause);
+
+  // Has a background thread call `callback` once the job is launched or has failed.
+  void WhenLaunched(Job& job, std::function<void()> callback);
+  // While the result lasts, Ctrl-C fails the channel. Nothing else could end a wait for a future.
+  std::shared_ptr<void> ExpectFutureWait();
 
   // Whether the job has ended. Does not block.
   bool Poll(Job& job);
@@ -61,16 +72,23 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   void BlockStream(Job& job);
   // The same, but false after a failure. It holds `keep` until the job's end.
   bool TryBlockStream(Job& job, std::shared_ptr<void> keep = nullptr);
+  // The stream of a launched job that has not ended, and when the job was put there.
+  std::optional<std::pair<Stream, Tick>> PlaceOf(const Job& job) const;
 
+  // Fails the channel if a transport has failed under the job, and says whether it is failed.
+  bool CheckLinks(const Job& job);
   bool failed() const { return failed_; }
   std::exception_ptr failure() const;
   void ThrowIfFailed();
-  // The user knows of any failure, so no wait for the device need raise it.
+  // The calling thread knows of any failure, so none of its waits for the device need raise it.
   void Acknowledge();
   // Gives pending jobs a chance to end, and says whether they did so with no failure.
   bool Flush(FlushMode mode);
   // Fails what is pending and all later calls with `reason`, quietly.
   void Close(const std::string& reason);
+  // Between these two, this rank makes no calls, and a peer that waits for one fails.
+  void Leave();
+  void Rejoin() { ++rejoins_; }
 
   uint64_t collectives() const { return collectives_; }
   std::vector<CallRecord> Recent() const;
@@ -78,7 +96,14 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
  private:
   using Clock = Job::Clock;
 
+  using Jobs = std::list<std::shared_ptr<Job>>;
+
+  void SpawnLocked(std::function<void()> task);
   void Run();
+  void Patrol();
+  Jobs& ListOf(const Job& job) { return job.peers.empty() ? open_collectives_ : open_messages_; }
+  std::shared_ptr<Job> Oldest(const Jobs& jobs) const;
+  void HandOnCallbacks(Job& job, std::unique_lock<std::mutex>& lock);
   void End(Job& job);
   void WaitForPending(Milliseconds limit);
   std::vector<std::shared_ptr<Job>> Pending() const;
@@ -86,8 +111,9 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
 
   // These are in watchdog_failures.cc.
   void Inspect(Job& job);
-  void PollStore(const Call& call, bool report);
-  void CheckLinks(const Job& job);
+  void PollStore(const Call& call, const std::vector<int>& peers, bool report);
+  std::optional<int> FindLeaver(const Call& call, const std::vector<int>& peers);
+  void OweFailure(const Job& job);
   void Fail(const std::string& message);
   bool Stop(const std::string& message);
   std::string Explain(const Job& job, const std::string& cause, Milliseconds timeout);
@@ -96,21 +122,27 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
 
   GroupStore store_;
   std::atomic<Milliseconds> timeout_;
-  std::atomic<bool> failed_ = false, raised_ = false, ending_ = false;
-  std::atomic<uint64_t> collectives_ = 0;
+  std::atomic<bool> failed_ = false, collected_ = false, ending_ = false;
+  std::atomic<uint64_t> collectives_ = 0, rejoins_ = 0;
   // Held while a failure is being explained, so that its consequences do not get there first.
   std::recursive_mutex explaining_;
 
   mutable std::mutex mutex_;
   std::condition_variable changed_, closing_;
   std::vector<std::weak_ptr<Link>> links_;
-  std::deque<std::shared_ptr<Job>> pending_;
+  Jobs open_collectives_, open_messages_;
+  std::deque<std::weak_ptr<Job>> launched_messages_;  // They may end in any order.
+  Callbacks callbacks_{[this](std::function<void()> task) { Spawn(std::move(task)); }};
   CallLog log_;
-  std::string failure_;
+  std::exception_ptr failure_;
+  std::set<uint64_t> told_;  // The threads that know of it.
+  std::unordered_map<c10::Stream, std::shared_ptr<Event>> lost_;  // Each one's last failed job.
+  int future_waits_ = 0;
+  uint32_t ctrl_cs_before_futures_ = 0;
   uint64_t exchanges_ = 0;
   Clock::time_point last_collective_ended_, next_poll_;
   int tasks_ = 0;
-  bool polling_ = false, closed_ = false;
+  bool running_ = false, polling_ = false, closed_ = false;
 };
 
 }  // namespace tenon

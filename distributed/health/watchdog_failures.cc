@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <sstream>
 
 #include "device/driver/errors.h"
 #include "device/stream/late_failures.h"
@@ -29,44 +30,58 @@ void Watchdog::Abandon(Job& job, const std::exception& cause) {
   End(job);
 }
 
-void Watchdog::RaiseAtNextWait() {
-  if (raised_ || ending_) return;
-  HoldFailure(this, failure());
-  if (raised_) DropHeldFailure(this);
+void Watchdog::AbandonInBackground(Job& job, const std::exception& cause) {
+  Abandon(job, cause);
+  if (!ending_) OweFailure(job);
+}
+
+void Watchdog::OweFailure(const Job& job) {
+  const std::scoped_lock lock(mutex_);
+  if (job.device.is_cpu() || told_.contains(job.caller.thread)) return;
+  AddFailure(failure_, job.caller.thread);
 }
 
 std::exception_ptr Watchdog::failure() const {
   const std::scoped_lock lock(mutex_);
-  if (!failed_) return nullptr;
-  return std::make_exception_ptr(c10::DistBackendError({__func__, __FILE__, __LINE__}, failure_));
+  return failure_;
 }
 
 void Watchdog::ThrowIfFailed() {
   if (!failed_) return;
-  // Collects the failures of the other jobs, which would each interrupt some later wait.
-  if (!raised_.exchange(true)) WaitForPending(500ms);
-  DropHeldFailure(this);
+  if (!InBackground()) {
+    // Collects the failures of the other jobs, which would each interrupt some later wait.
+    if (!collected_.exchange(true)) WaitForPending(500ms);
+    Acknowledge();
+  }
   std::rethrow_exception(failure());
 }
 
 void Watchdog::Acknowledge() {
-  raised_ = true;
-  DropHeldFailure(this);
+  const std::scoped_lock lock(mutex_);
+  told_.insert(Caller::Current().thread);
+  if (failure_) AcknowledgeFailure(failure_);
+  for (const auto& [stream, end] : lost_) end->AcknowledgeFailures();
 }
 
-void Watchdog::CheckLinks(const Job& job) {
-  if (failed_) return;
+bool Watchdog::CheckLinks(const Job& job) {
+  if (failed_) return true;
   for (const auto& link : Links()) {
     const std::optional<std::string> cause = link->Failure();
     if (!cause) continue;
     const std::scoped_lock lock(explaining_);
-    if (failed_) return;
-    if (link->checks_calls()) return Fail(*cause);
-    // A rank announces its own failure before it breaks the link.
-    if (const auto first = store_.FirstFailureWithTimeout())
-      return Fail(WithCallName(CallOf(job), *first));
-    return Fail(Explain(job, *cause, store_.group().world > 2 ? kReportTimeout : 0ms));
+    if (failed_) break;
+    if (link->checks_calls()) {
+      Fail(*cause);
+    } else if (link->found_mismatch()) {
+      Fail(WithCallName(CallOf(job), *cause));
+    } else if (const auto first = store_.FirstFailureWithTimeout()) {
+      // A rank announces its own failure before it breaks the link.
+      Fail(WithCallName(CallOf(job), *first));
+    } else {
+      Fail(Explain(job, *cause, store_.group().world > 2 ? kReportTimeout : 0ms));
+    }
   }
+  return failed_;
 }
 
 std::string Watchdog::Explain(const Job& job, const std::string& cause, Milliseconds timeout) {
@@ -90,7 +105,8 @@ bool Watchdog::Stop(const std::string& message) {
   {
     const std::scoped_lock lock(mutex_);
     if (failed_) return false;
-    failure_ = message;
+    failure_ = std::make_exception_ptr(
+        c10::DistBackendError({__func__, __FILE__, __LINE__}, message));
     failed_ = true;
   }
   changed_.notify_all();
@@ -120,24 +136,57 @@ void Watchdog::Inspect(Job& job) {
   const bool report = collective && !job.reported;
   // A report need not wait for the interval, but only one poll is under way at a time.
   const bool poll = waited > kSlow && !polling_ && (report || Clock::now() >= next_poll_);
-  polling_ |= poll;
-  job.reported |= poll;
+  const bool late = waited >= job.timeout.value_or(timeout_);
+  if (poll && !late) {
+    SpawnLocked([this, call = job.call, peers = job.peers, report] { PollStore(call, peers, report); });
+    polling_ = job.reported = true;
+  }
   lock.unlock();
-  if (poll) Spawn([this, call = CallOf(job), report] { PollStore(call, report); });
-  const Milliseconds timeout = job.timeout.value_or(timeout_);
-  if (waited < timeout) return;
+  if (!late) return;
   const std::scoped_lock explaining(explaining_);
-  if (!failed_) Fail(Explain(job, c10::str("timed out after ", Seconds(timeout), " s"), 0s));
+  const double timeout = Seconds(job.timeout.value_or(timeout_));
+  if (!failed_) Fail(Explain(job, c10::str("timed out after ", timeout, " s"), 0s));
 }
 
 // On a thread of its own, since the store may have stalled. Some transports tell only a dead rank's
 // neighbours, and the others learn of it here.
-void Watchdog::PollStore(const Call& call, bool report) {
+void Watchdog::PollStore(const Call& call, const std::vector<int>& peers, bool report) {
   if (report) store_.ReportProgress(call);
-  if (const auto first = store_.FirstFailure()) Fail(WithCallName(call, *first));
+  if (const auto first = store_.FirstFailure()) {
+    Fail(WithCallName(call, *first));
+  } else if (const auto leaver = FindLeaver(call, peers)) {
+    Fail(WithCallName(call, c10::str("rank ", *leaver, " has left: it is in reinit_process_group")));
+  }
   const std::scoped_lock lock(mutex_);
   polling_ = false;
   next_poll_ = Clock::now() + kPollInterval;
+}
+
+// Aborting the transports would be quicker, but would fail a peer that is still finishing a call in
+// which this rank has done its part.
+void Watchdog::Leave() {
+  const int rank = store_.group().rank;
+  const std::string note = c10::str(rejoins_.load(), " ", rank, " ", collectives_.load());
+  store_.TrySet("left", note);
+  if (!Oldest(open_messages_)) store_.TrySet(c10::str("left/", rank), note);
+}
+
+std::optional<int> Watchdog::FindLeaver(const Call& call, const std::vector<int>& peers) {
+  int rank = 0;
+  uint64_t collectives = 0;
+  const auto has_left = [&](const std::string& key) {
+    std::istringstream note(store_.Find(key).value_or(""));
+    uint64_t rejoins = 0;
+    return note >> rejoins >> rank >> collectives && rejoins == rejoins_;
+  };
+  try {
+    const auto peer_has_left = [&](int peer) { return has_left(c10::str("left/", peer)); };
+    const bool in_vain = peers.empty() ? has_left("left") && collectives < call.sequence
+                                       : std::ranges::all_of(peers, peer_has_left);
+    return in_vain ? std::optional(rank) : std::nullopt;
+  } catch (const std::exception&) {
+    return std::nullopt;  // The store may have gone with a dead rank.
+  }
 }
 
 }  // namespace tenon

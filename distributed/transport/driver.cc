@@ -101,9 +101,13 @@ class DriverTransport final : public Transport {
     const std::string label =
         checks_calls() ? call.name : call.Title() + " on group " + group_.name;
     const Stream stream = Stream::Current(device().index());
-    const TenonLaunch launch = stream.Launch(label.c_str());
+    const Transport* const self = this;
+    // A driver would pass a failed kernel's output on, and the peers would never know. A call that
+    // may not block has waited for its inputs already.
+    if (call.may_block && !stream.IsSoundFor(self, Caller::Current())) stream.Synchronize();
     const ScratchScope scratch(stream);
-    Check(function(driver_.context, comm_, &launch, &arguments), call.name);
+    const tenon::Launch launch(stream, label.c_str(), 0, self);
+    Check(function(driver_.context, comm_, launch.get(), &arguments), call.name);
   }
 
   const Driver& driver_ = UseDriver();

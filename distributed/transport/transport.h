@@ -63,7 +63,41 @@ class Transport : public Link {
   virtual std::function<void()> Exchange(const Call& call,
                                          const std::vector<Message>& messages) = 0;
 
+  // Only Gloo has the rest.
+
+  // Whether it offers everything, and RunLists too, on contiguous tensors of any device. In an
+  // all-reduce, `out` may then be undefined on the ranks that take no result.
+  virtual bool takes_lists() const { return false; }
+  // An all-to-all, or with a reduction a reduce-scatter into this rank's output. Lists are by rank,
+  // and an undefined tensor stands for an empty one. An output may be this rank's own input, and
+  // overlaps no other.
+  virtual void RunLists(const Call& /*call*/, at::TensorList /*outs*/, at::TensorList /*ins*/,
+                        Reduction /*reduction*/) {
+    Lacks("lists");
+  }
+
+  // Starts messages of CPU tensors, and never waits for a peer. Receives match in the order in
+  // which they were posted. A small send can end before it is matched.
+  //
+  // `done` is called once, when all have ended or the link has failed, after which their tensors
+  // are not touched. It runs on any thread, perhaps this one, with no lock held. It must be quick
+  // and not throw, and may call Post.
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): an override keeps them.
+  virtual void Post(std::vector<Message> /*messages*/, std::function<void()> /*done*/) {
+    Lacks("posted messages");
+  }
+
+  // Counters that reach a peer if they can, and never block or fail the link. Only the latest
+  // count is sure to arrive. Listen is called once, and `on_notice` runs on the transport's thread.
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): an override keeps it.
+  virtual void Listen(std::function<void(int peer, uint64_t count)> /*on_notice*/) {
+    Lacks("notices");
+  }
+  virtual void Notify(int /*peer*/, uint64_t /*count*/) { Lacks("notices"); }
+
  private:
+  static void Lacks(const char* what) { TORCH_CHECK(false, "This transport has no ", what, "."); }
+
   const c10::Device device_;
   const uint64_t features_;
 };

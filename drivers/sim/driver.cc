@@ -51,7 +51,8 @@ const TenonRuntime kRuntime = {
 constexpr TenonNamedKernel kLeakyRelu = {sizeof(TenonNamedKernel), kLeakyReluSchema,
                                          Guard<LeakyRelu>};
 constexpr TenonNamedKernel kSwiglu = {sizeof(TenonNamedKernel), kSwigluSchema, Guard<Swiglu>};
-constexpr const TenonNamedKernel* kNamed[] = {&kLeakyRelu, &kSwiglu, nullptr};
+constexpr TenonNamedKernel kInjectFault = {sizeof(TenonNamedKernel), kInjectFaultSchema, Guard<InjectFault>};
+constexpr const TenonNamedKernel* kNamed[] = {&kLeakyRelu, &kSwiglu, &kInjectFault, nullptr};
 
 const TenonKernels kKernels = {
     .size = sizeof(TenonKernels),

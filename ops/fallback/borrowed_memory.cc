@@ -29,7 +29,7 @@ class CpuAllocator final : public c10::Allocator {
     const auto restore = c10::make_scope_exit([&] { lender = stream; });
     c10::DataPtr data = Allocate(bytes, stream);
     // Another thread may have queued work on this block, and freed it, since the operator began.
-    stream.Synchronize();
+    stream.Drain();
     data.unsafe_set_device(c10::kCPU);
     return data;
   }

@@ -41,7 +41,7 @@ def _batch_faults(ops: list[dist.P2POp], world: int) -> Iterator[str]:
 
 
 def _batch_isend_irecv(stock: Stock, p2p_op_list: list[dist.P2POp]) -> Any:
-    """Stock gives the backend one group, but leaves it open on an error, and gives one Work."""
+    """Stock notes the open batch for all threads, so another's all-reduce would join it."""
     if torch.compiler.is_compiling() and getattr(torch._dynamo.config, _P2P_TRACING, False):
         return stock(p2p_op_list)
     if p2p_op_list:
@@ -53,10 +53,15 @@ def _batch_isend_irecv(stock: Stock, p2p_op_list: list[dist.P2POp]) -> Any:
         raise ValueError(
             f"batch_isend_irecv on group {ours.group_name}: {fault}. Nothing was sent."
         )
+    device = p2p_op_list[0].tensor.device
+    ours._start_coalescing(device)
     try:
-        works = stock(p2p_op_list)
+        for op in p2p_op_list:
+            peer = {"group_dst" if op.op is dist.isend else "group_src": op.group_peer}
+            op.op(op.tensor, group=op.group, tag=op.tag, **peer)
     except BaseException:
-        # Or every later all-reduce would join the open batch, and return without running.
-        c10d._world.pg_coalesce_state.pop(ours, None)
+        # An empty batch takes its place, or the thread's later messages would join it.
+        ours._start_coalescing(device)
+        ours._end_coalescing(device)
         raise
-    return works * len(p2p_op_list) if len(works) == 1 else works
+    return [ours._end_coalescing(device)] * len(p2p_op_list)

@@ -173,7 +173,8 @@ ROWS = (
         "batch_isend_irecv",
         "A bad operation would leave a batch half sent. The patch first checks devices, peers, "
         "tags, layouts and overlapping buffers, so a refused batch leaves the group usable. You "
-        "get a Work for each operation, and they all end together.",
+        "get a Work for each operation, and they all end together. Each thread has a batch of its "
+        "own, which another thread's calls do not join.",
         (
             Target(
                 (
@@ -185,6 +186,7 @@ ROWS = (
                 optional=True,
             ),
         ),
+        checked_with="2.16",
     ),
     Patch(
         "debug_wrapper",
@@ -260,7 +262,7 @@ ROWS = (
     ),
     Patch(
         "fsdp_reset",
-        "FSDP has no public way to drop a step that a failed collective cut short, so "
+        "FSDP has no public way to drop a step that a failure cut short, so "
         "`reinit_process_group` resets the private state of FSDP1 and FSDP2. Without it, that call "
         "warns, and the model must be built again.",
         setting=Setting(

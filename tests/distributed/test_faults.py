@@ -4,17 +4,21 @@ import os
 import re
 import signal
 import socket
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from tests import ranks
 from tests.distributed.trouble import (
     TRANSPORTS,
     WAITS,
+    await_file,
     failure_of,
     ones,
     recovers,
@@ -171,6 +175,62 @@ def test_a_failure_is_not_lost_to_the_watchdog(number, between):
     with ranks.Ranks(1, "sim3", **settings) as alone:
         [message] = alone.run(a_failure_that_the_watchdog_sees_first, between)
     assert "injected collective fault" in message
+
+
+def fails_beside_prefetching_threads(rank, world, folder):
+    model = DistributedDataParallel(torch.nn.Linear(2, 1).to("tenon"))
+
+    def prefetch(stop):
+        while not stop.wait(0.001):
+            failure_of(lambda: torch.ones(4).to(f"tenon:{rank}"))
+
+    for attempt in range(4):
+        model(ones(2)).sum().backward()
+        loss, stop = model(ones(2)).sum(), threading.Event()
+        dist.barrier()
+        if rank == 1:
+            await_file(folder / str(attempt))
+            time.sleep(0.1)
+        else:
+            with ThreadPoolExecutor(3) as pool:
+                pool.map(prefetch, [stop] * 3)
+                (folder / str(attempt)).touch()
+                message = failure_of(loss.backward)
+                stop.set()
+            assert "rank 1" in message, message
+        recovers(rank, world)
+
+
+@pytest.mark.parametrize("driver", TRANSPORTS)
+def test_a_failed_all_reduce_reaches_the_training_thread(driver, tmp_path):
+    ranks.run(fails_beside_prefetching_threads, tmp_path, driver=driver)
+
+
+def passes_on_a_bad_index(rank, world):
+    calls = {
+        "all_reduce": dist.all_reduce,
+        "async": lambda x: dist.all_reduce(x, async_op=True).wait(),
+        "future": lambda x: dist.all_reduce(x, async_op=True).get_future().wait(),
+        "composed": lambda x: dist.all_reduce(x, Op.AVG),
+        "broadcast": lambda x: dist.broadcast(x, 1),
+        "send": lambda x: dist.send(x, 0) if rank else dist.recv(x, 1),
+    }
+    for name, call in calls.items():
+        table, index = ones(4), torch.tensor([99 * rank]).tenon()
+        torch.tenon.synchronize()
+        with pytest.raises(Exception, match="out of bounds") as caught:
+            with torch.tenon.Stream(priority=-3):
+                call(picked := table[index])
+                picked.tolist()
+        assert rank == 1 or "rank 1 has left" in str(caught.value), name
+        recovers(rank, world)
+
+
+@pytest.mark.parametrize("driver", ["sim2", "sim3"])
+def test_a_failed_kernels_output_is_not_passed_to_the_peers(driver):
+    with ranks.Ranks(2, driver, TENON_SIM_SLOW_PRIORITY_MS="30") as pair:
+        pair.run(works)
+        pair.run(passes_on_a_bad_index)
 
 
 # Ranks that disagree

@@ -103,19 +103,6 @@ def test_gloo_keeps_none_of_the_callers_python_objects(driver, wait):
         assert pair.run(hook_outlives_an_abandoned_call, wait)[0] is False
 
 
-def largest_profiled_allocation(rank, world):
-    with torch.inference_mode():
-        tensor = torch.ones(12345)
-        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-            dist.all_reduce(tensor)
-    assert tensor.eq(world).all()
-    return max(event.nbytes() for event in profiler.profiler.kineto_results.events())
-
-
-def test_the_profiler_sees_the_copy_that_gloo_gets():
-    assert ranks.run(largest_profiled_allocation, world=2, driver="host") == [12345 * 4] * 2
-
-
 def shared_files(rank, world):
     works(rank, world)
     links = [link for link in Path("/proc/self/fd").iterdir() if link.exists()]

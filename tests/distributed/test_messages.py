@@ -1,12 +1,18 @@
 """Sends and receives, and work that must progress while other work waits for a peer."""
 
+import os
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.distributed as dist
 
+from tests import ranks
 from tests.distributed.values import DTYPES, PLACES, blank, check, dense, reduced, strided, values
 from tests.support import once
-from torch_tenon.distributed import recent_collectives, transport
+from torch_tenon.distributed import recent_collectives
 
 pytestmark = once
 
@@ -73,8 +79,6 @@ def from_any_source(rank, world):
 
 
 def a_named_receive_does_not_overtake_one_from_any_source(rank, world):
-    # Gloo matches in an order of its own, so there only the set of messages is certain.
-    ordered = transport() == "driver"
     first, second = blank(dense, 6), blank(dense, 6)
     works = [dist.irecv(first), dist.irecv(second, 1)] if rank == 0 else []
     dist.barrier()
@@ -82,8 +86,6 @@ def a_named_receive_does_not_overtake_one_from_any_source(rank, world):
         works = [dist.isend(dense(values(each, 6)), 0) for each in (1, 2)]
     wait_all(works)
     if rank == 0:
-        if not ordered and not torch.equal(first.cpu(), values(1, 6)):
-            first, second = second, first
         check(first, values(1, 6))
         check(second, values(2, 6))
     dist.barrier()
@@ -101,6 +103,53 @@ def a_batch_with_its_receives_first(rank, world):
         last = recent_collectives()[-1]
         assert last["collective"] == "batch_isend_irecv"
         assert last["detail"] == f"of {2 * (world - 1)} messages"
+
+
+def two_threads_have_batches_open(rank, world):
+    inboxes, group = [blank(dense, 3) for _ in range(2)], dist.group.WORLD
+    device, both_open = inboxes[0].device, threading.Barrier(2)
+
+    def send(tag):
+        group._start_coalescing(device)
+        dist.isend(values(tag, 3).to(device), 1, tag=tag)
+        both_open.wait()
+        group._end_coalescing(device).wait()
+
+    if rank == 0:
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(send, range(2)))
+    elif rank == 1:
+        wait_all([dist.irecv(inbox, 0, tag=tag) for tag, inbox in enumerate(inboxes)])
+        check(inboxes, [values(tag, 3) for tag in range(2)])
+
+
+def a_batch_leaves_another_threads_calls_alone(rank, world):
+    total, inbox = dense(values(rank, 3)), blank(dense, 3)
+    summed = []
+
+    def reduce():
+        dist.all_reduce(total)
+        summed.append(total.cpu())
+
+    class Interrupted(dist.P2POp):
+        """Another thread runs while the batch is being put together."""
+
+        @property
+        def tag(self):
+            if sys._getframe(1).f_code.co_name.endswith("batch_isend_irecv"):
+                thread = threading.Thread(target=reduce)
+                thread.start()
+                thread.join()
+            return 0
+
+        @tag.setter
+        def tag(self, _):
+            pass
+
+    send = dist.P2POp(dist.isend, dense(values(rank, 3)), (rank + 1) % world)
+    wait_all(dist.batch_isend_irecv([send, Interrupted(dist.irecv, inbox, (rank - 1) % world)]))
+    check(inbox, values((rank - 1) % world, 3))
+    torch.testing.assert_close(summed, [reduced("SUM", [values(r, 3) for r in range(world)])])
 
 
 def a_pending_receive_leaves_collectives_alone(rank, world):
@@ -167,6 +216,8 @@ def asynchronous_calls_wait_for_no_peer(rank, world):
         from_any_source,
         a_named_receive_does_not_overtake_one_from_any_source,
         a_batch_with_its_receives_first,
+        two_threads_have_batches_open,
+        a_batch_leaves_another_threads_calls_alone,
         a_pending_receive_leaves_collectives_alone,
         groups_used_in_opposite_orders,
         asynchronous_calls_wait_for_no_peer,
@@ -174,3 +225,20 @@ def asynchronous_calls_wait_for_no_peer(rank, world):
 )
 def test_with_peers(on_peers, case):
     on_peers(case)
+
+
+def sends_beside_the_store(rank, world):
+    store, x = dist.distributed_c10d._get_default_store(), dense(values(rank, 4))
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    dist.barrier()
+    before = os.path.getsize(store.path)
+    for _ in range(200):
+        dist.recv(x, 0) if rank else dist.send(x, 1)
+    dist.barrier()
+    return os.path.getsize(store.path) - before
+
+
+def test_a_healthy_send_does_not_write_the_store():
+    """A FileStore appends each write to its file. A slow barrier may write its progress."""
+    assert max(ranks.run(sends_beside_the_store, driver="sim3")) < 1000

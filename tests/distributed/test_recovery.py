@@ -1,6 +1,7 @@
 """Ctrl-C ends a wait, and a failed group is made usable again in place."""
 
 import contextlib
+import gc
 import os
 import signal
 import time
@@ -8,8 +9,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
 from tests import ranks
@@ -22,11 +22,14 @@ from tests.distributed.training import (
     sgd,
     train,
     weights,
+    wrapped,
 )
 from tests.distributed.trouble import (
     TRANSPORTS,
     WAITS,
+    await_file,
     failure_of,
+    ones,
     recovers,
     works,
 )
@@ -37,11 +40,6 @@ pytestmark = once
 
 
 # Ctrl-C
-
-
-def await_file(path):
-    while not path.exists():
-        time.sleep(0.01)
 
 
 def interrupted(rank, world, wait, ready):
@@ -92,18 +90,6 @@ def test_ctrl_c_ends_any_wait(driver, wait, tmp_path):
 # Recovery
 
 
-def wrapped(model, kind):
-    if kind == "ddp":
-        return DistributedDataParallel(model.to("tenon"), bucket_cap_mb=1e-4)
-    if kind == "fsdp1":
-        options = {"device_id": torch.tenon.current_device(), "use_orig_params": True}
-        model[2] = FullyShardedDataParallel(model[2], **options)
-        return FullyShardedDataParallel(model, **options)
-    mesh = init_device_mesh("tenon", (2,))
-    fully_shard(model[2], mesh=mesh)
-    return fully_shard(model, mesh=mesh)
-
-
 def trains_across_failures(rank, world, kind, of_a_layer=False):
     """Rank 1 aborts the group halfway through the first try at each step."""
     model, phase, group = build(), None, dist.group.WORLD
@@ -144,6 +130,104 @@ def test_wrappers_go_on_after_a_failure_in_the_middle_of_a_step(driver, kind):
 @pytest.mark.parametrize("kind", ["ddp", "fsdp1", "fsdp2"])
 def test_wrappers_go_on_after_a_layers_own_group_fails(kind):
     assert_like_one_process(ranks.run(trains_across_failures, kind, True, driver="host"))
+
+
+def runs_out_of_memory(rank, world, kind, who, when, in_handler):
+    model, failing = build(), False
+
+    def run_out(now):
+        if failing and now == when and rank in who:
+            torch.empty(1 << 50, device="tenon")
+
+    def halfway(module, inputs, output):
+        run_out("forward")
+        output.register_hook(lambda _: run_out("backward"))
+
+    model[1].register_forward_hook(halfway)
+    model = wrapped(model, kind)
+    optimizer = sgd(model)
+    for step in range(STEPS):
+        failing = True
+        optimizer.zero_grad()
+        with pytest.raises(RuntimeError, match=r"out of memory|rank \d") as caught:
+            try:
+                loss = loss_of(model(batch(99).to("tenon")))
+                run_out("loss")
+                loss.backward()
+                dist.barrier()
+            except RuntimeError:
+                if in_handler:
+                    reinit_process_group(step=step)
+                raise
+        assert "timed out" not in str(caught.value)
+        if not in_handler:
+            reinit_process_group(step=step)
+        failing = False
+        train(model, rank, world, optimizer=optimizer, steps=[step])
+    with FullyShardedDataParallel.summon_full_params(model):
+        return weights(model)
+
+
+@pytest.mark.parametrize(
+    ("who", "when", "in_handler"),
+    [
+        ([0, 1], "backward", True),
+        ([0, 1], "backward", False),
+        ([0, 1], "forward", False),
+        ([1], "backward", True),
+        ([1], "loss", False),
+    ],
+)
+@pytest.mark.parametrize("kind", ["ddp", "fsdp1", "fsdp2"])
+def test_a_ranks_own_error_needs_no_abort(kind, who, when, in_handler):
+    results = ranks.run(runs_out_of_memory, kind, who, when, in_handler, driver="host")
+    assert_like_one_process(results)
+
+
+def frozen(rank, world):
+    """gc.freeze() hides objects from the search for wrappers."""
+    handle = torch.nn.modules.module.register_module_forward_pre_hook(lambda *_: gc.freeze())
+    try:
+        return runs_out_of_memory(rank, world, "fsdp2", [0, 1], "backward", True)
+    finally:
+        handle.remove()
+        gc.unfreeze()
+
+
+def test_wrappers_are_found_after_gc_freeze():
+    assert_like_one_process(ranks.run(frozen, driver="host"))
+
+
+def fails_while_peers_use_subgroups(rank, world):
+    pairs = {members: dist.new_group(list(members)) for members in [(0, 1), (1, 2), (0, 2)]}
+    if rank == 2:
+        dist.destroy_process_group(pairs[0, 2])
+    if rank == 0:
+        assert "rank 1" in failure_of(lambda: dist.all_reduce(ones(), group=pairs[0, 1]))
+    if rank == 2:
+        assert "rank 0" in failure_of(lambda: dist.recv(ones(), 1, group=pairs[1, 2]))
+    reinit_process_group()
+    for members in [(0, 1), (1, 2)]:
+        if rank in members:
+            dist.all_reduce(x := ones(1), group=pairs[members])
+            assert x.item() == 2
+    works(rank, world)
+
+
+@pytest.mark.parametrize("driver", TRANSPORTS)
+def test_repairing_the_default_group_frees_and_repairs_its_subgroups(driver):
+    with ranks.Ranks(3, driver, group_timeout=3600) as three:
+        three.run(fails_while_peers_use_subgroups)
+
+
+def are_at_different_steps(rank, world):
+    with pytest.raises(RuntimeError, match="Rank 0 is at step 5, but rank 1 is at step 4"):
+        reinit_process_group(step=5 - rank)
+    works(rank, world)
+
+
+def test_ranks_at_different_steps_are_refused_and_keep_a_working_group():
+    ranks.run(are_at_different_steps, driver="host")
 
 
 def reads_after_destroying(rank, world):

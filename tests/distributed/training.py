@@ -2,7 +2,10 @@
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
 
 STEPS = 3
 
@@ -13,6 +16,18 @@ def build():
     return nn.Sequential(
         nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 7), nn.LayerNorm(7), nn.Linear(7, 1)
     )
+
+
+def wrapped(model, kind):
+    if kind == "ddp":
+        return DistributedDataParallel(model.to("tenon"), bucket_cap_mb=1e-4)
+    if kind == "fsdp1":
+        options = {"device_id": torch.tenon.current_device(), "use_orig_params": True}
+        model[2] = FullyShardedDataParallel(model[2], **options)
+        return FullyShardedDataParallel(model, **options)
+    mesh = init_device_mesh("tenon", (2,))
+    fully_shard(model[2], mesh=mesh)
+    return fully_shard(model, mesh=mesh)
 
 
 def batch(step):

@@ -1,6 +1,10 @@
 """What the tests of faults and of recovery share."""
 
-from datetime import timedelta
+import re
+import time
+from datetime import re
+import timedelta
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -19,6 +23,15 @@ def failure_of(action):
     except RuntimeError as error:
         return str(error)
     return "no exception"
+
+
+def await_file(path):
+    while not path.exists():
+        time.sleep(0.01)
+
+
+def status(field):
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def ones(size=1024):

@@ -126,10 +126,15 @@ bool Exchanges::Step() {
     if (transfer->is_send) {
       moved |= Send(*transfer);
     } else if (!transfer->matched) {
-      const auto message = std::ranges::find_if(messages_, [&](const Message& m) {
-        return !m.receive && m.header.tag == transfer->tag && Overlap(m.peer, transfer->peer);
+      const auto [first, last] = unclaimed_.equal_range(transfer->tag);
+      const auto found = std::find_if(first, last, [&](const auto& each) {
+        return Overlap(each.second->peer, transfer->peer);
       });
-      message != messages_.end() ? Match(message, *transfer) : unmatched.push_back(transfer);
+      if (found == last) {
+        unmatched.push_back(transfer);
+      } else {
+        Match(unclaimed_.extract(found).mapped(), *transfer);
+      }
     }
   }
   for (int32_t peer = 0; peer < shared_->world(); ++peer) moved |= Receive(peer, unmatched);
@@ -227,6 +232,7 @@ bool Exchanges::Receive(int32_t peer, std::vector<Transfer*>& unmatched) {
       unmatched.erase(receive);
     } else {
       (*arriving)->set_aside = std::make_unique_for_overwrite<char[]>(header.bytes);
+      unclaimed_.emplace(header.tag, *arriving);
     }
   }
   Message& message = **arriving;
@@ -306,6 +312,7 @@ void Exchanges::CheckDeadline(const Exchange& exchange, Clock::time_point now) c
 }
 
 void Exchanges::FailAll(const Error& failure) {
+  unclaimed_.clear();
   messages_.clear();
   peers_ = std::vector<Peer>(peers_.size());
   for (const Exchange& exchange : exchanges_) exchange.completion->Finish(failure);

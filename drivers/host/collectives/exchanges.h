@@ -7,6 +7,7 @@
 #include <condition_variable>
 #include <cstdint>
 #include <list>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -101,6 +102,8 @@ class Exchanges {
   std::list<Exchange> exchanges_;
   const Exchange* current_ = nullptr;  // The one to blame for an exception.
   std::list<Message> messages_;
+  // Those that have no receive, by tag, in the order of their arrival.
+  std::multimap<int64_t, std::list<Message>::iterator> unclaimed_;
   std::vector<Peer> peers_;
   Clock::time_point next_liveness_check_;
   uint32_t departures_ = 0;

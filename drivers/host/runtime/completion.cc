@@ -43,7 +43,7 @@ bool MayFollow(const Completions& earlier) {
   });
 }
 
-bool WaitForAll(const TenonCore* core, const Completions& completions, int64_t timeout_ns) {
+bool WaitForEnd(const TenonCore* core, const Completions& completions, int64_t timeout_ns) {
   if (completions.empty()) return true;
   const Clock::time_point deadline = Deadline(Clock::now(), timeout_ns);
   for (const auto& completion : completions) {
@@ -56,6 +56,11 @@ bool WaitForAll(const TenonCore* core, const Completions& completions, int64_t t
       }
     }
   }
+  return true;
+}
+
+bool WaitForAll(const TenonCore* core, const Completions& completions, int64_t timeout_ns) {
+  if (!WaitForEnd(core, completions, timeout_ns)) return false;
   drivers::LateFailures failures;
   for (const auto& completion : completions) {
     if (completion->failure()) failures.push_back(completion->failure());

@@ -73,7 +73,9 @@ using Completions = std::vector<std::shared_ptr<Completion>>;
 // Whether work that follows `earlier` may run. It throws if any failed: its input would be garbage.
 bool MayFollow(const Completions& earlier);
 
-// False at the timeout. Throws a failure that it is the first to see, or an interrupt.
+// False at the timeout. Throws an interrupt.
+bool WaitForEnd(const TenonCore* core, const Completions& completions, int64_t timeout_ns);
+// The same, and then it throws a failure that it is the first to see.
 bool WaitForAll(const TenonCore* core, const Completions& completions, int64_t timeout_ns);
 
 }  // namespace tenon::host

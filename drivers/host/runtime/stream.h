@@ -20,9 +20,10 @@ class Stream {
   void Add(const Completions& completions);
   // As WaitForAll.
   bool Wait(const TenonCore* core, int64_t timeout_ns);
-  // Makes the calling thread the place where the stream's next work may run.
+  // Makes the calling thread the place where the stream's next work may run. It leaves a failure
+  // to be reported by a wait.
   void Drain(const TenonCore* core) {
-    if (!idle()) Wait(core, TENON_FOREVER);
+    if (!idle()) WaitForEnd(core, Pending(), TENON_FOREVER);
   }
 
  private:

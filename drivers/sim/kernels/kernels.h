@@ -37,6 +37,12 @@ TenonStatus LeakyRelu(TenonContext*, const TenonLaunch*, const TenonArgument* co
 inline constexpr char kSwigluSchema[] = "swiglu(Tensor gate, Tensor up, Tensor(a!) out) -> ()";
 TenonStatus Swiglu(TenonContext*, const TenonLaunch*, const TenonArgument* const*, int32_t);
 
+// Fails `count` calls of that kind, from the `nth` next on, and writes how many there have been.
+inline constexpr char kInjectFaultSchema[] =
+    "_inject_fault(str kind, int nth, int count, Tensor(a!) calls) -> ()";
+TenonStatus InjectFault(TenonContext* context, const TenonLaunch* launch,
+                        const TenonArgument* const* arguments, int32_t count);
+
 }  // namespace tenon::sim
 
 #endif  // TENON_DRIVERS_SIM_KERNELS_KERNELS_H_

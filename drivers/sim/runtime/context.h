@@ -66,8 +66,12 @@ struct TenonMemory {
 // Only `stop` deletes it. A process that exits without that leaves the workers parked on live
 // state.
 struct TenonContext {
-  // Counts a call of this kind, and says whether TENON_SIM_FAULT asks for it to fail.
-  bool FaultDue(tenon::sim::Fault kind) { return settings.faults[kind].contains(++calls[kind]); }
+  // Counts a call of this kind, and says whether it has been asked to fail.
+  bool FaultDue(tenon::sim::Fault kind) {
+    const int64_t call = ++calls[kind];
+    return settings.faults[kind].contains(call) ||
+           (first_injected[kind] <= call && call < end_of_injected[kind]);
+  }
   void CheckDevice(int device) const {
     tenon::sim::Require(0 <= device && device < settings.device_count, "There is no device ",
                         device, ".");
@@ -77,7 +81,7 @@ struct TenonContext {
   const tenon::sim::Settings settings;
   std::vector<std::atomic<uint64_t>> used_bytes =
       std::vector<std::atomic<uint64_t>>(settings.device_count);
-  std::array<std::atomic<int64_t>, tenon::sim::kFaultNames.size()> calls{};
+  std::array<std::atomic<int64_t>, tenon::sim::kFaultNames.size()> calls{}, first_injected{}, end_of_injected{};
   std::atomic<uint64_t> streams_created = 0;
   tenon::sim::Handles<TenonMemory> memories{"memory"};
   tenon::sim::Handles<TenonStream> streams{"stream"};
