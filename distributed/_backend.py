@@ -1,4 +1,4 @@
-"""Makes, reconnects and closes the groups of the `"tenon"` backend."""
+"""Makes, connects and closes the groups of the `"tenon"` backend."""
 
 import atexit
 import os
@@ -14,7 +14,6 @@ from torch.distributed import distributed_c10d as c10d
 from torch_tenon import _device
 from torch_tenon._C import distributed as _native
 
-from ._abandon_step import abandon_steps
 from ._rendezvous import rendezvous
 
 ProcessGroupTenon = _native.ProcessGroupTenon
@@ -37,7 +36,7 @@ def backend_of(group: dist.ProcessGroup | None) -> Any:
     return backend if isinstance(backend, ProcessGroupTenon) else None
 
 
-def _require_backend(group: dist.ProcessGroup | None, caller: str) -> Any:
+def require_backend(group: dist.ProcessGroup | None, caller: str) -> Any:
     backend = backend_of(group)
     if backend is None:
         member = group is None or isinstance(group, dist.ProcessGroup)
@@ -48,36 +47,12 @@ def _require_backend(group: dist.ProcessGroup | None, caller: str) -> Any:
 
 def transport(group: dist.ProcessGroup | None = None) -> str:
     """What carries the group's collectives on device tensors: `"driver"` or `"gloo"`."""
-    return "driver" if _require_backend(group, "transport")._served_by_driver() else "gloo"
+    return "driver" if require_backend(group, "transport")._served_by_driver() else "gloo"
 
 
 def recent_collectives(group: dist.ProcessGroup | None = None) -> list[dict[str, Any]]:
     """This rank's latest calls on the group, oldest first. Any thread may ask."""
-    return list(_require_backend(group, "recent_collectives")._recent_calls())
-
-
-def reinit_process_group(group: dist.ProcessGroup | None = None, rebuild_link: bool = True) -> None:
-    """Makes a failed group usable again in place. Every rank of the group must call it.
-
-    With `rebuild_link=False` the ranks only meet, and keep their connections if the group is in
-    working order on all of them. A failure breaks those, so they are then rebuilt all the same.
-    After a failure, the DDP and FSDP wrappers that use the group drop the step that they were in.
-    """
-    backend = _require_backend(group, "reinit_process_group")
-    group = c10d._get_default_group() if group is None else group
-    name, timeout = group.group_name, backend.options._timeout
-    healthy = backend._flush_briefly() if rebuild_link else backend._flush()
-    if not healthy:
-        # This also frees the ranks that are still waiting for this one.
-        backend._abandon("was reinitialized")
-    store: dist.Store = dist.PrefixStore("tenon", c10d._get_process_group_store(group))
-    store, healthy = rendezvous(store, name, backend.rank(), backend.size(), timeout, healthy)
-    if not healthy:
-        backend._abandon("was reinitialized")
-        abandon_steps(group)
-    if rebuild_link or not healthy:
-        backend._disconnect("was reinitialized")
-        _connect(backend, store, name, timeout)
+    return list(require_backend(group, "recent_collectives")._recent_calls())
 
 
 def _likely_device() -> int:
@@ -87,9 +62,9 @@ def _likely_device() -> int:
     return _device.current_device() or guess
 
 
-def _connect(backend: Any, store: dist.Store, name: str, timeout: timedelta) -> None:
-    def make_gloo(purpose: str, limit: timedelta) -> Any:
-        prefixed = dist.PrefixStore(f"gloo/{purpose}", store)
+def connect(backend: Any, store: dist.Store, name: str, timeout: timedelta) -> None:
+    def make_gloo(keys: dist.Store, purpose: str, limit: timedelta) -> Any:
+        prefixed = dist.PrefixStore(f"gloo/{purpose}", keys)
         return dist.ProcessGroupGloo(prefixed, backend.rank(), backend.size(), limit)
 
     if refusal := backend._connect(store, _likely_device(), make_gloo):
@@ -105,7 +80,7 @@ def _make_group(store: dist.Store, name: str, rank: int, world: int, timeout: ti
     _device.init()
     backend = ProcessGroupTenon(name, rank, world, timeout)
     store, _ = rendezvous(store, name, rank, world, timeout)
-    _connect(backend, store, name, timeout)
+    connect(backend, store, name, timeout)
     return backend
 
 

@@ -63,17 +63,24 @@ ProcessGroupTenon::~ProcessGroupTenon() {
 std::string ProcessGroupTenon::Connect(const StorePtr& store, c10::DeviceIndex device,
                                        const GlooMaker& make_gloo) {
   device = ResolveDevice(device);
-  const GroupStore keys(Shared(store), group_);
+  const auto tidy = TidyStore::Open(store, group_);
+  {
+    const std::scoped_lock lock(mutex_);
+    tidy_ = tidy;
+  }
+  const GroupStore keys(Shared(tidy), group_);
   const bool compare = c10d::debug_level() == c10d::DebugLevel::Detail;
   const Milliseconds limit = group_.timeout + kTimeoutGrace;
   std::string refusal;
   std::shared_ptr<Transport> driver = ConnectDriver(keys, device, refusal), gloo;
-  if (!driver || !driver->matches_freely()) gloo = WrapGloo(Shared(make_gloo("device", limit)));
-  const Channels fresh = {
-      std::make_shared<Channel>(keys.WithPrefix("cpu"), nullptr,
-                                WrapGloo(Shared(make_gloo("cpu", limit))), c10::kCPU, compare),
-      std::make_shared<Channel>(keys.WithPrefix("device"), driver, gloo,
-                                c10::Device(kTenon, device), compare)};
+  if (!driver || !driver->matches_freely())
+    gloo = WrapGloo(Shared(make_gloo(tidy, "device", limit)));
+  const Channels fresh = {std::make_shared<Channel>(keys.WithPrefix("cpu"), nullptr,
+                                                    WrapGloo(Shared(make_gloo(tidy, "cpu", limit))),
+                                                    c10::kCPU, compare),
+                          std::make_shared<Channel>(keys.WithPrefix("device"), driver, gloo,
+                                                    c10::Device(kTenon, device), compare)};
+  tidy->Connected();
   std::map<std::thread::id, Batch> stale;  // Its tensors may need the GIL as they go.
   const std::scoped_lock lock(mutex_);
   channels_ = fresh;
@@ -125,6 +132,10 @@ void ProcessGroupTenon::Disconnect(const std::string& reason) {
     if (channel)
       channel->Close(c10::str("Group ", group_.name, " ", reason, " on rank ", rank_, "."));
   }
+  std::unique_lock lock(mutex_);
+  const c10::intrusive_ptr<TidyStore> tidy = std::move(tidy_);
+  lock.unlock();
+  if (tidy) tidy->Close();
 }
 
 void ProcessGroupTenon::Abandon(const std::string& reason) {

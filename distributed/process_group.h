@@ -16,6 +16,7 @@
 
 #include "device/torch_compat.h"
 #include "distributed/channel/channel.h"
+#include "distributed/health/tidy_store.h"
 #include "distributed/work.h"
 
 namespace tenon {
@@ -24,9 +25,9 @@ class ProcessGroupTenon final : public c10d::Backend {
  public:
   using WorkPtr = c10::intrusive_ptr<c10d::Work>;
   using StorePtr = c10::intrusive_ptr<c10d::Store>;
-  // Makes a Gloo backend of the same ranks. It is given a name that no other has, and a timeout.
-  using GlooMaker =
-      std::function<c10::intrusive_ptr<c10d::Backend>(const std::string&, Milliseconds)>;
+  // Makes a Gloo backend of the same ranks from a store, a name that no other has, and a timeout.
+  using GlooMaker = std::function<c10::intrusive_ptr<c10d::Backend>(
+      const StorePtr&, const std::string&, Milliseconds)>;
 
   // Makes a connected group on each of its ranks. They meet through the store.
   using GroupMaker =
@@ -133,6 +134,7 @@ class ProcessGroupTenon final : public c10d::Backend {
   Membership group_;
   mutable std::mutex mutex_;
   Channels channels_;
+  c10::intrusive_ptr<TidyStore> tidy_;
   Milliseconds timeout_ = group_.timeout;
   // The latest split, and the store that it was given.
   c10::weak_intrusive_ptr<Backend> child_{c10::intrusive_ptr<Backend>()};

@@ -16,6 +16,7 @@ void RunHere(Watchdog& watchdog, Job& job, c10::function_ref<void()> run) {
   try {
     // Collectives write to parameters, and are no part of any graph.
     const at::AutoDispatchBelowADInplaceOrView guard;
+    BeginWait();
     run();
   } catch (const c10::Error& error) {
     watchdog.Abandon(job, error);

@@ -1,15 +1,69 @@
 #include "distributed/health/group_store.h"
 
+#include <algorithm>
+#include <sstream>
+#include <string_view>
+#include <thread>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
+#include "device/driver/interrupt.h"
 #include "distributed/health/threads.h"
 
 namespace tenon {
+namespace {
 
+using namespace std::chrono_literals;
 using std::chrono::steady_clock;
 
-// For one answer of the store.
-constexpr Milliseconds kStoreTimeout{500};
+// A rank's record is the sequence number of its call, and then the call's description.
+constexpr const char* kNoReport = "0 ";
+
+}  // namespace
+
+// Every rank's record, as one of them last read it.
+struct GroupStore::Survey {
+  // Neighbours mostly agree, so equal records are kept as one.
+  struct Run {
+    int ranks;
+    std::string report;
+  };
+
+  std::string Encode() const {
+    std::string text = c10::str(questions, " ", sequence, "\n");
+    for (const Run& run : runs) text += c10::str(run.ranks, " ", run.report, "\n");
+    return text;
+  }
+
+  static Survey Decode(const std::string& encoded) {
+    Survey survey;
+    std::istringstream text(encoded);
+    text >> survey.questions >> survey.sequence;
+    for (Run run{}; text >> run.ranks && std::getline(text.ignore(), run.report);) {
+      survey.runs.push_back(run);
+    }
+    return survey;
+  }
+
+  std::vector<std::string_view> ByRank(int world) const {
+    std::vector<std::string_view> reports;
+    for (const Run& run : runs) reports.insert(reports.end(), run.ranks, run.report);
+    reports.resize(world, kNoReport);
+    return reports;
+  }
+
+  int64_t questions = 0;  // How many had been asked when it began.
+  uint64_t sequence = 0;  // Records that had reached this were not read again.
+  std::vector<Run> runs;
+};
+
+std::optional<std::string> AskStore(Milliseconds limit,
+                                    std::function<std::optional<std::string>()> ask) {
+  try {
+    return RunWithTimeout(limit, std::move(ask));
+  } catch (const std::exception&) {
+    return std::nullopt;
+  }
+}
 
 std::string NameRanks(const std::vector<int>& ranks) {
   std::string names;
@@ -37,7 +91,7 @@ std::optional<std::string> GroupStore::Find(const std::string& key) {
 std::string GroupStore::Get(const std::string& key) {
   const auto deadline = steady_clock::now() + group_.timeout;
   std::optional<std::string> value;
-  PollUntil([&] { return (value = Find(key)) || steady_clock::now() > deadline; });
+  Poll([&] { return (value = Find(key)) || steady_clock::now() > deadline; });
   TORCH_CHECK_WITH(DistBackendError, value, "timed out waiting for the other ranks to set ", key);
   return *value;
 }
@@ -72,14 +126,32 @@ std::optional<std::string> GroupStore::FirstFailure() {
 }
 
 void GroupStore::AnnounceFailure(const std::string& failure) const {
-  RunWithTimeout(kStoreTimeout, [store = *this, failure] {
-    return store.shared_->compareSet(store.prefix_ + "failure", std::string(),
-                                     c10::str("rank ", store.group_.rank, " has left: ", failure));
+  const std::string report = c10::str("rank ", group_.rank, " has left: ", failure);
+  AskStore(kStoreTimeout, [store = *this, report]() mutable {
+    try {
+      store.shared_->compareSet(store.prefix_ + "failure", std::string(), report);
+    } catch (const std::exception&) {
+      // A user's store need not have compareSet.
+      if (!store.Find("failure")) store.Set("failure", report);
+    }
+    return std::nullopt;
   });
 }
 
 std::optional<std::string> GroupStore::FirstFailureWithTimeout() const {
-  return RunWithTimeout(kStoreTimeout, [store = *this]() mutable { return store.FirstFailure(); });
+  return AskStore(kStoreTimeout, [store = *this]() mutable { return store.FirstFailure(); });
+}
+
+void GroupStore::Poll(c10::function_ref<bool()> ready) const {
+  using Pause = std::chrono::nanoseconds;
+  const Pause longest = std::clamp<Pause>(250us * group_.world, kWaitSlice, 500ms);
+  const Pause shortest = std::min<Pause>(50us * group_.world, longest);
+  const auto start = steady_clock::now();
+  while (!ready()) {
+    const Pause waited = steady_clock::now() - start;
+    std::this_thread::sleep_for(std::clamp(waited / 8, shortest, longest));
+    if (waited >= kWaitSlice) ThrowIfInterrupted();
+  }
 }
 
 std::vector<int> GroupStore::Peers() const {
@@ -91,12 +163,12 @@ std::vector<int> GroupStore::Peers() const {
 }
 
 std::string GroupStore::FindMissingRanks(const Call& call, Milliseconds timeout) const {
-  // Every rank may be asking about every other.
+  // A survey reads every rank's record, and this rank may have to wait for another's first.
   const Milliseconds limit = timeout + 3 * kStoreTimeout + Milliseconds(20) * group_.world;
   const auto ask = [store = *this, call, timeout]() mutable {
     return store.ReadReports(call, timeout);
   };
-  return RunWithTimeout(limit, ask)
+  return AskStore(limit, ask)
       .value_or("no word from " + NameRanks(Peers()) +
                 ", nor from the store, which lives in the job's rank 0 or in its launcher");
 }
@@ -106,23 +178,62 @@ std::string GroupStore::ReadReports(const Call& call, Milliseconds timeout) {
   const auto deadline = steady_clock::now() + timeout;
   std::vector<int> missing = Peers();
   std::string differing;
-  const auto present = [&](int rank) {
-    const std::string report = Find(c10::str("at/", rank)).value_or("0 ");
-    const uint64_t sequence = std::stoull(report);
-    const std::string theirs = report.substr(report.find(' ') + 1);
-    if (sequence == call.sequence && theirs != call.Describe()) {
-      differing += c10::str(", but rank ", rank, " called ", theirs);
-    }
-    return sequence >= call.sequence;
-  };
-  PollUntil([&] {
-    std::erase_if(missing, present);
-    return missing.empty() || steady_clock::now() >= deadline;
-  });
+  for (;;) {
+    const bool last = steady_clock::now() >= deadline;
+    const Survey survey = FreshSurvey(call.sequence);
+    const std::vector<std::string_view> reports = survey.ByRank(group_.world);
+    std::erase_if(missing, [&](int rank) {
+      const std::string report(reports[rank]);
+      const uint64_t sequence = std::stoull(report);
+      const std::string theirs = report.substr(report.find(' ') + 1);
+      if (sequence == call.sequence && theirs != call.Describe()) {
+        differing += c10::str(", but rank ", rank, " called ", theirs);
+      }
+      return sequence >= call.sequence;
+    });
+    if (missing.empty() || last) break;
+    std::this_thread::sleep_until(std::min(deadline, steady_clock::now() + timeout / 4));
+  }
   std::string found =
       missing.empty() ? "every rank has arrived" : "no word from " + NameRanks(missing);
   if (differing.empty()) return found;
   return c10::str(found, "; rank ", group_.rank, " called ", call.Describe(), differing);
+}
+
+GroupStore::Survey GroupStore::FreshSurvey(uint64_t sequence) {
+  const int64_t question = shared_->add(prefix_ + "questions", 1);
+  const auto start = steady_clock::now();
+  const Milliseconds patience = kStoreTimeout + 5ms * group_.world;
+  Survey survey;
+  const auto answered = [&] {
+    survey = Survey::Decode(Find("survey").value_or(""));
+    return survey.questions >= question && survey.sequence >= sequence;
+  };
+  Poll([&] {
+    if (answered()) return true;
+    // A rank may die with the lock, so those who have waited too long move on to another.
+    const std::string lock = c10::str("surveyor/", (steady_clock::now() - start) / patience);
+    if (shared_->add(prefix_ + lock, 1) != 1) return false;
+    if (!answered()) survey = TakeSurvey(survey, sequence);
+    Set(lock, "0");
+    return true;
+  });
+  return survey;
+}
+
+GroupStore::Survey GroupStore::TakeSurvey(const Survey& previous, uint64_t sequence) {
+  // Ranks tend to ask at about the same time, and the pause lets one survey answer many.
+  std::this_thread::sleep_for(100us * group_.world);
+  Survey survey{shared_->add(prefix_ + "questions", 0), sequence};
+  const std::vector<std::string_view> known = previous.ByRank(group_.world);
+  for (int rank = 0; rank < group_.world; ++rank) {
+    std::string report(known[rank]);
+    if (std::stoull(report) < sequence) report = Find(c10::str("at/", rank)).value_or(kNoReport);
+    if (rank == 0 || survey.runs.back().report != report) survey.runs.push_back({0, report});
+    ++survey.runs.back().ranks;
+  }
+  Set("survey", survey.Encode());
+  return survey;
 }
 
 }  // namespace tenon

@@ -2,9 +2,15 @@
 //
 // Ranks rendezvous through it. They also record there which call they are in when a collective is
 // slow, and the first failure. That is how a rank can name a missing peer on any transport.
+//
+// No rank asks about every other: one surveys the records for all who want to know at the time. So
+// the traffic is linear in the ranks. TidyStore, underneath, deletes the keys.
 #ifndef TENON_DISTRIBUTED_HEALTH_GROUP_STORE_H_
 #define TENON_DISTRIBUTED_HEALTH_GROUP_STORE_H_
 
+#include <c10/util/FunctionRef.h>
+
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -19,6 +25,13 @@ class Store;
 }
 
 namespace tenon {
+
+// For one answer of the store.
+inline constexpr Milliseconds kStoreTimeout{500};
+
+// As RunWithTimeout, but there is also no answer if no thread can be started.
+std::optional<std::string> AskStore(Milliseconds limit,
+                                    std::function<std::optional<std::string>()> ask);
 
 // "rank 1, rank 3"
 std::string NameRanks(const std::vector<int>& ranks);
@@ -51,8 +64,15 @@ class GroupStore final : public TenonStore {
   std::string FindMissingRanks(const Call& call, Milliseconds timeout) const;
 
  private:
+  struct Survey;
+
+  // As PollUntil, but the larger the group, the less often.
+  void Poll(c10::function_ref<bool()> ready) const;
   std::vector<int> Peers() const;
   std::string ReadReports(const Call& call, Milliseconds timeout);
+  // One that was begun after this call, and that can tell who has reached `sequence`.
+  Survey FreshSurvey(uint64_t sequence);
+  Survey TakeSurvey(const Survey& previous, uint64_t sequence);
 
   std::shared_ptr<c10d::Store> shared_;
   Membership group_;

@@ -218,11 +218,10 @@ def passes_on_a_bad_index(rank, world):
     for name, call in calls.items():
         table, index = ones(4), torch.tensor([99 * rank]).tenon()
         torch.tenon.synchronize()
-        with pytest.raises(Exception, match="out of bounds") as caught:
-            with torch.tenon.Stream(priority=-3):
-                call(picked := table[index])
-                picked.tolist()
-        assert rank == 1 or "rank 1 has left" in str(caught.value), name
+        cause = "out of bounds" if rank else "rank 1 has (left|exited)"
+        with pytest.raises((RuntimeError, IndexError), match=cause), torch.tenon.Stream(priority=-3):
+            call(picked := table[index])
+            print(name, picked.tolist())
         recovers(rank, world)
 
 

@@ -2,8 +2,7 @@
 
 import re
 import time
-from datetime import re
-import timedelta
+from datetime import timedelta
 from pathlib import Path
 
 import torch

@@ -83,13 +83,13 @@ void Rendezvous::Set(const std::string& key, const std::string& value) {
   drivers::CheckCore(core_->store_set(group_.store, key.c_str(), value.data(), value.size()));
 }
 
-std::string Rendezvous::Get(const std::string& key, int32_t rank) {
+std::string Rendezvous::Get(const std::string& key, const std::string& writer) {
   char value[512];
   size_t length = 0;
   const TenonStatus status =
       core_->store_get(group_.store, key.c_str(), value, sizeof(value), &length);
   if (status == TENON_TIMED_OUT) {
-    throw Error(status, "timed out waiting for rank ", rank, " to join group ", group_.name);
+    throw Error(status, "timed out waiting for ", writer, " to join group ", group_.name);
   }
   drivers::CheckCore(status);
   return {value, std::min(length, sizeof(value))};
@@ -102,13 +102,19 @@ void Rendezvous::RunOnAllRanks(const std::function<void()>& step) {
     step();
   } catch (const Error& error) {
     if (error.status() != TENON_FAILED) throw;
-    outcome = error.what();
+    outcome = Join("rank ", group_.rank, " ", error.what());
   }
-  Set(Join(key, group_.rank), outcome);
-  for (int32_t rank = 0; rank < group_.world; ++rank) {
-    outcome = Get(Join(key, rank), rank);
-    if (outcome != fine) throw Error(TENON_DECLINED, "rank ", rank, " ", outcome);
+  // Rank 0 reads every outcome and gives the verdict, so that the others read one key each.
+  if (group_.rank == 0) {
+    for (int32_t rank = 1; rank < group_.world && outcome == fine; ++rank) {
+      outcome = Get(Join(key, rank), Join("rank ", rank));
+    }
+    Set(Join(key, 0), outcome);
+  } else {
+    Set(Join(key, group_.rank), outcome);
+    outcome = Get(Join(key, 0), "rank 0, or a rank that it waits for,");
   }
+  if (outcome != fine) throw Error(TENON_DECLINED, outcome);
 }
 
 FileDescriptor Rendezvous::ReceiveFile(const FileDescriptor& socket) {
@@ -143,7 +149,7 @@ FileDescriptor Rendezvous::ShareFile(uint64_t bytes) {
   });
   RunOnAllRanks([&] {
     if (group_.rank == 0) return;
-    CheckSystem(CallWithAddress(connect, socket, Get("address", 0)),
+    CheckSystem(CallWithAddress(connect, socket, Get("address", "rank 0")),
                 "share memory with rank 0, which is on another machine or in another network "
                 "namespace");
     if (!IsOwnUser(socket)) throw Error(TENON_FAILED, "runs as another user than rank 0");

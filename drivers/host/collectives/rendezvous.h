@@ -31,7 +31,7 @@ class Rendezvous {
 
  private:
   void Set(const std::string& key, const std::string& value);
-  std::string Get(const std::string& key, int32_t rank);
+  std::string Get(const std::string& key, const std::string& writer);
   FileDescriptor ReceiveFile(const FileDescriptor& socket);
 
   const TenonCore* core_;
