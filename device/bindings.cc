@@ -1,4 +1,5 @@
 // What torch.tenon needs beyond torch's own device-generic bindings.
+#include <ATen/core/CachingHostAllocator.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
@@ -14,6 +15,7 @@
 #include "device/generator.h"
 #include "device/memory/allocator.h"
 #include "device/memory/block_cache.h"
+#include "device/memory/settings.h"
 #include "device/memory/snapshot.h"
 #include "device/python_interrupt.h"
 #include "device/registration.h"
@@ -27,7 +29,8 @@ using py::literals::operator""_a;
 py::object DriverInfo() {
   const Driver* driver = FindDriver();
   if (driver == nullptr) return py::none();
-  return py::dict("name"_a = driver->name, "version"_a = driver->version, "path"_a = driver->path,
+  return py::dict("name"_a = driver->name, "version"_a = driver->version,
+                  "path"_a = py::module_::import("os").attr("fsdecode")(py::bytes(driver->path)),
                   "abi"_a = py::make_tuple(TENON_ABI_MAJOR, driver->abi_minor),
                   "has_kernels"_a = driver->kernels.size != 0,
                   "has_collectives"_a = driver->collectives.create != nullptr);
@@ -63,7 +66,11 @@ void BindDevice(py::module_ module) {
                          std::chrono::seconds(2));
   });
   module.def("register", [](const std::string& driver_path, const std::string& refusal) {
-    RegisterDevice(driver_path, refusal);
+    RegisterDevice(driver_path, refusal.empty() ? WhyMemorySettingsAreMalformed() : refusal);
+    // The reason may quote a path or a setting, and torch's exceptions take only UTF-8.
+    if (FindDriver() == nullptr) {
+      RefuseDriver(py::str(py::bytes(WhyNoDriver()).attr("decode")("utf-8", "backslashreplace")));
+    }
     if (FindDriver() != nullptr) InterruptWaitsOnSignals();
   });
   module.def("watch_sigint", WatchSigint);
@@ -100,6 +107,10 @@ void BindDevice(py::module_ module) {
   });
 
   module.def("memory_snapshot", MemorySnapshot);
+  module.def("pinned_bytes", [] {
+    const at::Stat held = at::getHostAllocator(kTenon)->get_stats().allocated_bytes;
+    return py::dict("current"_a = held.current, "allocated"_a = held.allocated);
+  });
   module.def("record_memory_history", RecordMemoryHistory);
   module.def("set_memory_fraction", [](c10::DeviceIndex device, double fraction) {
     WithCache(device, [&](BlockCache& cache) { cache.memory_fraction = fraction; });

@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "device/driver/errors.h"
+#include "device/driver/text.h"
 #include "device/memory/allocator.h"
 #include "device/memory/segments.h"
 #include "device/stream/driver_wait.h"
@@ -41,7 +42,8 @@ TenonStatus Fail(TenonStatus status, const char* format, ...) {
   va_start(arguments, format);
   char* message = nullptr;
   if (vasprintf(&message, format, arguments) >= 0) {
-    SetFailure(message);
+    // A failure to start may quote a setting. It keeps its bytes, for the bindings to escape.
+    SetFailure(FindDriver() != nullptr ? ValidUtf8(message) : message);
     std::free(message);
   }
   va_end(arguments);
@@ -50,7 +52,7 @@ TenonStatus Fail(TenonStatus status, const char* format, ...) {
 
 void Log(int32_t level, const char* message) {
   if (level >= TENON_LOG_WARNING) {
-    TORCH_WARN(message);
+    TORCH_WARN(ValidUtf8(message));
   } else {
     LOG(INFO) << message;
   }

@@ -10,7 +10,6 @@
 namespace tenon {
 
 void BindOps(pybind11::module_ module) {
-  module.def("read_settings", ReadStagingSetting);
   module.def("register", RegisterOperators);
   module.def("wrap_cpu_allocator", WrapCpuAllocator);
   module.def("adapters", [] {

@@ -4,5 +4,6 @@ compile: Any
 device: Any
 distributed: Any
 ops: Any
+read_settings: Any
 register_profiler: Any
 rpc: Any

@@ -20,7 +20,9 @@ def _load() -> None:
 
 def _run_doctor(args: argparse.Namespace) -> int:
     report = _doctor.examine()
-    print(json.dumps(report, indent=2) if args.json else _doctor.render(report))
+    text = json.dumps(report, indent=2) if args.json else _doctor.render(report)
+    # It quotes paths and settings, which may hold any bytes.
+    sys.stdout.buffer.write(f"{text}\n".encode(sys.stdout.encoding, "backslashreplace"))
     return 1 if report["faults"] else 0
 
 

@@ -77,9 +77,9 @@ def load() -> None:
             "only once. Import torch_tenon at the start of the program."
         )
         warnings.warn(refusal, RuntimeWarning, stacklevel=3)
-    refusal = refusal or extension.ops.read_settings()
+    reason = refusal.encode(errors="surrogateescape") or extension.read_settings()
     torch.utils.rename_privateuse1_backend("tenon")
-    extension.device.register(path, refusal)
+    extension.device.register(os.fsencode(path), reason)
     extension.ops.register()
     extension.register_profiler()
     from torch_tenon import _register  # noqa: F401

@@ -1,6 +1,7 @@
 // The extension module: one submodule a subject.
 #include <pybind11/pybind11.h>
 
+#include "ops/stats.h"
 #include "profiler/kineto.h"
 #include "profiler/timers.h"
 
@@ -21,6 +22,8 @@ PYBIND11_MODULE(_C, module) {
   tenon::BindDistributed(module.def_submodule("distributed"));
   tenon::BindCompile(module.def_submodule("compile"));
   tenon::BindRpc(module.def_submodule("rpc"));
+  // Bytes, since it quotes the environment.
+  module.def("read_settings", [] { return pybind11::bytes(tenon::ReadStagingSetting()); });
   module.def("register_profiler", [] {
     tenon::RegisterWithKineto();
     tenon::RegisterTimers();

@@ -12,6 +12,8 @@
 
 #include "device/driver/abi_growth.h"
 #include "device/driver/errors.h"
+#include "device/driver/text.h"
+#include "sdk/library_file.h"
 
 namespace tenon {
 namespace {
@@ -61,6 +63,8 @@ void RequireFunctions(const Driver& driver) {
 }
 
 const TenonDriver& OpenLibrary(const std::string& path) {
+  const std::string truncated = WhyTruncated(path);
+  TORCH_CHECK(truncated.empty(), truncated);
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   TORCH_CHECK(library, dlerror(),
               ". Check that it is a shared library for this machine, and install any library that "
@@ -80,8 +84,8 @@ std::unique_ptr<Driver> Start(const std::string& path, const TenonCore* core) {
   const TenonDriver tables = CopyTable(&OpenLibrary(path));
   TORCH_CHECK(tables.name, "it gives no name");
   auto driver = std::make_unique<Driver>();
-  driver->name = tables.name;
-  driver->version = tables.version != nullptr ? tables.version : "";
+  driver->name = ValidUtf8(tables.name);
+  driver->version = tables.version != nullptr ? ValidUtf8(tables.version) : "";
   driver->path = path;
   driver->abi_minor = tables.abi_minor;
   driver->runtime = CopyTable(tables.runtime);
@@ -101,6 +105,7 @@ std::unique_ptr<Driver> Start(const std::string& path, const TenonCore* core) {
     TORCH_CHECK(std::has_single_bit(info.alignment), "device ", device, " reports alignment ",
                 info.alignment, ", which is not a power of two");
     info.name[sizeof(info.name) - 1] = '\0';
+    std::strncpy(info.name, ValidUtf8(info.name).c_str(), sizeof(info.name) - 1);
     driver->host_addressable &= (info.flags & TENON_DEVICE_HOST_ADDRESSABLE) != 0;
     driver->devices.push_back(info);
   }

@@ -1,6 +1,7 @@
 #include "device/memory/allocator.h"
 
 #include <c10/util/flat_hash_map.h>
+#include <pthread.h>
 
 #include <algorithm>
 #include <atomic>
@@ -27,6 +28,8 @@ struct State {
   std::atomic<Origin (*)()> gather{nullptr};
   std::array<std::atomic<bool>, kMaxDevices> in_use{};
 
+  State();
+
   BlockCache& CacheOf(c10::DeviceIndex device) {
     if (!caches[device]) caches[device] = std::make_unique<BlockCache>(device);
     return *caches[device];
@@ -35,6 +38,17 @@ struct State {
 
 State& state = *new State;
 
+// The lock is held across a fork, so that the child sees which blocks are free.
+State::State() {
+  pthread_atfork([] { state.mutex.lock(); }, [] { state.mutex.unlock(); },
+                 [] {
+                   for (const auto& cache : state.caches) {
+                     if (cache != nullptr) cache->DropUnusedPages();
+                   }
+                   state.mutex.unlock();
+                 });
+}
+
 void DeleteBlock(void* address) { FreeIfBlock(address); }
 
 void ReportToProfiler(const BlockCache& cache, void* address, int64_t change, c10::Device device) {
@@ -42,10 +56,11 @@ void ReportToProfiler(const BlockCache& cache, void* address, int64_t change, c1
                                    cache.stats.reserved_bytes[kAllPools].current, device);
 }
 
-char* TryAllocate(size_t bytes, Stream stream, BlockCache::Fit fit, const Origin& origin) {
+char* TryAllocate(size_t bytes, Stream stream, BlockCache::Fit fit, const Origin& origin,
+                  BlockCache::Fence* fence = nullptr) {
   const std::scoped_lock lock(state.mutex);
   BlockCache& cache = state.CacheOf(stream.device_index());
-  Block* block = cache.Allocate(bytes, stream, fit, origin);
+  Block* block = cache.Allocate(bytes, stream, fit, origin, fence);
   if (block == nullptr) return nullptr;
   block->allocated = CurrentTick();
   state.allocated.emplace(block->address, block);
@@ -155,7 +170,12 @@ c10::DataPtr Allocate(size_t bytes, Stream stream) {
   if (bytes == 0) return {nullptr, nullptr, DeleteBlock, stream.device()};
   const auto gather = state.gather.load(std::memory_order_relaxed);
   const Origin origin = gather != nullptr ? gather() : nullptr;
-  char* address = TryAllocate(bytes, stream, BlockCache::Fit::kRoomy, origin);
+  BlockCache::Fence fence;
+  char* address = TryAllocate(bytes, stream, BlockCache::Fit::kRoomy, origin, &fence);
+  if (fence != nullptr) {
+    fence->Await();
+    address = TryAllocate(bytes, stream, BlockCache::Fit::kRoomy, origin);
+  }
   if (address == nullptr) {
     WithCache(stream.device_index(), [](BlockCache& cache) { ++cache.stats.num_alloc_retries; });
     ReleaseFreeMemory(stream.device_index());

@@ -7,7 +7,7 @@
 
 #include "device/driver/errors.h"
 #include "device/memory/segments.h"
-#include "device/stream/stream_table.h"
+#include "device/memory/support/forks.h"
 
 namespace tenon {
 namespace {
@@ -20,39 +20,41 @@ constexpr size_t kSmallestBlock = 512;
 // Small blocks have segments of their own, so that a long-lived one cannot pin a large segment.
 constexpr size_t kLargestSmallBlock = kMiB;
 constexpr size_t kSegmentUnit = 2 * kMiB;
-constexpr size_t kSharedSegment = 20 * kMiB;
+// Smaller blocks of the large pool share a segment.
+constexpr size_t kSmallestUnshared = 10 * kMiB;
+// However little a stream holds, it needs a segment in each pool. So the bound's constant has a
+// shared segment and this much more for each stream, up to a few.
+constexpr size_t kSlackPerStream = 12 * kMiB;
+constexpr size_t kStreamsWithSlack = 4;
+constexpr size_t kAllPools = size_t(StatType::AGGREGATE);
 
 size_t RoundUp(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
 
+size_t PoolOf(const Block& block) {
+  return size_t(block.small ? StatType::SMALL_POOL : StatType::LARGE_POOL);
+}
+
 void Add(StatArray& stat, const Block& block, size_t amount) {
-  stat[size_t(StatType::AGGREGATE)].increase(amount);
-  stat[size_t(block.small ? StatType::SMALL_POOL : StatType::LARGE_POOL)].increase(amount);
+  stat[kAllPools].increase(amount);
+  stat[PoolOf(block)].increase(amount);
 }
 
 void Subtract(StatArray& stat, const Block& block, size_t amount) {
-  stat[size_t(StatType::AGGREGATE)].decrease(amount);
-  stat[size_t(block.small ? StatType::SMALL_POOL : StatType::LARGE_POOL)].decrease(amount);
+  stat[kAllPools].decrease(amount);
+  stat[PoolOf(block)].decrease(amount);
+}
+
+void ChangePool(StatArray& stat, const Block& from, const Block& to, size_t amount) {
+  stat[PoolOf(from)].decrease(amount);
+  stat[PoolOf(to)].increase(amount);
 }
 
 void AbsorbNext(Block* block) {
   const std::unique_ptr<Block> next(block->next);
   block->bytes += next->bytes;
+  block->freed_at = std::max(block->freed_at, next->freed_at);
   block->next = next->next;
   if (block->next != nullptr) block->next->previous = block;
-}
-
-// A program may free a block that a second stream still uses, and make the block's own stream wait
-// only before it next allocates: FSDP does that with gradients. So no third stream may have the
-// block until then. Leased streams do not count, since the core records what it uses on them.
-bool OtherStreamsAreIdle(Stream taker) {
-  const StreamTable& table = TableOf(taker.device_index());
-  for (int slot = 0; slot < kFirstLeased; ++slot) {
-    if (slot != taker.id() && table.slots[slot].handle != nullptr &&
-        !Stream(c10::Stream(c10::Stream::UNSAFE, taker.device(), slot)).Query()) {
-      return false;
-    }
-  }
-  return true;
 }
 
 }  // namespace
@@ -65,25 +67,33 @@ bool BlockCache::BestFit::operator()(const Block* a, const Block* b) const {
 BlockCache::BlockCache(c10::DeviceIndex device)
     : device_(device),
       info_(FindDriver()->devices[device]),
+      settings_(UseMemorySettings()),
       unit_(std::max<size_t>(kSmallestBlock, info_.alignment)) {
-  stats.max_split_size = -1;
+  // torch allows a size so large that the bound would overflow.
+  settings_.shared_segment = std::min(settings_.shared_segment, SIZE_MAX / 256);
+  memory_fraction = settings_.memory_fraction;
+  stats.max_split_size = static_cast<int64_t>(settings_.max_split);
 }
 
-Block* BlockCache::Allocate(size_t bytes, Stream stream, Fit fit, Origin origin) {
+Block* BlockCache::Allocate(size_t bytes, Stream stream, Fit fit, const Origin& origin,
+                            Fence* fence) {
   if (bytes > info_.total_memory) {
     SetFailure("that is more than the device has");
     return nullptr;
   }
-  ReclaimPassedBlocks();
-  Block wanted{nullptr, RoundUp(bytes, unit_), stream, bytes <= kLargestSmallBlock};
+  if (!awaiting_.empty()) awaiting_.CollectSome([this](Block* passed) { Reclaim(passed); });
+  const size_t rounded =
+      settings_.rounds_up && fit == Fit::kRoomy ? RoundedByDivisions(bytes) : bytes;
+  Block wanted{nullptr, RoundUp(rounded, unit_), stream, bytes <= kLargestSmallBlock};
   Block* block = TakeCached(wanted);
-  if (block == nullptr) block = NewSegment(wanted, fit);
+  if (block == nullptr) block = FindRoom(wanted, fit, fence);
   if (block == nullptr) return nullptr;
 
   // A remainder that no request of this pool could use stays with the block.
   const size_t spare = block->bytes - wanted.bytes;
-  if (spare > (block->small ? 0 : kLargestSmallBlock)) {
+  if (spare > (block->small ? 0 : kLargestSmallBlock) && wanted.bytes < settings_.max_split) {
     auto* rest = new Block{block->address + wanted.bytes, spare, stream, block->small};
+    rest->freed_at = block->freed_at;
     rest->previous = block;
     rest->next = std::exchange(block->next, rest);
     if (rest->next != nullptr) rest->next->previous = rest;
@@ -92,48 +102,144 @@ Block* BlockCache::Allocate(size_t bytes, Stream stream, Fit fit, Origin origin)
   }
   block->state = Block::State::kAllocated;
   block->requested = bytes;
-  block->origin = std::move(origin);
+  block->origin = origin;
   Add(stats.allocation, *block, 1);
   Add(stats.allocated_bytes, *block, block->bytes);
   Add(stats.active, *block, 1);
   Add(stats.active_bytes, *block, block->bytes);
   Add(stats.requested_bytes, *block, bytes);
+  bound_.NoteUse(InUse());
   Note("alloc", block->address, bytes, stream, block->origin);
   return block;
 }
 
-Block* BlockCache::TakeCached(Block& wanted) {
+// `block` is free, and large enough.
+bool BlockCache::Serves(const Block& block, const Block& wanted) const {
+  if (!block.whole_segment()) return true;
+  const size_t spare = block.bytes - wanted.bytes;
+  if (wanted.bytes >= settings_.max_split) return spare < settings_.max_non_split_rounding;
+  if (spare < settings_.shared_segment && block.bytes < settings_.max_split) return true;
+  if (block.bytes >= settings_.max_split && block.bytes > SegmentSize(wanted)) return false;
+  // While any block is in use, the rest of its segment cannot be released.
+  const size_t stranded = stats.inactive_split_bytes[kAllPools].current + spare;
+  return spare <= 3 * wanted.bytes || bound_.MayStrand(stranded);
+}
+
+// The smallest free segment that serves and is eligible, moved to the wanted stream and pool.
+Block* BlockCache::TakeSegment(const Block& wanted, const auto& eligible) {
   Block* best = nullptr;
-  const auto fit = free_.lower_bound(&wanted);
-  if (fit != free_.end() && (*fit)->small == wanted.small && (*fit)->stream == wanted.stream) {
-    best = *fit;
-  } else {
-    for (Block* segment : free_segments_) {
-      if (segment->small == wanted.small && segment->bytes >= wanted.bytes &&
-          (best == nullptr || segment->bytes < best->bytes) && segment->stream.Query()) {
-        best = segment;
-      }
+  for (Block* segment : free_segments_) {
+    if (segment->bytes >= wanted.bytes && (best == nullptr || segment->bytes < best->bytes) &&
+        Serves(*segment, wanted) && eligible(*segment)) {
+      best = segment;
     }
-    if (best != nullptr && !OtherStreamsAreIdle(wanted.stream)) return nullptr;
   }
-  if (best != nullptr) {
-    Remove(best);
-    best->stream = wanted.stream;
+  if (best == nullptr) return nullptr;
+  Remove(best);
+  if (best->small != wanted.small) {
+    ChangePool(stats.segment, *best, wanted, 1);
+    ChangePool(stats.reserved_bytes, *best, wanted, best->bytes);
   }
+  best->small = wanted.small;
+  best->stream = wanted.stream;
   return best;
 }
 
-Block* BlockCache::NewSegment(const Block& wanted, Fit fit) {
-  const bool shares = !wanted.small && wanted.bytes < kSharedSegment / 2;
-  size_t bytes = RoundUp(shares ? kSharedSegment : wanted.bytes, std::max(kSegmentUnit, unit_));
+Block* BlockCache::TakeCached(Block& wanted) {
+  for (auto fit = free_.lower_bound(&wanted); fit != free_.end(); ++fit) {
+    Block* block = *fit;
+    if (block->small != wanted.small || block->stream != wanted.stream) break;
+    if (!Serves(*block, wanted)) continue;
+    Remove(block);
+    return block;
+  }
+  return nullptr;
+}
+
+Block* BlockCache::FindRoom(Block& wanted, Fit fit, Fence* fence) {
+  if (streams_served_.size() < kStreamsWithSlack) streams_served_.insert(wanted.stream.id());
+  bound_.set_slack(streams_served_.size() * (settings_.shared_segment + kSlackPerStream));
+  // In this order, no block is left awaiting a stream that was seen to be idle.
+  const std::vector<Stream> busy = Settle();
+  awaiting_.CollectAll([this](Block* passed) { Reclaim(passed); });
+  if (Block* block = TakeCached(wanted)) return block;
+
   const size_t largest = info_.max_allocation != 0 ? info_.max_allocation : SIZE_MAX;
+  size_t bytes = SegmentSize(wanted);
   if (fit == Fit::kTight || bytes > largest) bytes = wanted.bytes;
   if (bytes > largest) {
     SetFailure(c10::str("the device's largest allocation is ", largest, " bytes"));
     return nullptr;
   }
-  const size_t reserved = stats.reserved_bytes[size_t(StatType::AGGREGATE)].current + bytes;
-  if (memory_fraction < 1 && double(reserved) > memory_fraction * double(info_.total_memory)) {
+  const size_t bound = Bound(wanted);
+  const bool at_bound = Reserved() + bytes > bound;
+  const bool others_idle = busy.empty() || busy == std::vector{wanted.stream};
+  Block* block = TakeSegment(wanted, [&](const Block& segment) {
+    if (segment.small != wanted.small && !at_bound) return false;
+    return segment.stream == wanted.stream || IsSettled(segment) ||
+           (others_idle && segment.stream.Query());
+  });
+  if (block != nullptr) return block;
+  if (!at_bound) return NewSegment(wanted, bytes);
+
+  const bool held_back = size_t(stats.active_bytes[kAllPools].current) > InUse() ||
+                         std::ranges::any_of(free_segments_, [this](const Block* segment) {
+                           return segment->freed_at > settled_;
+                         });
+  if (fence != nullptr && !busy.empty() && held_back) {
+    if (fence_ == nullptr) {
+      fence_ = std::make_shared<StreamFence>(busy);
+      fenced_ = frees_;
+    }
+    *fence = fence_;
+    return nullptr;
+  }
+  const auto holds_wanted = [&](const Block* segment) { return segment->bytes >= wanted.bytes; };
+  if (std::ranges::any_of(free_segments_, holds_wanted)) {
+    bound_.NoteRefusal(wanted.bytes, stats.requested_bytes[kAllPools].current);
+  }
+  ReleaseOldestSegments(bound - std::min(bound, bytes));
+  return NewSegment(wanted, bytes);
+}
+
+size_t BlockCache::Reserved() const { return stats.reserved_bytes[kAllPools].current; }
+
+// A block that a collective still reads counts, since no allocation may wait for a peer to free it.
+size_t BlockCache::InUse() const { return stats.allocated_bytes[kAllPools].current + lent_bytes_; }
+
+size_t BlockCache::Bound(const Block& wanted) const {
+  const size_t bound = bound_.MostReserved(InUse() + wanted.bytes);
+  if (settings_.collection_threshold == 0) return bound;
+  const double allowed = memory_fraction * double(info_.total_memory);
+  return std::min(bound, size_t(settings_.collection_threshold * allowed));
+}
+
+// Brings `settled_` up to date, and returns the streams that keep it behind.
+std::vector<Stream> BlockCache::Settle() {
+  if (fence_ != nullptr && fence_->Passed()) {
+    settled_ = std::max(settled_, fenced_);
+    fence_ = nullptr;
+  }
+  std::vector<Stream> busy = BusyProgramStreams(device_);
+  if (busy.empty()) settled_ = frees_;
+  return busy;
+}
+
+// Its own stream is not enough to ask. A program may free a block that a second stream still uses,
+// and make the block's own stream wait only before it next allocates: FSDP does that with
+// gradients. Other leased streams do not count, since the core records what it uses on them.
+bool BlockCache::IsSettled(const Block& segment) const {
+  return segment.freed_at <= settled_ && (!IsLeased(segment.stream) || segment.stream.Query());
+}
+
+size_t BlockCache::SegmentSize(const Block& wanted) const {
+  const bool shares = !wanted.small && wanted.bytes < kSmallestUnshared;
+  return RoundUp(shares ? settings_.shared_segment : wanted.bytes, std::max(kSegmentUnit, unit_));
+}
+
+Block* BlockCache::NewSegment(const Block& wanted, size_t bytes) {
+  if (memory_fraction < 1 &&
+      double(Reserved() + bytes) > memory_fraction * double(info_.total_memory)) {
     SetFailure(c10::str("this process may use only ", memory_fraction, " of the device"));
     return nullptr;
   }
@@ -152,31 +258,19 @@ void BlockCache::Free(Block* block) {
   Subtract(stats.allocation, *block, 1);
   Subtract(stats.allocated_bytes, *block, block->bytes);
   Note("free_requested", block->address, block->requested, block->stream, block->origin);
+  block->freed_at = ++frees_;
   if (block->other_streams.empty()) {
     Reclaim(block);
     return;
   }
   block->state = Block::State::kAwaitingStreams;
-  Awaiting awaiting{block, {}};
-  for (const Stream stream : std::exchange(block->other_streams, {})) {
-    awaiting.events.emplace_back().Record(stream);
-  }
-  awaiting_.push_back(std::move(awaiting));
-}
-
-void BlockCache::ReclaimPassedBlocks() {
-  for (auto each = awaiting_.begin(); each != awaiting_.end();) {
-    while (!each->events.empty() && each->events.back().Query()) each->events.pop_back();
-    if (each->events.empty()) {
-      Reclaim(each->block);
-      each = awaiting_.erase(each);
-    } else {
-      ++each;
-    }
-  }
+  block->lent = std::ranges::any_of(block->other_streams, IsLeased);
+  if (block->lent) lent_bytes_ += block->bytes;
+  awaiting_.Add(block, std::exchange(block->other_streams, {}));
 }
 
 void BlockCache::Reclaim(Block* block) {
+  if (std::exchange(block->lent, false)) lent_bytes_ -= block->bytes;
   Subtract(stats.active, *block, 1);
   Subtract(stats.active_bytes, *block, block->bytes);
   Subtract(stats.requested_bytes, *block, block->requested);
@@ -215,19 +309,42 @@ void BlockCache::Remove(Block* block) {
   }
 }
 
+void BlockCache::Release(Block* segment) {
+  const std::unique_ptr<Block> owned(segment);
+  Remove(segment);
+  segments_.erase(segment->address);
+  Subtract(stats.segment, *segment, 1);
+  Subtract(stats.reserved_bytes, *segment, segment->bytes);
+  ++stats.num_device_free;
+  Note("segment_free", segment->address, segment->bytes, segment->stream, nullptr);
+  ReleaseSegment(segment->address);
+}
+
+void BlockCache::ReleaseOldestSegments(size_t most_reserved) {
+  std::vector<Block*> segments(free_segments_.begin(), free_segments_.end());
+  std::ranges::sort(segments, {}, &Block::freed_at);
+  for (Block* segment : segments) {
+    if (Reserved() <= most_reserved) return;
+    if (IsSettled(*segment)) Release(segment);
+  }
+}
+
 void BlockCache::ReleaseIdleSegments() {
-  ReclaimPassedBlocks();
+  awaiting_.CollectAll([this](Block* passed) { Reclaim(passed); });
   for (auto each = free_segments_.begin(); each != free_segments_.end();) {
     Block* segment = *each++;
-    if (!segment->stream.Query()) continue;
-    const std::unique_ptr<Block> owned(segment);
-    Remove(segment);
-    segments_.erase(segment->address);
-    Subtract(stats.segment, *segment, 1);
-    Subtract(stats.reserved_bytes, *segment, segment->bytes);
-    ++stats.num_device_free;
-    Note("segment_free", segment->address, segment->bytes, segment->stream, nullptr);
-    ReleaseSegment(segment->address);
+    if (segment->stream.Query()) Release(segment);
+  }
+  bound_.Reset(InUse());
+  streams_served_.clear();
+}
+
+void BlockCache::DropUnusedPages() const {
+  if ((info_.flags & TENON_DEVICE_HOST_ADDRESSABLE) == 0) return;
+  for (const auto& [address, first] : segments_) {
+    for (const Block* block = first; block != nullptr; block = block->next) {
+      if (block->state != Block::State::kAllocated) DropPages(block->address, block->bytes);
+    }
   }
 }
 

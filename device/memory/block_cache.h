@@ -4,19 +4,25 @@
 // stream, so a freed block can be used again at once: whatever touches it next is queued behind its
 // last use. A block that other streams used as well stays out until each has passed its free. A
 // segment that is wholly free moves to another stream once all the others are idle.
+//
+// The cache grows freely up to its bound, which support/cache_bound.h describes. There, a request
+// takes a free segment of any stream or pool, and free segments are released only if none will
+// serve.
 #ifndef TENON_DEVICE_MEMORY_BLOCK_CACHE_H_
 #define TENON_DEVICE_MEMORY_BLOCK_CACHE_H_
 
 #include <c10/core/CachingDeviceAllocator.h>
 
 #include <deque>
-#include <list>
 #include <map>
 #include <memory>
 #include <set>
 #include <vector>
 
-#include "device/stream/event.h"
+#include "device/memory/settings.h"
+#include "device/memory/support/awaited_frees.h"
+#include "device/memory/support/cache_bound.h"
+#include "device/memory/support/stream_fence.h"
 #include "device/stream/stream.h"
 
 namespace tenon {
@@ -43,7 +49,10 @@ struct Block {
   Stream stream;
   bool small;
   State state = State::kFree;
+  bool lent = false;  // Whether it awaits a leased stream.
+  size_t awaited = 0;
   size_t requested = 0;
+  uint64_t freed_at = 0;  // The cache's count of frees, at the latest free of any of these bytes.
   Block* previous = nullptr;  // Neighbours in the segment.
   Block* next = nullptr;
   std::vector<Stream> other_streams;
@@ -59,17 +68,23 @@ class BlockCache {
 
   // Null if it needs a new segment and cannot have one, with the reason left for TakeFailure. A
   // tight segment has nothing to spare for later requests, so it is the last resort.
+  //
+  // Given a `fence`, it does not grow past its bound while queued work holds memory back. It sets
+  // that and returns null, for the caller to wait and ask again.
   enum class Fit { kRoomy, kTight };
-  Block* Allocate(size_t bytes, Stream stream, Fit fit, Origin origin);
+  using Fence = std::shared_ptr<const StreamFence>;
+  Block* Allocate(size_t bytes, Stream stream, Fit fit, const Origin& origin, Fence* fence);
   void Free(Block* block);
-  // Returns to the driver the free segments that no queued work can touch.
+  // Returns to the driver the free segments that no queued work can touch, and forgets the peak.
   void ReleaseIdleSegments();
+  // For a forked child. It neither allocates nor calls the driver.
+  void DropUnusedPages() const;
 
   std::vector<SegmentInfo> Snapshot() const;
   void Note(const char* action, const void* address, size_t bytes, Stream stream, Origin origin);
 
   MemoryStats stats;
-  double memory_fraction = 1;
+  double memory_fraction;
   size_t history_limit = 0;
   std::deque<MemoryEvent> history;
 
@@ -77,25 +92,43 @@ class BlockCache {
   struct BestFit {
     bool operator()(const Block* a, const Block* b) const;
   };
-  struct Awaiting {
-    Block* block;
-    std::vector<Event> events;
-  };
 
+  bool Serves(const Block& block, const Block& wanted) const;
   Block* TakeCached(Block& wanted);
-  Block* NewSegment(const Block& wanted, Fit fit);
+  Block* TakeSegment(const Block& wanted, const auto& eligible);
+  Block* FindRoom(Block& wanted, Fit fit, Fence* fence);
+  size_t SegmentSize(const Block& wanted) const;
+  Block* NewSegment(const Block& wanted, size_t bytes);
+  void Release(Block* segment);
+  void ReleaseOldestSegments(size_t most_reserved);
+
+  size_t Reserved() const;
+  size_t InUse() const;
+  size_t Bound(const Block& wanted) const;
+  std::vector<Stream> Settle();
+  bool IsSettled(const Block& segment) const;
+
   void Insert(Block* block);
   void Remove(Block* block);
   void Reclaim(Block* block);
-  void ReclaimPassedBlocks();
 
   c10::DeviceIndex device_;
   TenonDeviceInfo info_;
+  MemorySettings settings_;
   size_t unit_;
   std::set<Block*, BestFit> free_;
   std::set<Block*> free_segments_;
   std::map<char*, Block*> segments_;  // Each one's first block.
-  std::list<Awaiting> awaiting_;
+  AwaitedFrees<Block> awaiting_;
+
+  CacheBound bound_;
+  size_t lent_bytes_ = 0;
+  std::set<c10::StreamId> streams_served_;
+
+  // Frees are counted. The program's streams have passed the first `settled_`, and will have passed
+  // the first `fenced_` once they pass `fence_`.
+  uint64_t frees_ = 0, settled_ = 0, fenced_ = 0;
+  Fence fence_;
 };
 
 }  // namespace tenon

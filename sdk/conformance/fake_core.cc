@@ -21,6 +21,8 @@ TenonStore::~TenonStore() {
   std::filesystem::remove_all(folder, ignored);
 }
 
+#include "sdk/library_file.h"
+
 namespace tenon::conformance {
 
 std::atomic<bool> interrupt_requested = false;
@@ -120,6 +122,9 @@ std::string& LastError() {
 }
 
 const TenonDriver& OpenDriver(const std::string& path) {
+  if (const std::string why = WhyTruncated(path); !why.empty()) {
+    throw std::runtime_error(path + ": " + why);
+  }
   void* library = dlopen(std::filesystem::absolute(path).c_str(), RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) throw std::runtime_error(dlerror());
   const auto entry = reinterpret_cast<decltype(&tenon_driver)>(dlsym(library, "tenon_driver"));

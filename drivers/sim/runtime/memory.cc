@@ -1,3 +1,4 @@
+#include <malloc.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -14,13 +15,18 @@ namespace {
 // Fresh memory reads as NaN or -1. Past this much it is left alone, and costs nothing until used.
 constexpr uint64_t kPoisonedBytes = 32 << 20;
 
-// Device memory comes from malloc, so that sanitizers see its bounds. But glibc keeps freed blocks
-// in each thread's arena, where they would look like a leak.
-void ReturnPages(const TenonMemory& memory) {
+void AdvisePages(void* data, int advice) {
   const size_t page = sysconf(_SC_PAGESIZE);
-  void* first = memory.data.get();
-  size_t bytes = memory.bytes;
-  if (std::align(page, page, first, bytes)) madvise(first, bytes - bytes % page, MADV_DONTNEED);
+  size_t bytes = malloc_usable_size(data);
+  if (std::align(page, page, data, bytes)) madvise(data, bytes - bytes % page, advice);
+}
+
+// Device memory comes from malloc, so that sanitizers see its bounds. But glibc keeps freed blocks
+// in each thread's arena, where they would look like a leak. Their next user must survive a fork.
+void FreeData(void* data) {
+  AdvisePages(data, MADV_DONTNEED);
+  AdvisePages(data, MADV_KEEPONFORK);
+  std::free(data);
 }
 
 }  // namespace
@@ -41,9 +47,11 @@ void Allocate(TenonContext* context, int32_t device, uint64_t bytes, TenonMemory
     used -= bytes;
     throw Error(TENON_OUT_OF_MEMORY, "The host has no room to simulate ", bytes, " more bytes.");
   }
+  // As with a real device, a forked child gets no copy of memory that the host cannot address.
+  if (!context->settings.unified) AdvisePages(data, MADV_WIPEONFORK);
   std::memset(data, 0xff, std::min(bytes, kPoisonedBytes));
   *memory = context->memories.Add(std::make_shared<TenonMemory>(
-      TenonMemory{device, bytes, {static_cast<std::byte*>(data), std::free}}));
+      TenonMemory{device, bytes, {static_cast<std::byte*>(data), FreeData}}));
   *address = context->settings.unified ? data : nullptr;
 }
 
@@ -54,7 +62,6 @@ void Release(TenonContext* context, int32_t device, TenonMemory* handle) {
   // The handle table and this function are two owners. Any other is queued work.
   Require(memory.use_count() == 2, "Memory was released while queued work uses it.");
   context->memories.Remove(handle);
-  ReturnPages(*memory);
   context->used_bytes[device] -= memory->bytes;
 }
 
