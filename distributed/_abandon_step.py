@@ -102,7 +102,33 @@ class _Ddp:
         return False
 
     def abandon(self) -> None:
-        self.model._update_process_group(self.model.process_group)
+        model = self.model
+        hooks = model._forward_pre_hooks.values()
+        if not any(isinstance(hook, _AgreeOnBuckets) for hook in hooks):
+            _AgreeOnBuckets(model)
+        model._update_process_group(model.process_group)
+
+
+class _AgreeOnBuckets:
+    """DDP sorts its gradients into new buckets in its second step, so a failure there can leave the
+    ranks with different ones. This hook evens them out at the next step, where all ranks are."""
+
+    def __init__(self, model: Any) -> None:
+        self._were_rebuilt = model._has_rebuilt_buckets
+        self._handle = model.register_forward_pre_hook(self)
+
+    def __call__(self, model: Any, _inputs: Any) -> None:
+        if not torch.is_grad_enabled():
+            return
+        everywhere = torch.tensor(int(self._were_rebuilt), device=model.device)
+        dist.all_reduce(everywhere, dist.ReduceOp.MIN, model.process_group)
+        self._were_rebuilt = bool(everywhere)
+        if not self._were_rebuilt:
+            model.reducer._push_all_rebuilt_params()
+            model.reducer._rebuild_buckets()
+            # So that it sorts them again, in the order in which the gradients come.
+            model.reducer._reset_state()
+        self._handle.remove()
 
 
 class _Fsdp2:
@@ -126,6 +152,7 @@ class _Fsdp2:
         if not _may_reset_fsdp():
             return
         for each in self._shards():
+            each.lazy_init()  # The failure may have come in the middle of it.
             # The reset would wait for it, and so raise its failure again.
             each._all_gather_result = None
             for parameter in each.fsdp_params:
@@ -179,7 +206,8 @@ class _Fsdp1:
 
     def groups(self) -> list[Any]:
         names = ("process_group", "_inter_node_pg")
-        return [getattr(each, name, None) for each in self.model._all_fsdp_states for name in names]
+        states = getattr(self.model, "_all_fsdp_states", [self.model])
+        return [getattr(each, name, None) for each in states for name in names]
 
     def is_in_a_pass(self) -> bool:
         root = self.model
@@ -192,7 +220,15 @@ class _Fsdp1:
         if not _may_reset_fsdp():
             return
         root = self.model
-        root._exec_order_data.next_iter()
+        order = root._exec_order_data
+        if order.is_first_iter and not order.handles_pre_forward_order and not self.is_in_a_pass():
+            # It has not run, and the failure may have come while it was setting itself up.
+            order.all_handles.clear()
+            root._reset_lazy_init()
+            return
+        # The order of the first step decides what is prefetched, and some rank may lack part of it.
+        order.next_iter()
+        order._iter, order.handles_pre_forward_order = 0, []
         root._post_backward_callback_queued = False
         for state in root._all_fsdp_states:
             state.training_state = _common_utils.TrainingState.IDLE
@@ -208,4 +244,5 @@ class _Fsdp1:
             handle.reshard(free_unsharded_flat_param=handle.uses_sharded_strategy)
             handle.post_reshard()
             handle._ran_pre_backward_hook = handle._needs_pre_backward_unshard = False
-            handle._prefetched, handle._post_forward_index = False, None
+            handle._prefetched = False
+            handle._pre_forward_order_index = handle._post_forward_index = None

@@ -71,13 +71,14 @@ std::string ProcessGroupTenon::Connect(const StorePtr& store, c10::DeviceIndex d
   const GroupStore keys(Shared(tidy), group_);
   const bool compare = c10d::debug_level() == c10d::DebugLevel::Detail;
   const Milliseconds limit = group_.timeout + kTimeoutGrace;
+  const auto connect_gloo = [&](const char* purpose) {
+    return ConnectGloo([&] { return Shared(make_gloo(tidy, purpose, limit)); });
+  };
   std::string refusal;
   std::shared_ptr<Transport> driver = ConnectDriver(keys, device, refusal), gloo;
-  if (!driver || !driver->matches_freely())
-    gloo = WrapGloo(Shared(make_gloo(tidy, "device", limit)));
+  if (!driver || !driver->matches_freely()) gloo = connect_gloo("device");
   const Channels fresh = {std::make_shared<Channel>(keys.WithPrefix("cpu"), nullptr,
-                                                    WrapGloo(Shared(make_gloo(tidy, "cpu", limit))),
-                                                    c10::kCPU, compare),
+                                                    connect_gloo("cpu"), c10::kCPU, compare),
                           std::make_shared<Channel>(keys.WithPrefix("device"), driver, gloo,
                                                     c10::Device(kTenon, device), compare)};
   tidy->Connected();

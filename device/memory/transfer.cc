@@ -30,7 +30,8 @@ TenonStatus TryCopy(Place to, Place from, size_t bytes, Stream stream, const cha
   const TenonBuffer target = Locate(to.device, to.address, bytes);
   const TenonBuffer source = Locate(from.device, from.address, bytes);
   TracedWork traced(stream, NameOfCopy(to, from), WorkKind::kCopy);
-  const TenonStatus status = driver.runtime.copy(driver.context, Launch(stream, label).get(), &target, &source, bytes);
+  const TenonStatus status =
+      driver.runtime.copy(driver.context, Launch(stream, label).get(), &target, &source, bytes);
   if (status != TENON_OK) traced.Drop();
   return status;
 }
@@ -42,8 +43,9 @@ bool TryPitched(Place to, Place from, size_t run, Dimension rows, Stream stream,
   const size_t span = (rows.count - 1) * rows.stride + run;
   const TenonBuffer target = Locate(to.device, to.address, span);
   const TenonBuffer source = Locate(from.device, from.address, span);
-  const TenonStatus status = driver.runtime.copy_pitched(
-      driver.context, Launch(stream, label).get(), &target, rows.stride, &source, rows.stride, run, rows.count);
+  const TenonStatus status =
+      driver.runtime.copy_pitched(driver.context, Launch(stream, label).get(), &target, rows.stride,
+                                  &source, rows.stride, run, rows.count);
   if (status == TENON_DECLINED) return false;
   Check(status, label);
   return true;

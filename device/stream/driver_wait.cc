@@ -1,6 +1,7 @@
-// A wait that succeeds proves nothing by itself: another thread's may have taken the report a moment
-// before, and be on its way to the late failures. So each call of the driver is listed while it
-// lasts, and a thread that has seen work end first lets the calls finish that could hold a report.
+// A wait that succeeds proves nothing by itself: another thread's may have taken the report a
+// moment before, and be on its way to the late failures. So each call of the driver is listed while
+// it lasts, and a thread that has seen work end first lets the calls finish that could hold a
+// report.
 #include "device/stream/driver_wait.h"
 
 #include <condition_variable>

@@ -37,8 +37,8 @@ class Event {
   void Synchronize(Wait wait = Wait::kImplicit) const;
   double MillisecondsUntil(const Event& end) const;
 
-  // Whether its work can be an input of the communicator: it has ended or is the communicator's own,
-  // which tells the peers of its failures, and no failure of it is owed to `caller`.
+  // Whether its work can be an input of the communicator: it has ended or is the communicator's
+  // own, which tells the peers of its failures, and no failure of it is owed to `caller`.
   bool IsSoundFor(const void* communicator, Caller caller) const;
   // Whether any known failure has spoiled its work.
   bool IsSpoiled() const;

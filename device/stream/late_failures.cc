@@ -24,7 +24,8 @@ bool Reaches(const Extent& extent, const Onsets& onsets) {
 
 struct Failure {
   bool Spoils(const Coverage& coverage) const {
-    return std::ranges::any_of(coverage, [&](const Extent& each) { return Reaches(each, spoiled); });
+    return std::ranges::any_of(coverage,
+                               [&](const Extent& each) { return Reaches(each, spoiled); });
   }
 
   // Adds the stream's unchecked work, if it is behind the failure.

@@ -205,7 +205,8 @@ void SynchronizeDevice(c10::DeviceIndex device) {
   const std::vector<Stream> streams = StreamsInUse(device);
   const std::scoped_lock lock(HistoryMutex());
   Coverage all;
-  for (const Stream stream : streams) all.push_back(TableOf(device).slots[stream.id()].history->own);
+  for (const Stream stream : streams)
+    all.push_back(TableOf(device).slots[stream.id()].history->own);
   if (const auto failure = TakeFailure(all, caller, Wait::kExplicit)) {
     std::rethrow_exception(failure);
   }

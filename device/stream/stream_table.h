@@ -23,7 +23,7 @@ inline constexpr int kSlots = 8192;
 struct Slot {
   std::atomic<TenonStream*> handle{nullptr};  // Null until the stream's first use.
   uintptr_t native = 0;
-  History* history = nullptr;  // Set before the handle.
+  History* history = nullptr;      // Set before the handle.
   std::atomic<bool> lent = false;  // Whether `native` has been given out.
 };
 

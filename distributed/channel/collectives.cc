@@ -98,8 +98,7 @@ std::shared_ptr<Job> Collectives::Submit(Request request, c10::Device device, bo
   const Transport* transport = transport_.get();
   if (turn_ > turns_given_ && transport_chosen_ && transport && !transport->device().is_cpu() &&
       (!compare_calls_ || transport->checks_calls()) &&
-      IsNative(Composer(*transport_, group_, job->call), request) &&
-      InputsAreSound(*job, *ready)) {
+      IsNative(Composer(*transport_, group_, job->call), request) && InputsAreSound(*job, *ready)) {
     job->call.may_block = false;
     Enqueue(job);
     lock.unlock();

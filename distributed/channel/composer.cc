@@ -274,7 +274,7 @@ void Composer::AllToAll(at::TensorList outs, at::TensorList ins) {
     }
   }
   if (own.defined()) Flat(landings[rank_]).copy_(Flat(own));
-  if (const auto wait = messages.empty() ? nullptr : transport_.Exchange(call_, messages)) wait();
+  if (!messages.empty()) transport_.Exchange(call_, messages);
   for (size_t peer = 0; peer < outs.size(); ++peer) {
     if (outs[peer].defined()) Assign(outs[peer], landings[peer]);
   }

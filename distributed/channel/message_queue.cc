@@ -50,7 +50,8 @@ void MessageQueue::Add(const std::shared_ptr<Post>& post) {
   for (const Message& message : post->messages) {
     const Key key(message.is_send, message.tag, message.peer);
     LanePtr lane = Find(key);
-    if (!lane) lanes_[key] = lane = std::make_shared<Lane>(message.is_send, message.tag, message.peer);
+    if (!lane)
+      lanes_[key] = lane = std::make_shared<Lane>(message.is_send, message.tag, message.peer);
     if (!lane->queued.empty() && lane->queued.back() == post) continue;
     lane->queued.push_back(post);
     if (!lane->waits_for_share) backlog_.insert(lane);
@@ -64,10 +65,11 @@ bool MessageQueue::WouldOvertake(const Lane& lane, const Post& post) const {
   if (lane.is_send) return false;
   const bool from_any = lane.peer == TENON_ANY_SOURCE;
   const auto last = lanes_.upper_bound({false, lane.tag, from_any ? INT32_MAX : TENON_ANY_SOURCE});
-  return std::any_of(lanes_.lower_bound({false, lane.tag, TENON_ANY_SOURCE}), last, [&](auto& each) {
-    const LanePtr other = each.second.lock();
-    return other && !other->queued.empty() && other->queued.front()->number < post.number;
-  });
+  return std::any_of(
+      lanes_.lower_bound({false, lane.tag, TENON_ANY_SOURCE}), last, [&](auto& each) {
+        const LanePtr other = each.second.lock();
+        return other && !other->queued.empty() && other->queued.front()->number < post.number;
+      });
 }
 
 bool MessageQueue::MayHaveStream(const LanePtr& lane) {
@@ -92,8 +94,9 @@ bool MessageQueue::TryStart(const std::shared_ptr<Post>& post) {
   // On one of its lanes' streams, a batch would make its other messages wait for that lane.
   const bool alone = post->lanes.size() == 1;
   if (alone && !MayHaveStream(post->lanes[0])) return false;
-  const auto streams = alone ? std::shared_ptr<LeasedStreams>(post->lanes[0], &post->lanes[0]->streams)
-                             : std::make_shared<LeasedStreams>();
+  const auto streams =
+      alone ? std::shared_ptr<LeasedStreams>(post->lanes[0], &post->lanes[0]->streams)
+            : std::make_shared<LeasedStreams>();
   if (streams->empty() && StreamLease::Available(post->job->device.index()) < kSpareStreams) {
     return false;
   }

@@ -27,7 +27,9 @@ Call Describe(const std::vector<Message>& messages) {
 std::vector<int> PeersOf(const std::vector<Message>& messages, const Membership& group) {
   std::vector<int> peers;
   for (int rank = 0; rank < group.world; ++rank) {
-    const auto involves = [&](auto& each) { return each.peer == rank || each.peer == TENON_ANY_SOURCE; };
+    const auto involves = [&](auto& each) {
+      return each.peer == rank || each.peer == TENON_ANY_SOURCE;
+    };
     if (rank != group.rank && std::ranges::any_of(messages, involves)) peers.push_back(rank);
   }
   return peers;
@@ -82,7 +84,9 @@ std::vector<std::shared_ptr<Job>> PointToPoint::Submit(std::vector<Message> mess
     (on_driver ? for_driver : for_gloo).push_back(std::move(message));
   }
   // One message that must wait would hold up the rest of its batch.
-  const auto waits = [&](auto& each) { return each.peer == TENON_ANY_SOURCE || queue_.IsCrowded(each); };
+  const auto waits = [&](auto& each) {
+    return each.peer == TENON_ANY_SOURCE || queue_.IsCrowded(each);
+  };
   const bool apart = for_driver.size() > 1 && std::ranges::any_of(for_driver, waits);
   lock.unlock();
   std::vector<std::shared_ptr<Job>> jobs;

@@ -56,15 +56,6 @@ struct GroupStore::Survey {
   std::vector<Run> runs;
 };
 
-std::optional<std::string> AskStore(Milliseconds limit,
-                                    std::function<std::optional<std::string>()> ask) {
-  try {
-    return RunWithTimeout(limit, std::move(ask));
-  } catch (const std::exception&) {
-    return std::nullopt;
-  }
-}
-
 std::string NameRanks(const std::vector<int>& ranks) {
   std::string names;
   for (const int rank : ranks)
@@ -127,7 +118,7 @@ std::optional<std::string> GroupStore::FirstFailure() {
 
 void GroupStore::AnnounceFailure(const std::string& failure) const {
   const std::string report = c10::str("rank ", group_.rank, " has left: ", failure);
-  AskStore(kStoreTimeout, [store = *this, report]() mutable {
+  RunWithTimeout(kStoreTimeout, [store = *this, report]() mutable {
     try {
       store.shared_->compareSet(store.prefix_ + "failure", std::string(), report);
     } catch (const std::exception&) {
@@ -139,7 +130,7 @@ void GroupStore::AnnounceFailure(const std::string& failure) const {
 }
 
 std::optional<std::string> GroupStore::FirstFailureWithTimeout() const {
-  return AskStore(kStoreTimeout, [store = *this]() mutable { return store.FirstFailure(); });
+  return RunWithTimeout(kStoreTimeout, [store = *this]() mutable { return store.FirstFailure(); });
 }
 
 void GroupStore::Poll(c10::function_ref<bool()> ready) const {
@@ -168,7 +159,7 @@ std::string GroupStore::FindMissingRanks(const Call& call, Milliseconds timeout)
   const auto ask = [store = *this, call, timeout]() mutable {
     return store.ReadReports(call, timeout);
   };
-  return AskStore(limit, ask)
+  return RunWithTimeout(limit, ask)
       .value_or("no word from " + NameRanks(Peers()) +
                 ", nor from the store, which lives in the job's rank 0 or in its launcher");
 }

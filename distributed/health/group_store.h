@@ -29,10 +29,6 @@ namespace tenon {
 // For one answer of the store.
 inline constexpr Milliseconds kStoreTimeout{500};
 
-// As RunWithTimeout, but there is also no answer if no thread can be started.
-std::optional<std::string> AskStore(Milliseconds limit,
-                                    std::function<std::optional<std::string>()> ask);
-
 // "rank 1, rank 3"
 std::string NameRanks(const std::vector<int>& ranks);
 

@@ -16,7 +16,8 @@ namespace tenon {
 // and Ctrl-C does not end its waits. Throws if no thread can be started.
 void Spawn(std::function<void()> task);
 
-// The answer of `ask`, unless it throws or outlasts `limit`. It may go on after the return.
+// The answer of `ask`, unless it throws, outlasts `limit` or gets no thread. It may go on after
+// the return.
 std::optional<std::string> RunWithTimeout(std::chrono::milliseconds limit,
                                           std::function<std::optional<std::string>()> ask);
 

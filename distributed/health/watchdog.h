@@ -45,8 +45,8 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   // As Spawn, for a task that Close waits for.
   void Spawn(std::function<void()> task);
 
-  // Numbers the job. Launched or Abandon must follow, unless this throws. With `after`, a collective
-  // comes next after the one of that number, and the later ones move up.
+  // Numbers the job. Launched or Abandon must follow, unless this throws. With `after`, a
+  // collective comes next after the one of that number, and the later ones move up.
   void Start(const std::shared_ptr<Job>& job, std::optional<uint64_t> after = std::nullopt);
   // The rest of the job is on a stream, before `end`. With none, it is done.
   void Launched(Job& job, std::shared_ptr<Event> end);
@@ -135,7 +135,7 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   Callbacks callbacks_{[this](std::function<void()> task) { Spawn(std::move(task)); }};
   CallLog log_;
   std::exception_ptr failure_;
-  std::set<uint64_t> told_;  // The threads that know of it.
+  std::set<uint64_t> told_;                                       // The threads that know of it.
   std::unordered_map<c10::Stream, std::shared_ptr<Event>> lost_;  // Each one's last failed job.
   int future_waits_ = 0;
   uint32_t ctrl_cs_before_futures_ = 0;

@@ -105,8 +105,8 @@ bool Watchdog::Stop(const std::string& message) {
   {
     const std::scoped_lock lock(mutex_);
     if (failed_) return false;
-    failure_ = std::make_exception_ptr(
-        c10::DistBackendError({__func__, __FILE__, __LINE__}, message));
+    failure_ =
+        std::make_exception_ptr(c10::DistBackendError({__func__, __FILE__, __LINE__}, message));
     failed_ = true;
   }
   changed_.notify_all();
@@ -138,7 +138,8 @@ void Watchdog::Inspect(Job& job) {
   const bool poll = waited > kSlow && !polling_ && (report || Clock::now() >= next_poll_);
   const bool late = waited >= job.timeout.value_or(timeout_);
   if (poll && !late) {
-    SpawnLocked([this, call = job.call, peers = job.peers, report] { PollStore(call, peers, report); });
+    SpawnLocked(
+        [this, call = job.call, peers = job.peers, report] { PollStore(call, peers, report); });
     polling_ = job.reported = true;
   }
   lock.unlock();
@@ -155,7 +156,8 @@ void Watchdog::PollStore(const Call& call, const std::vector<int>& peers, bool r
   if (const auto first = store_.FirstFailure()) {
     Fail(WithCallName(call, *first));
   } else if (const auto leaver = FindLeaver(call, peers)) {
-    Fail(WithCallName(call, c10::str("rank ", *leaver, " has left: it is in reinit_process_group")));
+    Fail(
+        WithCallName(call, c10::str("rank ", *leaver, " has left: it is in reinit_process_group")));
   }
   const std::scoped_lock lock(mutex_);
   polling_ = false;

@@ -57,7 +57,7 @@ class DriverTransport final : public Transport {
                            .premultiplier = step.reduction.factor});
   }
 
-  std::function<void()> Exchange(const Call& call, const std::vector<Message>& messages) override {
+  void Exchange(const Call& call, const std::vector<Message>& messages) override {
     std::vector<TenonBuffer> buffers(messages.size());
     std::vector<TenonTransfer> transfers(messages.size());
     std::vector<const TenonTransfer*> pointers(messages.size());
@@ -77,7 +77,6 @@ class DriverTransport final : public Transport {
            TenonExchange{.size = sizeof(TenonExchange),
                          .transfers = pointers.data(),
                          .count = static_cast<int32_t>(pointers.size())});
-    return nullptr;
   }
 
  private:

@@ -3,6 +3,7 @@
 #define TENON_DISTRIBUTED_TRANSPORT_TRANSPORT_H_
 
 #include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
 #include <tenon/driver.h>
 
 #include <functional>
@@ -59,9 +60,11 @@ class Transport : public Link {
   // All offer all-gather, broadcast, and the sum of float32 in an all-reduce.
   virtual bool Offers(Primitive primitive, c10::ScalarType dtype, int32_t reduction) const = 0;
   virtual void Run(const Call& call, const Step& step) = 0;
-  // Starts the messages together. Returns what waits for them, or null if they are on the stream.
-  virtual std::function<void()> Exchange(const Call& call,
-                                         const std::vector<Message>& messages) = 0;
+
+  // Only a driver has it. Puts the messages on the stream, together.
+  virtual void Exchange(const Call& /*call*/, const std::vector<Message>& /*messages*/) {
+    Lacks("exchanges");
+  }
 
   // Only Gloo has the rest.
 
@@ -107,7 +110,8 @@ class Transport : public Link {
 std::shared_ptr<Transport> ConnectDriver(const GroupStore& store, c10::DeviceIndex device,
                                          std::string& refusal);
 
-std::shared_ptr<Transport> WrapGloo(std::shared_ptr<c10d::Backend> gloo);
+// `make` constructs a ProcessGroupGloo on this thread, and keeps no reference to it.
+std::shared_ptr<Transport> ConnectGloo(c10::function_ref<std::shared_ptr<c10d::Backend>()> make);
 
 }  // namespace tenon
 

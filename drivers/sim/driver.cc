@@ -51,7 +51,8 @@ const TenonRuntime kRuntime = {
 constexpr TenonNamedKernel kLeakyRelu = {sizeof(TenonNamedKernel), kLeakyReluSchema,
                                          Guard<LeakyRelu>};
 constexpr TenonNamedKernel kSwiglu = {sizeof(TenonNamedKernel), kSwigluSchema, Guard<Swiglu>};
-constexpr TenonNamedKernel kInjectFault = {sizeof(TenonNamedKernel), kInjectFaultSchema, Guard<InjectFault>};
+constexpr TenonNamedKernel kInjectFault = {sizeof(TenonNamedKernel), kInjectFaultSchema,
+                                           Guard<InjectFault>};
 constexpr const TenonNamedKernel* kNamed[] = {&kLeakyRelu, &kSwiglu, &kInjectFault, nullptr};
 
 const TenonKernels kKernels = {

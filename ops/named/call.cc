@@ -172,8 +172,9 @@ const char* NamedKernelEntry::Run(Arguments arguments, c10::Device device,
   const Stream stream = Stream::Current(device.index());
   const ScratchScope scratch(stream);
   TracedWork traced(stream, label, WorkKind::kDriver);
-  const TenonStatus status = function(UseDriver().context, KernelLaunch(stream, label).get(), descriptors.list().data(),
-                                      static_cast<int32_t>(descriptors.list().size()));
+  const TenonStatus status =
+      function(UseDriver().context, KernelLaunch(stream, label).get(), descriptors.list().data(),
+               static_cast<int32_t>(descriptors.list().size()));
   if (status != TENON_OK) traced.Drop();
   if (status == TENON_DECLINED) return "the driver declined these arguments";
   Check(status, label);

@@ -1,6 +1,5 @@
 """`batch_isend_irecv`, checked as a whole before anything is sent."""
 
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,7 +32,8 @@ def _batch_faults(ops: list[dist.P2POp], world: int) -> Iterator[str]:
         if op.tensor.is_contiguous() and op.tensor.numel() > 0 and op.tensor.data_ptr()
     )
     for position, (start, size, first) in enumerate(spans):
-        for other_start, _, second in itertools.islice(spans, position + 1, None):
+        for later in range(position + 1, len(spans)):
+            other_start, _, second = spans[later]
             if other_start >= start + size:
                 break
             if dist.irecv in (ops[first].op, ops[second].op):

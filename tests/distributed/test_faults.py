@@ -215,13 +215,18 @@ def passes_on_a_bad_index(rank, world):
         "broadcast": lambda x: dist.broadcast(x, 1),
         "send": lambda x: dist.send(x, 0) if rank else dist.recv(x, 1),
     }
-    for name, call in calls.items():
+
+    def pass_on(call, table, index):
+        with torch.tenon.Stream(priority=-3):
+            call(picked := table[index])
+            picked.cpu()
+
+    for call in calls.values():
         table, index = ones(4), torch.tensor([99 * rank]).tenon()
         torch.tenon.synchronize()
         cause = "out of bounds" if rank else "rank 1 has (left|exited)"
-        with pytest.raises((RuntimeError, IndexError), match=cause), torch.tenon.Stream(priority=-3):
-            call(picked := table[index])
-            print(name, picked.tolist())
+        with pytest.raises((RuntimeError, IndexError), match=cause):
+            pass_on(call, table, index)
         recovers(rank, world)
 
 

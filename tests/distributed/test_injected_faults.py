@@ -105,7 +105,9 @@ def check_step(rank, model, loss, want_loss, want_gradients):
         if (got := parameter.grad) is not None:
             got = (got.to_local() if isinstance(got, DTensor) else got).cpu().flatten()
             # Of two ranks' shards, one begins the gradient and the other ends it.
-            torch.testing.assert_close(got, want[len(want) - len(got) :] if rank else want[: len(got)])
+            torch.testing.assert_close(
+                got, want[len(want) - len(got) :] if rank else want[: len(got)]
+            )
     assert loss.item() == pytest.approx(want_loss, rel=1e-5)
 
 
@@ -127,15 +129,17 @@ def train(rank, model, seed, steps):
             optimizer.step()
             torch.tenon.synchronize()
             step += 1
-        except RuntimeError as error:
-            assert "timed out" not in str(error), error
+        # An error that Python raises inside DDP's reducer comes out as a SystemError.
+        except (RuntimeError, SystemError) as error:
             recoveries += 1
-            assert recoveries < 4, error
+            if "timed out" in str(error) or recoveries > 3:
+                raise
             try:
                 # A step that no peer can be at stands for this rank's exit.
                 reinit_process_group(step=-1 - rank if in_optimizer else step)
             except RuntimeError as refusal:
-                assert "load a checkpoint" in str(refusal), refusal
+                if "load a checkpoint" not in str(refusal):
+                    raise
                 return None
 
 
@@ -166,12 +170,16 @@ def inject(driver, wrapper, share):
         pair.run(run_job, wrapper, "operator", 0, 0, 0)  # The first job makes extra calls.
         for kind in kinds:
             [(outcome, [count]), _] = pair.run(run_job, wrapper, kind, 0, 0, 0)
-            assert outcome == "unharmed" and count > 0
+            assert outcome == "unharmed"
+            assert count > 0
             points = range(1, count + 1)
             for nth in points if share is None else dice.sample(points, min(share, count)):
                 job = wrapper, kind, nth, dice.randrange(2), dice.randrange(1 << 30)
-                print("job", *job)
-                (first, _), (second, _) = pair.run(run_job, *job)
+                try:
+                    (first, _), (second, _) = pair.run(run_job, *job)
+                except BaseException:
+                    print("It was the job", job)
+                    raise
                 assert first == second
                 outcomes[kind, first] += 1
     print("outcomes", driver, wrapper, dict(outcomes))

@@ -83,7 +83,8 @@ def answers_the_last_first(rank, world):
         works = [dist.irecv(inbox[tag], 1, tag=tag) for tag in range(1000)]
         works[-1].wait()
         dist.send(ones(1), 1)
-        assert all(work.wait() for work in works) and inbox.eq(1).all()
+        assert all(work.wait() for work in works)
+        assert inbox.eq(1).all()
     else:
         dist.send(ones(1), 0, tag=999)
         dist.recv(ones(1), 0)

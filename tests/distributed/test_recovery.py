@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import re
 import signal
 import time
 
@@ -143,23 +144,26 @@ def runs_out_of_memory(rank, world, kind, who, when, in_handler):
         run_out("forward")
         output.register_hook(lambda _: run_out("backward"))
 
+    def attempt(step):
+        try:
+            loss = loss_of(model(batch(99).to("tenon")))
+            run_out("loss")
+            loss.backward()
+            dist.barrier()
+        except RuntimeError:
+            if in_handler:
+                reinit_process_group(step=step)
+            raise
+
     model[1].register_forward_hook(halfway)
     model = wrapped(model, kind)
     optimizer = sgd(model)
     for step in range(STEPS):
         failing = True
         optimizer.zero_grad()
-        with pytest.raises(RuntimeError, match=r"out of memory|rank \d") as caught:
-            try:
-                loss = loss_of(model(batch(99).to("tenon")))
-                run_out("loss")
-                loss.backward()
-                dist.barrier()
-            except RuntimeError:
-                if in_handler:
-                    reinit_process_group(step=step)
-                raise
-        assert "timed out" not in str(caught.value)
+        message = failure_of(lambda step=step: attempt(step))
+        assert re.search(r"out of memory|rank \d", message), message
+        assert "timed out" not in message
         if not in_handler:
             reinit_process_group(step=step)
         failing = False

@@ -88,7 +88,8 @@ def has_a_handler_of_its_own(rank, world, sent):
 def test_a_second_ctrl_c_ends_a_collective_whatever_the_handler(tmp_path):
     with ranks.Ranks(2, "host", group_timeout=30) as pair:
         message, handled = pair.run(has_a_handler_of_its_own, tmp_path / "sent")[0]
-    assert "interrupted" in message and handled
+    assert "interrupted" in message
+    assert handled
 
 
 def goes_on_after_ctrl_c(rank, world):

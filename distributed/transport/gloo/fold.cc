@@ -64,7 +64,8 @@ const Fold* ForFloats(int32_t op) {
 
 template <typename T>
 const Fold* ForIntegers(int32_t op) {
-  if (op == TENON_AVG) return &kFold<T, int64_t, TENON_AVG>;
+  using Total = std::conditional_t<sizeof(T) == 1, int32_t, int64_t>;
+  if (op == TENON_AVG) return &kFold<T, Total, TENON_AVG>;
   if (op == TENON_MIN || op == TENON_MAX) return Among<T, T, TENON_MIN, TENON_MAX>(op);
   using Bits = std::make_unsigned_t<T>;
   return Among<Bits, Bits, TENON_SUM, TENON_PRODUCT, TENON_BAND, TENON_BOR, TENON_BXOR>(op);

@@ -2,10 +2,12 @@
 // aborted, do not notice ranks that disagree, and round 16-bit sums at every rank.
 #include "distributed/transport/transport.h"
 
+#include <c10/util/ScopeExit.h>
+#include <sched.h>
+
 #include <utility>
 
 #include "device/driver/errors.h"
-#include "device/driver/interrupt.h"
 #include "distributed/health/threads.h"
 #include "distributed/transport/dense.h"
 #include "distributed/transport/gloo/algorithms.h"
@@ -18,6 +20,21 @@ using namespace std::chrono_literals;
 
 // At the end, the time for the last frames to leave, and then for the sockets to close.
 constexpr Milliseconds kDrainTimeout = 1s, kCloseTimeout = 2s;
+
+// Gloo's network thread spins while another thread holds a connection's lock, as each does while
+// it writes. That write wakes the peer's network thread. If this preempts the writer, two ranks on
+// one machine can spin for a whole time slice, which turns 0.1 ms into 3 ms. A thread with the
+// policy SCHED_BATCH has its usual share of the CPU but preempts none, and Gloo's inherits it.
+std::shared_ptr<c10d::Backend> MakeWithoutPreemption(
+    c10::function_ref<std::shared_ptr<c10d::Backend>()> make) {
+  const sched_param none = {};
+  const bool changed =
+      sched_getscheduler(0) == SCHED_OTHER && sched_setscheduler(0, SCHED_BATCH, &none) == 0;
+  const auto restore = c10::make_scope_exit([&] {
+    if (changed) sched_setscheduler(0, SCHED_OTHER, &none);
+  });
+  return make();
+}
 
 // Gives the tensors of one call as regions.
 class Locator {
@@ -137,28 +154,6 @@ class GlooTransport final : public Transport {
   void Listen(Mailbox::OnNotice on_notice) override { mailbox_->Listen(std::move(on_notice)); }
   void Notify(int peer, uint64_t count) override { mailbox_->Notify(peer, count); }
 
-  std::function<void()> Exchange(const Call& /*call*/,
-                                 const std::vector<Message>& messages) override {
-    struct Outcome {
-      std::mutex mutex;
-      std::condition_variable changed;
-      std::optional<bool> succeeded;
-    };
-    const auto outcome = std::make_shared<Outcome>();
-    std::vector<Message> detached = messages;
-    for (Message& message : detached) message.data = Flat(message.data);
-    Post(std::move(detached), [outcome, wire = wire_] {
-      const std::scoped_lock lock(outcome->mutex);
-      outcome->succeeded = !wire->failed();
-      outcome->changed.notify_all();
-    });
-    return [outcome, wire = wire_] {
-      std::unique_lock lock(outcome->mutex);
-      WaitUntil(outcome->changed, lock, [&] { return outcome->succeeded.has_value(); });
-      if (outcome->succeeded == false) wire->ThrowIfFailed();
-    };
-  }
-
  private:
   static Intent IntentOf(const Call& call, const at::Tensor& sample, Reduction reduction) {
     return {.call = call.Describe(), .item_size = sample.itemsize(), .factor = reduction.factor};
@@ -183,8 +178,8 @@ class GlooTransport final : public Transport {
 
 }  // namespace
 
-std::shared_ptr<Transport> WrapGloo(std::shared_ptr<c10d::Backend> gloo) {
-  return std::make_shared<GlooTransport>(std::move(gloo));
+std::shared_ptr<Transport> ConnectGloo(c10::function_ref<std::shared_ptr<c10d::Backend>()> make) {
+  return std::make_shared<GlooTransport>(MakeWithoutPreemption(make));
 }
 
 }  // namespace tenon

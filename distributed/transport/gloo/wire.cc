@@ -7,6 +7,7 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <utility>
 
+#include "device/driver/errors.h"
 #include "device/driver/interrupt.h"
 #include "distributed/health/threads.h"
 
@@ -69,7 +70,7 @@ Wire::Ticks::Ticks(Wire& wire) : wire_(wire.shared_from_this()) {
     wire.StartThread([&wire] { wire.Tick(); });
   } catch (const std::exception& error) {
     --wire.tick_users_;
-    wire.Fail(error.what());  // Others may be counting on the ticks by now.
+    wire.Fail(MessageOf(error));  // Others may be counting on the ticks by now.
     throw;
   }
 }
@@ -223,11 +224,9 @@ void Wire::StartThread(std::function<void()> task) {
       served_wire = nullptr;
       count(*self, -1);
     });
-  } catch (const std::exception& error) {
+  } catch (const std::exception&) {
     count(*this, -1);
-    TORCH_CHECK_WITH(DistBackendError, false, "rank ", rank_,
-                     " could not start a thread for Gloo: ", error.what(),
-                     ". Check the limits on its threads and memory.");
+    throw;
   }
 }
 

@@ -93,7 +93,7 @@ class Wire : public std::enable_shared_from_this<Wire> {
   // Fails the wire, and closes its sockets in the background.
   void Close(const std::string& reason);
 
-  // As Spawn, with an error that users can act on.
+  // As Spawn, for a task that AwaitThreads waits for.
   void StartThread(std::function<void()> task);
   bool OnOwnThread() const;
   void AwaitThreads(std::chrono::milliseconds limit);

@@ -81,7 +81,8 @@ struct TenonContext {
   const tenon::sim::Settings settings;
   std::vector<std::atomic<uint64_t>> used_bytes =
       std::vector<std::atomic<uint64_t>>(settings.device_count);
-  std::array<std::atomic<int64_t>, tenon::sim::kFaultNames.size()> calls{}, first_injected{}, end_of_injected{};
+  std::array<std::atomic<int64_t>, tenon::sim::kFaultNames.size()> calls{}, first_injected{},
+      end_of_injected{};
   std::atomic<uint64_t> streams_created = 0;
   tenon::sim::Handles<TenonMemory> memories{"memory"};
   tenon::sim::Handles<TenonStream> streams{"stream"};
