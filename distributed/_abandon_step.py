@@ -210,8 +210,9 @@ class _Fsdp1:
         return [getattr(each, name, None) for each in states for name in names]
 
     def is_in_a_pass(self) -> bool:
-        root = self.model
-        return root.training_state.name == "FORWARD_BACKWARD" or root._post_backward_callback_queued
+        # FSDP sets this only once it has begun to run.
+        in_backward = getattr(self.model, "_post_backward_callback_queued", False)
+        return in_backward or self.model.training_state.name == "FORWARD_BACKWARD"
 
     def abandon(self) -> None:
         """What FSDP does at the end of a backward pass, with the gradients thrown away."""
