@@ -52,10 +52,7 @@ std::exception_ptr CheckSignals(uint32_t ctrl_cs, bool run_handlers) {
   if ((!main_thread && ctrl_cs == 0) || Py_IsInitialized() == 0) return nullptr;
   const py::gil_scoped_acquire gil;
   try {
-    if (main_thread && run_handlers) {
-      if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-      return nullptr;
-    }
+    if (main_thread && run_handlers && PyErr_CheckSignals() != 0) throw py::error_already_set();
     const bool has_own_handler = !getsignal(SIGINT).is(default_int_handler);
     if (main_thread && !has_own_handler) {
       if (PyOS_InterruptOccurred() == 0) return nullptr;

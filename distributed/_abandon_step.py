@@ -107,6 +107,8 @@ class _Ddp:
         if not any(isinstance(hook, _AgreeOnBuckets) for hook in hooks):
             _AgreeOnBuckets(model)
         model._update_process_group(model.process_group)
+        # Under no_sync(), it depends on how far this rank had got.
+        model.require_forward_param_sync = True
 
 
 class _AgreeOnBuckets:
@@ -123,12 +125,27 @@ class _AgreeOnBuckets:
         everywhere = torch.tensor(int(self._were_rebuilt), device=model.device)
         dist.all_reduce(everywhere, dist.ReduceOp.MIN, model.process_group)
         self._were_rebuilt = bool(everywhere)
-        if not self._were_rebuilt:
+        if not self._were_rebuilt and model.static_graph:
+            _learn_the_graph_again(model)
+        elif not self._were_rebuilt:
             model.reducer._push_all_rebuilt_params()
             model.reducer._rebuild_buckets()
             # So that it sorts them again, in the order in which the gradients come.
             model.reducer._reset_state()
         self._handle.remove()
+
+
+def _learn_the_graph_again(model: Any) -> None:
+    """What the reducer counted in a first step that was cut short cannot be reset."""
+    model.reducer._remove_autograd_hooks()
+    parameters, sparse = model._build_params_for_reducer()
+    names = model._build_debug_param_to_name_mapping(parameters)
+    model._ddp_init_helper(parameters, sparse, names, static_graph=True)
+    model.reducer._set_static_graph()
+    model.logger._set_static_graph()
+    model._static_graph_delay_allreduce_enqueued = False
+    for hook, state in model._comm_hooks:
+        dist._register_comm_hook(model.reducer, state, hook)
 
 
 class _Fsdp2:

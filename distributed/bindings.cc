@@ -25,7 +25,7 @@ void BindDistributed(pybind11::module_ module) {
       "discard_failures",
       [] {
         for (const c10::DeviceIndex device : DevicesInUse()) DrainDevice(device);
-        AcknowledgeAllFailures();
+        AcknowledgeOwnFailures();
       },
       no_gil);
   py::class_<CopyableOptions, Group::Options, c10::intrusive_ptr<CopyableOptions>>(module,

@@ -121,8 +121,7 @@ bool BlockCache::Serves(const Block& block, const Block& wanted) const {
   if (spare < settings_.shared_segment && block.bytes < settings_.max_split) return true;
   if (block.bytes >= settings_.max_split && block.bytes > SegmentSize(wanted)) return false;
   // While any block is in use, the rest of its segment cannot be released.
-  const size_t stranded = stats.inactive_split_bytes[kAllPools].current + spare;
-  return spare <= 3 * wanted.bytes || bound_.MayStrand(stranded);
+  return bound_.MaySplit(wanted.bytes, spare, stats.inactive_split_bytes[kAllPools].current);
 }
 
 // The smallest free segment that serves and is eligible, moved to the wanted stream and pool.

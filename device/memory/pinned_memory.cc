@@ -197,8 +197,7 @@ class PinnedCache final : public at::HostAllocator {
     if (whole != nullptr && whole->bytes == bytes) return whole;
     if (Block* part = SmallestFit(free_parts_, bytes)) return part;
     if (whole == nullptr || HasRoomFor(bytes)) return nullptr;
-    const size_t spare = whole->bytes - bytes;
-    return spare <= 3 * bytes || bound_.MayStrand(stranded_ + spare) ? whole : nullptr;
+    return bound_.MaySplit(bytes, whole->bytes - bytes, stranded_) ? whole : nullptr;
   }
 
   void AwaitCopies(std::unique_lock<std::mutex>& lock) {

@@ -100,6 +100,11 @@ const MemorySettings& UseMemorySettings() {
                  " have no effect on the tenon device: ",
                  ValidUtf8(c10::Join(", ", reading.unused_keys)), ".");
     }
+    const std::string in_force = AcceleratorAllocatorConfig::last_allocator_settings();
+    if (!names.empty() && in_force != std::getenv(names[0])) {
+      TORCH_WARN("The present value of ", names[0], " has no effect, since torch had taken '",
+                 ValidUtf8(in_force), "' before. Set it before the imports.");
+    }
     for (size_t each = 1; each < names.size(); ++each) {
       if (std::string_view(std::getenv(names[each])) == std::getenv(names[0])) continue;
       TORCH_WARN(names[each], " has no effect, since torch reads ", names[0], " in its place.");

@@ -67,7 +67,7 @@ void History::BeginChange(const Coverage* awaited) {
   // Until the change ends, no wait can have checked it.
   const auto known = std::ranges::find(callers, thread, &std::pair<uint64_t, Tick>::first);
   (known != callers.end() ? *known : callers.emplace_back(thread, 0)).second = UINT64_MAX;
-  SpreadFailures(*this, thread);
+  SpreadFailures(*this, thread, awaited);
 }
 
 void History::EndChange() {

@@ -22,6 +22,12 @@ bool Reaches(const Extent& extent, const Onsets& onsets) {
   return onset != onsets.end() && extent.possible > onset->second;
 }
 
+Tick NewestWork(const Coverage& coverage) {
+  Tick newest = 0;
+  for (const Extent& extent : coverage) newest = std::max(newest, extent.possible);
+  return newest;
+}
+
 struct Failure {
   bool Spoils(const Coverage& coverage) const {
     return std::ranges::any_of(coverage,
@@ -52,8 +58,9 @@ struct Failure {
   }
 
   bool AllWereTold() const {
-    return raised != kNever &&
-           std::ranges::all_of(callers, [&](uint64_t thread) { return told.contains(thread); });
+    const auto was_told = [&](uint64_t thread) { return told.contains(thread); };
+    return raised != kNever && std::ranges::all_of(callers, was_told) &&
+           std::ranges::all_of(readers, was_told);
   }
 
   std::exception_ptr error;
@@ -123,9 +130,13 @@ void AddFailure(std::exception_ptr source, uint64_t thread) {
       .callers.insert(thread);
 }
 
-void SpreadFailures(History& stream, uint64_t thread) {
+void SpreadFailures(History& stream, uint64_t thread, const Coverage* awaited) {
   for (Failure& failure : failures) {
-    if (failure.raised == kNever && failure.SpreadTo(stream)) failure.callers.insert(thread);
+    if (failure.raised == kNever) {
+      if (failure.SpreadTo(stream)) failure.callers.insert(thread);
+    } else if (awaited && failure.Spoils(*awaited) && NewestWork(*awaited) < failure.raised) {
+      failure.readers.insert(thread);
+    }
   }
 }
 
@@ -151,8 +162,7 @@ std::exception_ptr FindFailure(const Coverage& coverage, Caller caller) {
 }
 
 std::exception_ptr TakeFailure(const Coverage& coverage, Caller caller, Wait wait) {
-  Tick newest = wait == Wait::kExplicit ? 0 : kNever;
-  for (const Extent& extent : coverage) newest = std::max(newest, extent.possible);
+  const Tick newest = wait == Wait::kExplicit ? NewestWork(coverage) : kNever;
   std::exception_ptr first;
   for (Failure& failure : failures) {
     if (!failure.IsOwed(caller, coverage, newest)) continue;
@@ -169,9 +179,14 @@ void AcknowledgeFailure(const std::exception_ptr& source) {
   }
 }
 
-void AcknowledgeAllFailures() {
+void AcknowledgeOwnFailures() {
+  const uint64_t thread = Caller::Current().thread;
   const std::scoped_lock lock(HistoryMutex());
-  for (Failure& failure : failures) failure.Tell(Caller::Current().thread);
+  for (Failure& each : failures) {
+    if (each.spoiled.empty() || each.callers.contains(thread) || each.readers.contains(thread)) {
+      each.Tell(thread);
+    }
+  }
 }
 
 void AcknowledgeFailures(const Extent& extent) {

@@ -4,7 +4,7 @@
 // failure spoils the work that was queued behind it, on its stream and on streams that waited for
 // that one, until it is first raised. It is then raised once in each thread that
 // - queued some of that work,
-// - waits for that work and for nothing newer, or
+// - waits, or has a stream wait, for that work and for nothing newer, or
 // - uses a tensor that the work made.
 // So a prefetching thread cannot take the training thread's error, and a thread that had no part in
 // it never sees a stale one.
@@ -29,8 +29,8 @@ inline bool CallerMayBeOwed() { return failures_found != 0 && CallerMayBeOwedSlo
 void AddFailure(std::exception_ptr source, uint64_t thread);
 // The calling thread has learned of it another way.
 void AcknowledgeFailure(const std::exception_ptr& source);
-// The calling thread throws away the results of all its earlier work.
-void AcknowledgeAllFailures();
+// The calling thread throws away the results of all its earlier work, but not of other threads'.
+void AcknowledgeOwnFailures();
 
 }  // namespace tenon
 

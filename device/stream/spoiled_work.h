@@ -12,8 +12,8 @@ namespace tenon {
 
 // A wait for `extent` has reported it.
 void AddFailure(std::exception_ptr error, const Extent& extent);
-// `thread` is putting more on the stream, which may be behind a failure.
-void SpreadFailures(History& stream, uint64_t thread);
+// `thread` is putting more on the stream, which may be behind a failure: work, or else a wait.
+void SpreadFailures(History& stream, uint64_t thread, const Coverage* awaited);
 // The calling thread uses memory that was allocated for the stream at that time.
 void AdoptFailures(const History& stream, Tick allocated);
 

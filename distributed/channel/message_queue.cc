@@ -37,6 +37,8 @@ bool MessageQueue::HasRoom(Lane& lane, size_t queued) {
 }
 
 bool MessageQueue::IsCrowded(const Message& message) {
+  const LanePtr from_any = Find({message.is_send, message.tag, TENON_ANY_SOURCE});
+  if (from_any && !from_any->queued.empty()) return true;
   const LanePtr lane = Find({message.is_send, message.tag, message.peer});
   return lane && (lane->waits_for_share || !HasRoom(*lane, lane->queued.size()));
 }
@@ -104,7 +106,6 @@ bool MessageQueue::TryStart(const std::shared_ptr<Post>& post) {
   post->job->kept.assign(post->lanes.begin(), post->lanes.end());
   post->job->kept.push_back(streams);
   if (!start_(post, *streams)) return false;
-  post->started = true;
   --queued_;
   for (const LanePtr& lane : std::exchange(post->lanes, {})) {
     lane->queued.pop_front();

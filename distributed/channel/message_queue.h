@@ -32,8 +32,7 @@ struct Post {
   std::shared_ptr<Event> ready, relayed;
   TraceOrigin origin;
   std::shared_ptr<void> announced;
-  // Whether its inputs let it start, and whether it has.
-  bool cleared = false, started = false;
+  bool cleared = false;  // Its inputs let it start.
 
   // The queue's.
   uint64_t number = 0;
@@ -48,7 +47,8 @@ class MessageQueue {
 
   MessageQueue(Watchdog& watchdog, Start start) : watchdog_(watchdog), start_(std::move(start)) {}
 
-  // Whether the message would have to wait for room in its lane.
+  // Whether the message would have to wait for room in its lane, or behind a receive from any
+  // source.
   bool IsCrowded(const Message& message);
   void Add(const std::shared_ptr<Post>& post);
   // These two start what may start, and say whether anything did.

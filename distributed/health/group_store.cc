@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <sstream>
 #include <string_view>
-#include <thread>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include "device/driver/interrupt.h"
@@ -136,13 +135,7 @@ std::optional<std::string> GroupStore::FirstFailureWithTimeout() const {
 void GroupStore::Poll(c10::function_ref<bool()> ready) const {
   using Pause = std::chrono::nanoseconds;
   const Pause longest = std::clamp<Pause>(250us * group_.world, kWaitSlice, 500ms);
-  const Pause shortest = std::min<Pause>(50us * group_.world, longest);
-  const auto start = steady_clock::now();
-  while (!ready()) {
-    const Pause waited = steady_clock::now() - start;
-    std::this_thread::sleep_for(std::clamp(waited / 8, shortest, longest));
-    if (waited >= kWaitSlice) ThrowIfInterrupted();
-  }
+  PollUntil(ready, {std::min<Pause>(50us * group_.world, longest), longest});
 }
 
 std::vector<int> GroupStore::Peers() const {

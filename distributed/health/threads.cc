@@ -82,16 +82,16 @@ std::optional<std::string> RunWithTimeout(std::chrono::milliseconds limit,
   }
 }
 
-std::chrono::nanoseconds PauseAfter(std::chrono::nanoseconds waited) {
-  return std::clamp<std::chrono::nanoseconds>(waited / 8, 20us, kWaitSlice);
+std::chrono::nanoseconds PauseAfter(std::chrono::nanoseconds waited, Pauses pauses) {
+  return std::clamp(waited / 8, pauses.shortest, pauses.longest);
 }
 
-void PollUntil(c10::function_ref<bool()> ready) {
+void PollUntil(c10::function_ref<bool()> ready, Pauses pauses) {
   const auto start = std::chrono::steady_clock::now();
   BeginWait();
   while (!ready()) {
     const std::chrono::nanoseconds waited = std::chrono::steady_clock::now() - start;
-    std::this_thread::sleep_for(PauseAfter(waited));
+    std::this_thread::sleep_for(PauseAfter(waited, pauses));
     if (waited >= kWaitSlice) ThrowIfInterrupted();
   }
 }

@@ -9,6 +9,8 @@
 #include <optional>
 #include <string>
 
+#include "device/driver/interrupt.h"
+
 namespace tenon {
 
 // Starts `task` at once, on an idle thread or a new one, so that no task waits behind another.
@@ -21,10 +23,14 @@ void Spawn(std::function<void()> task);
 std::optional<std::string> RunWithTimeout(std::chrono::milliseconds limit,
                                           std::function<std::optional<std::string>()> ask);
 
+struct Pauses {
+  std::chrono::nanoseconds shortest = std::chrono::microseconds(20), longest = kWaitSlice;
+};
+
 // The pause between two polls, which adds at most an eighth to a long wait.
-std::chrono::nanoseconds PauseAfter(std::chrono::nanoseconds waited);
+std::chrono::nanoseconds PauseAfter(std::chrono::nanoseconds waited, Pauses pauses = {});
 // Asks `ready` at growing intervals until it says yes. Ctrl-C ends the wait.
-void PollUntil(c10::function_ref<bool()> ready);
+void PollUntil(c10::function_ref<bool()> ready, Pauses pauses = {});
 
 }  // namespace tenon
 

@@ -12,6 +12,8 @@
 #include <stdexcept>
 #include <utility>
 
+#include "sdk/library_file.h"
+
 TenonStore::TenonStore() : folder(std::filesystem::temp_directory_path() / "tenon-XXXXXX") {
   if (mkdtemp(folder.data()) == nullptr) throw std::runtime_error("cannot make " + folder);
 }
@@ -20,8 +22,6 @@ TenonStore::~TenonStore() {
   std::error_code ignored;
   std::filesystem::remove_all(folder, ignored);
 }
-
-#include "sdk/library_file.h"
 
 namespace tenon::conformance {
 

@@ -111,6 +111,29 @@ def test_each_thread_that_waits_for_spoiled_work_gets_the_failure_once(fail, fir
         waits(wait)
 
 
+def test_a_stream_that_waits_for_spoiled_work_brings_its_thread_the_failure():
+    """The prefetcher reuses its buffer, and has had the error before the trainer comes to it."""
+    table, index = torch.ones(4, device="tenon"), torch.tensor([99], device="tenon")
+    buffer, side = torch.zeros(1, device="tenon"), torch.tenon.Stream()
+    torch.tenon.synchronize()
+
+    def prefetch():
+        with side:
+            torch.gather(table, 0, index, out=buffer)
+            event = side.record_event()
+            with raises():
+                side.synchronize()
+            new_work()
+            return event, side.record_event()
+
+    spoiled, later = in_a_new_thread(prefetch)
+    torch.tenon.current_stream().wait_event(later)
+    assert new_work() == 6
+    torch.tenon.current_stream().wait_event(spoiled)
+    with raises():
+        (buffer * 2).tolist()
+
+
 def test_a_thread_that_had_no_part_in_it_sees_no_stale_failure(fail):
     weight = torch.ones(3).tenon()
     with ThreadPoolExecutor(1) as saver:

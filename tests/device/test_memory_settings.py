@@ -96,6 +96,12 @@ def test_the_variable_may_be_set_after_the_import_or_under_cudas_name():
     assert "PYTORCH_ALLOC_CONF has no effect, since torch reads PYTORCH_CUDA_ALLOC_CONF" in warning
 
 
+def test_a_value_that_replaces_the_one_read_at_import_gets_a_warning():
+    late = "os.environ.update(PYTORCH_ALLOC_CONF='large_segment_size_mb:64') or len(block(1))"
+    [(_, [warning])] = outcomes(("large_segment_size_mb:32", late))
+    assert "has no effect, since torch had taken 'large_segment_size_mb:32' before" in warning
+
+
 def test_one_warning_names_the_keys_that_have_no_effect():
     keys = "expandable_segments:True,max_split_size_mb:64,backend:native,misspelt:[1:2,3:4]"
     use = "len([block(1), block(1).to('tenon:1'), pinned(1)])"

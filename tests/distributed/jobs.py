@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from tests.distributed.training import batch, build, loss_of, sgd, train, weights
-from tests.distributed.trouble import failure_of, ones, recovers, set_timeout, works
+from tests.distributed.trouble import await_file, failure_of, ones, recovers, set_timeout, works
 from torch_tenon.distributed import transport
 
 RESTART_STEPS = 6
@@ -46,6 +46,28 @@ def on_two_machines(rank, world, folder):
         result["stall"] = failure_of(lambda: dist.all_reduce(ones()))
     recovers(rank, world)
     return result
+
+
+def sends_and_leaves(rank, world, folder):
+    """The receiver comes late, and answers the first messages while the last is on its way."""
+    sums = []
+    for attempt in range(3):
+        group, left = dist.new_group(), folder / f"left{attempt}"
+        dist.all_reduce(torch.ones(1), group=group)
+        if rank == 0:
+            for number in range(4):
+                dist.send(torch.full((8000,), float(number)), 1, group)
+            dist.destroy_process_group(group)
+            del group
+            left.touch()
+        else:
+            await_file(left)
+            for _ in range(4):
+                dist.recv(inbox := torch.empty(8000), 0, group)
+                sums.append(inbox.sum().item())
+            dist.destroy_process_group(group)
+        dist.barrier()
+    return {"sums": sums}
 
 
 def in_two_containers(rank, world, folder):

@@ -107,6 +107,16 @@ def test_two_machines_use_gloo_between_them_and_shared_memory_within(machines, t
         assert re.search(named, results[rank]["stall"])
 
 
+def test_a_send_that_succeeded_arrives_over_a_slow_wire_after_its_group_has_gone(
+    machines, tmp_path
+):
+    require(*machines[0], "sh", "-c", "tc qdisc add dev wire root tbf rate 4mbit burst 4k limit 8k")
+    launchers = [[*way, "env", f"RANK={n}", sys.executable] for n, way in enumerate(machines)]
+    settings = {"GLOO_SOCKET_IFNAME": "wire", "WORLD_SIZE": "2", "LOCAL_RANK": "0"}
+    _, received = run_job("sends_and_leaves", tmp_path, launchers, **settings)
+    assert received["sums"] == [0, 8000, 16000, 24000] * 3
+
+
 def test_containers_that_share_only_their_network_still_share_memory(tmp_path):
     container = ["unshare", "--mount", "--ipc", "--pid", "--kill-child", "--mount-proc", "sh", "-c"]
     container += [f'{SMALL_SHM} && exec "$@"', "sh"]

@@ -91,6 +91,20 @@ def a_named_receive_does_not_overtake_one_from_any_source(rank, world):
     dist.barrier()
 
 
+def a_batchs_send_does_not_wait_for_a_receive_from_any_source(rank, world):
+    first, second, outbox = blank(dense, 6), blank(dense, 6), dense(values(0, 6))
+    if rank == 0:
+        batch = [dist.P2POp(dist.isend, outbox, 1), dist.P2POp(dist.irecv, second, 1)]
+        wait_all([dist.irecv(first), *dist.batch_isend_irecv(batch)])
+        check(first, values(1, 6))
+        check(second, values(2, 6))
+    if rank == 1:
+        dist.recv(first, 0)
+        check(first, values(0, 6))
+        wait_all([dist.isend(dense(values(each, 6)), 0) for each in (1, 2)])
+    dist.barrier()
+
+
 def a_batch_with_its_receives_first(rank, world):
     # The second size is too large to wait in a buffer.
     for place, size in [(dense, 5), (dense, 1 << 19), (strided, 5), (PLACES[2], 5)]:
@@ -215,6 +229,7 @@ def asynchronous_calls_wait_for_no_peer(rank, world):
         tags_match_in_any_order,
         from_any_source,
         a_named_receive_does_not_overtake_one_from_any_source,
+        a_batchs_send_does_not_wait_for_a_receive_from_any_source,
         a_batch_with_its_receives_first,
         two_threads_have_batches_open,
         a_batch_leaves_another_threads_calls_alone,

@@ -6,10 +6,12 @@ import os
 import re
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
@@ -200,6 +202,85 @@ def frozen(rank, world):
 
 def test_wrappers_are_found_after_gc_freeze():
     assert_like_one_process(ranks.run(frozen, driver="host"))
+
+
+def ddp_with_state(rank, world, options, accumulates, when, failing_step):
+    """Returns how many attempts failed, and the weights."""
+    model, armed, failures = build(), False, 0
+    model.register_buffer("broadcast_in_forward", torch.zeros(3))
+
+    def run_out(now):
+        nonlocal armed
+        if armed and now == when:
+            armed = False
+            torch.empty(1 << 50, device="tenon")
+
+    def halfway(module, inputs, output):
+        run_out("forward")
+        output.register_hook(lambda _: run_out("backward"))
+
+    def attempt(rows):
+        if accumulates:
+            with model.no_sync():
+                (loss_of(model(rows)) / 2).backward()
+        (loss_of(model(rows)) / (1 + accumulates)).backward()
+        dist.barrier()
+
+    model[1].register_forward_hook(halfway)
+    model = DistributedDataParallel(model.to("tenon"), **options)
+    model.register_comm_hook(None, allreduce_hook)
+    optimizer = sgd(model)
+    for step in range(STEPS):
+        armed = rank == 0 and step == failing_step
+        for _ in range(3):
+            optimizer.zero_grad()
+            try:
+                attempt(batch(step).chunk(world)[rank].to("tenon"))
+                break
+            except RuntimeError:
+                failures += 1
+                reinit_process_group(step=step)
+        optimizer.step()
+    return failures, weights(model)
+
+
+@pytest.mark.parametrize("failing_step", range(STEPS))
+@pytest.mark.parametrize("when", ["forward", "backward"])
+@pytest.mark.parametrize(
+    ("options", "accumulates"),
+    [
+        ({}, True),
+        ({"static_graph": True}, False),
+        ({"static_graph": True, "gradient_as_bucket_view": True}, False),
+        ({"find_unused_parameters": True}, True),
+    ],
+)
+def test_ddp_needs_one_retry_whatever_its_options(options, accumulates, when, failing_step):
+    results = ranks.run(ddp_with_state, options, accumulates, when, failing_step, driver="host")
+    assert [failures for failures, _ in results] == [1, 1]
+    assert_like_one_process([got for _, got in results])
+
+
+def recovers_beside_a_prefetcher(rank, world):
+    table, index = torch.ones(4, device="tenon"), torch.tensor([99], device="tenon")
+    side = torch.tenon.Stream()
+    torch.tenon.synchronize()
+
+    def prefetch():
+        with side:
+            return table.gather(0, index)
+
+    with ThreadPoolExecutor(1) as pool:
+        next_batch = pool.submit(prefetch).result()
+    dist.group.WORLD.abort()
+    reinit_process_group()
+    torch.tenon.current_stream().wait_stream(side)
+    with pytest.raises(IndexError, match="gather"):
+        next_batch.cpu()
+
+
+def test_recovery_keeps_the_failure_of_another_threads_work():
+    ranks.run(recovers_beside_a_prefetcher, driver="sim3")
 
 
 def fails_while_peers_use_subgroups(rank, world):

@@ -76,18 +76,21 @@ def test_a_signal_handler_can_destroy_the_group_and_exit(driver, wait, tmp_path)
         assert pair.run(exits_on_sigterm, wait, tmp_path / "sent")[0] == 7
 
 
-def has_a_handler_of_its_own(rank, world, sent):
+def has_a_handler_of_its_own(rank, world, wait, sent):
     if rank == 1:
         return None
     handled = []
     signal.signal(signal.SIGINT, lambda *_: handled.append(True))
     signal_soon(signal.SIGINT, sent, times=3)
-    return failure_of(WAITS["all_reduce"]), bool(handled)
+    return failure_of(WAITS[wait]), bool(handled)
 
 
-def test_a_second_ctrl_c_ends_a_collective_whatever_the_handler(tmp_path):
-    with ranks.Ranks(2, "host", group_timeout=30) as pair:
-        message, handled = pair.run(has_a_handler_of_its_own, tmp_path / "sent")[0]
+@pytest.mark.parametrize(
+    ("driver", "wait"), [("host", "all_reduce"), ("host", "work"), ("sim1", "barrier")]
+)
+def test_a_second_ctrl_c_ends_a_collective_whatever_the_handler(driver, wait, tmp_path):
+    with ranks.Ranks(2, driver, group_timeout=30) as pair:
+        message, handled = pair.run(has_a_handler_of_its_own, wait, tmp_path / "sent")[0]
     assert "interrupted" in message
     assert handled
 
@@ -106,6 +109,10 @@ def goes_on_after_ctrl_c(rank, world):
             with pytest.raises(KeyboardInterrupt):
                 signal.raise_signal(signal.SIGINT)
         saver.submit(reduce).result()
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+        time.sleep(0.3 * rank)
+        dist.destroy_process_group(saver.submit(dist.new_group).result())
     dist.send(ones(4), 1 - rank)
     pending.wait()
     assert inbox.tolist() == [1] * 4

@@ -2,7 +2,7 @@
 //
 // At the bound, a cache splits a larger free segment if it has one, and otherwise releases free
 // segments to make room. Each release then trades smaller segments for a larger one, so a loop that
-// repeats its requests soon stops calling the driver.
+// repeats its requests soon stops calling the driver, unless max_split_size_mb forbids the split.
 //
 // The rest of a split segment is stranded: it cannot be released. The bound has room for one peak
 // of that, so past it a small block is refused a large segment, which is released instead. A loop
@@ -35,7 +35,10 @@ class CacheBound {
   }
 
   size_t MostReserved(size_t in_use) const { return 2 * std::max(peak_, in_use) + slack_; }
-  bool MayStrand(size_t bytes) const { return bytes <= peak_ + slack_ + extra_stranded_; }
+  // Whether a block may be cut from a whole segment, of which `spare` would be left.
+  bool MaySplit(size_t wanted, size_t spare, size_t stranded) const {
+    return spare <= 3 * wanted || stranded + spare <= peak_ + slack_ + extra_stranded_;
+  }
 
   // The two sizes together stand for a place in the program.
   void NoteRefusal(size_t wanted, size_t in_use) {

@@ -81,6 +81,7 @@ void Mailbox::PostSend(Letter letter) {
   Record record{Record::kData, letter.tag, letter.data.size()};
   if (record.bytes <= kLargestSmallSend && CostOf(record.bytes) <= peer.credit) {
     peer.credit -= CostOf(record.bytes);
+    unflushed_.insert(rank);
     return Queue(rank, record, std::move(letter));
   }
   record.kind = Record::kOffer;
@@ -93,6 +94,7 @@ void Mailbox::PostSend(Letter letter) {
 void Mailbox::Notify(int peer, uint64_t count) {
   Locked([&] {
     PeerOf(peer).notice = count;
+    unflushed_.insert(peer);
     to_write_.insert(peer);
   });
 }
@@ -143,8 +145,17 @@ void Mailbox::WriteFrame(int rank) {
 }
 
 void Mailbox::Drain(std::chrono::milliseconds limit) {
+  Locked([&] {
+    for (const int rank : unflushed_) Queue(rank, {.kind = Record::kFlush}, {});
+  });
+  const auto deadline = std::chrono::steady_clock::now() + limit;
   std::unique_lock lock(mutex_);
-  drained_.wait_for(lock, limit, [&] { return writing_ == 0 || wire_->failed(); });
+  // Nothing announces the loss of a peer.
+  while (!wire_->failed() && std::chrono::steady_clock::now() < deadline) {
+    std::erase_if(unflushed_, [&](int rank) { return wire_->Loss(rank).has_value(); });
+    if (writing_ == 0 && unflushed_.empty()) return;
+    drained_.wait_for(lock, std::chrono::milliseconds(2));
+  }
 }
 
 // ---- Matched messages
@@ -220,6 +231,11 @@ void Mailbox::OnFrame(int rank, std::string_view content) {
       content.remove_prefix(sizeof(record) + data.size());
       if (record.kind == Record::kCredit) {
         peer.credit += record.bytes;
+      } else if (record.kind == Record::kFlush) {
+        Queue(rank, {.kind = Record::kFlushed}, {});
+      } else if (record.kind == Record::kFlushed) {
+        unflushed_.erase(rank);
+        drained_.notify_all();
       } else if (record.kind == Record::kNotice) {
         count = record.number;
         listener = on_notice_;

@@ -48,12 +48,13 @@ class Mailbox : public std::enable_shared_from_this<Mailbox> {
   void Post(std::vector<Letter> letters);
   void Listen(OnNotice on_notice);
   void Notify(int peer, uint64_t count);
-  // Waits until every frame has been written.
+  // Waits until every frame has been written, and the peers have read those that matter. A peer's
+  // write to a connection that has closed would reset it, and lose what was still on its way.
   void Drain(std::chrono::milliseconds limit);
 
  private:
   struct Record {
-    enum Kind : int32_t { kData, kOffer, kAccept, kCredit, kNotice };
+    enum Kind : int32_t { kData, kOffer, kAccept, kCredit, kNotice, kFlush, kFlushed };
 
     Kind kind;
     int32_t tag = 0;
@@ -104,6 +105,7 @@ class Mailbox : public std::enable_shared_from_this<Mailbox> {
   std::map<int, Peer> peers_;
   std::set<int> to_write_;
   int writing_ = 0;
+  std::set<int> unflushed_;  // The peers that were sent data or a notice.
   Matcher<Letter, Arrival> matcher_;
   uint64_t offers_ = 0;
   // By peer or TENON_ANY_SOURCE: the letters that need a frame from it, and the checks that have
