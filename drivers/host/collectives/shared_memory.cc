@@ -16,6 +16,18 @@ namespace tenon::host {
 
 using drivers::Join;
 
+namespace {
+
+// Every collective asks for it, and getpid is a system call.
+pid_t this_process = [] {
+  pthread_atfork(nullptr, nullptr, [] { this_process = getpid(); });
+  return getpid();
+}();
+
+}  // namespace
+
+bool SharedMemory::inherited() const { return this_process != pids_[rank_]; }
+
 struct alignas(128) SharedMemory::GroupState {
   EventCount barrier_event;
   alignas(64) std::atomic<uint32_t> departures;

@@ -55,7 +55,7 @@ class SharedMemory {
   // How long a wait should spin before it sleeps.
   std::chrono::nanoseconds spin() const { return spin_; }
   // Whether this process is a forked child of the one that joined the group.
-  bool inherited() const { return getpid() != pids_[rank_]; }
+  bool inherited() const;
 
   // For collectives. A rank has two call records and two slots, which `turn` alternates between.
   EventCount& barrier_event() const;
