@@ -65,7 +65,10 @@ def _likely_device() -> int:
 def connect(backend: Any, store: dist.Store, name: str, timeout: timedelta) -> None:
     def make_gloo(keys: dist.Store, purpose: str, limit: timedelta) -> Any:
         prefixed = dist.PrefixStore(f"gloo/{purpose}", keys)
-        return dist.ProcessGroupGloo(prefixed, backend.rank(), backend.size(), limit)
+        gloo: Any = dist.ProcessGroupGloo(prefixed, backend.rank(), backend.size(), limit)
+        # A rank that went on to destroy the group would fail a peer that is still connecting.
+        gloo.barrier().wait()
+        return gloo
 
     if refusal := backend._connect(store, _likely_device(), make_gloo):
         warnings.warn(

@@ -75,7 +75,7 @@ def _repair(group: dist.ProcessGroup, backend: Any, rebuild_link: bool) -> None:
         # In the order of their making, on which the ranks have agreed once already.
         for each in _held_by_all_members(subgroups, backend):
             connect(backend_of(each), _meet(each)[0], each.group_name, _timeout(each))
-        # A rank that went on could break a connection that a peer is still making.
+        # A rank that went on could fail again while a peer is still being repaired.
         _gather(backend, [0])
 
 

@@ -19,6 +19,7 @@ struct TracedWork::Open {
   TraceRecord record;
   uint64_t trace;
   Event start{Event::Timing::kOn}, end{Event::Timing::kOn};
+  bool detached = false;
 };
 
 namespace {
@@ -120,7 +121,7 @@ void TracedWork::Begin(Stream stream, const char* name, WorkKind kind, const Tra
 
 void TracedWork::End() noexcept {
   Work work(std::exchange(open_, nullptr));
-  inside_work = false;
+  if (!work->detached) inside_work = false;
   try {
     work->record.end = Now();
     if (DriverTimesEvents()) work->end.Record(work->record.stream);
@@ -135,6 +136,12 @@ void TracedWork::End() noexcept {
 void TracedWork::Drop() noexcept {
   if (open_ == nullptr) return;
   delete std::exchange(open_, nullptr);
+  inside_work = false;
+}
+
+void TracedWork::Detach() noexcept {
+  if (open_ == nullptr) return;
+  open_->detached = true;
   inside_work = false;
 }
 

@@ -51,6 +51,8 @@ class TracedWork {
 
   // Leaves it out of the trace, as for a kernel that declined.
   void Drop() noexcept;
+  // The thread's further work is no part of it, and it may end on any thread.
+  void Detach() noexcept;
 
   struct Open;
   static inline std::atomic<bool> tracing = false;

@@ -8,8 +8,6 @@ namespace {
 // What the driver holds of one lane.
 constexpr size_t kWindow = 32;
 constexpr size_t kStreamsForPeer = 128;
-// Messages leave the device this many streams.
-constexpr int kSpareStreams = 512;
 
 }  // namespace
 

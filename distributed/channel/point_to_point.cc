@@ -130,7 +130,9 @@ std::shared_ptr<Job> PointToPoint::Start(const std::shared_ptr<Transport>& trans
 
 void PointToPoint::StartOnGloo(Transport& gloo, const PostPtr& post) {
   Keep(*post);
+  post->traced = TraceAside(*post->job, post->origin);
   gloo.Post(std::move(post->messages), [self = shared_from_this(), post] {
+    post->traced = nullptr;
     RunInBackground(*self->watchdog_, *post->job, [&] {
       TORCH_CHECK(!self->watchdog_->CheckLinks(*post->job));
       if (post->deliveries.empty()) return self->watchdog_->Launched(*post->job, nullptr);
@@ -272,7 +274,6 @@ bool PointToPoint::Deliver(std::unique_lock<std::mutex>& lock) {
       const auto relay_guard = UseLeasedStream(streams, post->deliveries[0].second.device());
       const auto own_guard = UseLeasedStream(streams, job.device);
       BlockCurrentStream(*transferred, job.device);
-      const auto traced = Trace(job, post->origin);
       for (const auto& [to, from] : post->deliveries) {
         KeepForCurrentStream(to);
         KeepForCurrentStream(from);

@@ -85,6 +85,24 @@ std::optional<TracedWork> Trace(const Job& job, const TraceOrigin& origin) {
                                    WorkKind::kCollective, &origin);
 }
 
+std::shared_ptr<void> TraceAside(const Job& job, const TraceOrigin& origin) {
+  if (job.device.is_cpu() || origin.time == 0 ||
+      StreamLease::Available(job.device.index()) < kSpareStreams) {
+    return nullptr;
+  }
+  struct Aside {
+    Aside(const Job& job, const TraceOrigin& origin)
+        : lease(job.device.index()),
+          work(lease.stream(), job.call.name, WorkKind::kCollective, &origin) {
+      work.Detach();
+    }
+
+    StreamLease lease;
+    TracedWork work;
+  };
+  return std::make_shared<Aside>(job, origin);
+}
+
 std::shared_ptr<Transport> OpenTransport(const std::shared_ptr<Transport>& transport,
                                          std::mutex& mutex, const Membership& group) {
   const std::scoped_lock lock(mutex);

@@ -17,6 +17,9 @@
 
 namespace tenon {
 
+// Pending messages leave the device this many streams.
+inline constexpr int kSpareStreams = 512;
+
 // Runs the part of a job that belongs to the caller. If it throws, the channel fails.
 void RunHere(Watchdog& watchdog, Job& job, c10::function_ref<void()> run);
 // The same for the rest of a job, on a background thread. It does not throw.
@@ -37,6 +40,8 @@ void KeepForCurrentStream(const at::Tensor& tensor);
 std::shared_ptr<Event> MarkEnd(c10::Device device, const Transport& transport);
 // For the profiler.
 std::optional<TracedWork> Trace(const Job& job, const TraceOrigin& origin);
+// For work that is on no stream. It lasts until the result is dropped, on any thread.
+std::shared_ptr<void> TraceAside(const Job& job, const TraceOrigin& origin);
 
 // Closing a channel drops its transports while other threads may be starting calls. This returns
 // `transport` as read under `mutex`, and throws if it is gone.

@@ -44,6 +44,9 @@ def on_two_machines(rank, world, folder):
     set_timeout(2)
     if rank != 2:
         result["stall"] = failure_of(lambda: dist.all_reduce(ones()))
+        (folder / f"gave_up{rank}").touch()
+    for peer in (0, 1, 3):  # A rank that begins the repair no longer looks stalled.
+        await_file(folder / f"gave_up{peer}")
     recovers(rank, world)
     return result
 

@@ -398,3 +398,13 @@ def test_a_frozen_peer_holds_up_no_other():
     with ranks.Ranks(3, "sim1", group_timeout=3600) as group:
         group.run(works)
         group.run(rank_2_freezes, ignoring=[2], timeout=60)
+
+
+def destroys_at_once(rank, world):
+    for _ in range(30):
+        dist.destroy_process_group(dist.new_group())
+    works(rank, world)
+
+
+def test_a_rank_that_destroys_a_new_group_fails_no_peer_that_is_still_connecting():
+    on_gloo(destroys_at_once, world=3)
