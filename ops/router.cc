@@ -20,7 +20,9 @@ Router::Router(const c10::OperatorHandle& op, c10::DispatchKey next, Adapter ada
       widen_rule_(signature_),
       in_parts_(InPartsFor(signature_)),
       workaround_(WorkaroundFor(signature_)),
-      adapter_(std::move(adapter)) {}
+      adapter_(std::move(adapter)) {
+  signature_.overwrites_out = !signature_.family.empty() && op.hasTag(at::Tag::pointwise);
+}
 
 void Router::Run(const c10::OperatorHandle& op, Stack& stack) const {
   if (signature_.BringValueToSelf(signature_.ArgumentsOn(stack))) {

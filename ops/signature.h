@@ -44,6 +44,9 @@ struct Signature {
   std::string name;
   std::string family;    // See FamilyOf. Empty for another library's operator.
   bool is_view = false;  // Whether a result may alias an argument that it does not write.
+  // Whether it is known to write all of each out= argument, and to read none. Some operators leave
+  // one alone, and another library's may add to it.
+  bool overwrites_out = false;
   std::vector<Parameter> parameters;
   // For each result, the written argument that it is, or -1.
   std::vector<int> results;

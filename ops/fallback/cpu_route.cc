@@ -137,7 +137,11 @@ void RunOnCpu(const Signature& signature, OpCounter& counter, Stream stream, Sta
       if (parameter.name == "device") destination = value.toDevice();
       if (value.toDevice().type() == kTenon) value = c10::Device(c10::kCPU);
     } else {
-      const Access access = parameter.written ? Access::kReadWrite : Access::kRead;
+      const bool overwritten = parameter.is_out && signature.overwrites_out && value.isTensor() &&
+                               IsPlain(value.toTensor());
+      const Access access = overwritten         ? Access::kOverwrite
+                            : parameter.written ? Access::kReadWrite
+                                                : Access::kRead;
       value =
           MapTensors(value, [&](const at::Tensor& each) { return arguments.ToHost(each, access); });
     }

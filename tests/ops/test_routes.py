@@ -25,6 +25,18 @@ def test_stats_count_calls_and_staged_bytes_costliest_first():
     assert len(seconds) == 2
 
 
+def test_staging_fetches_a_pointwise_out_only_if_it_is_an_input_too():
+    values = ramp(2, 100).abs() + 1
+    x, out = put(values), put(values)
+    torch.tenon.reset_op_stats()
+    torch.lgamma(x, out=out)
+    [row] = torch.tenon.op_stats()
+    assert row.staged_bytes == (0 if row.route == "borrowed" else 2 * 800)
+    torch.lgamma(x[0], out=x[0])
+    torch.testing.assert_close(out.cpu(), values.lgamma())
+    torch.testing.assert_close(x.cpu(), torch.stack([values[0].lgamma(), values[1]]))
+
+
 @once
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_the_host_driver_multiplies_matrices(dtype):
