@@ -98,7 +98,8 @@ def _gather(backend: Any, numbers: list[int]) -> torch.Tensor:
 
 
 def _timeout(group: dist.ProcessGroup) -> timedelta:
-    return backend_of(group).options._timeout
+    timeout: timedelta = backend_of(group).options._timeout
+    return timeout
 
 
 def _meet(group: dist.ProcessGroup, healthy: bool = False) -> tuple[dist.Store, bool]:

@@ -17,8 +17,9 @@ T Combine(T a, T b) {
   using Ring = std::conditional_t<std::is_integral_v<T>, uint64_t, T>;
   if constexpr (kOp == TENON_PRODUCT) return static_cast<T>(Ring(a) * Ring(b));
   // A NaN on either side wins.
-  if constexpr (kOp == TENON_MIN) return a < b || a != a ? a : b;
-  if constexpr (kOp == TENON_MAX) return a > b || a != a ? a : b;
+  const bool is_nan = a != a;  // NOLINT(misc-redundant-expression): T need not be a built-in type.
+  if constexpr (kOp == TENON_MIN) return a < b || is_nan ? a : b;
+  if constexpr (kOp == TENON_MAX) return a > b || is_nan ? a : b;
   if constexpr (kOp == TENON_BAND) return a & b;
   if constexpr (kOp == TENON_BOR) return a | b;
   if constexpr (kOp == TENON_BXOR) return a ^ b;
@@ -46,6 +47,7 @@ void Finish(void* result, const void* total, size_t bytes, int world) {
 }
 
 template <typename T, typename Total, int32_t kOp>
+// NOLINTNEXTLINE(bugprone-sizeof-expression): the two types may be the same.
 constexpr Fold kFold = {sizeof(T), sizeof(Total) / sizeof(T), Take<T, Total, kOp, true>,
                         Take<T, Total, kOp, false>, Finish<T, Total, kOp == TENON_AVG>};
 

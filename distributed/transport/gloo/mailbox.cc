@@ -56,7 +56,9 @@ Mailbox::Peer& Mailbox::PeerOf(int rank) {
 }
 
 void Mailbox::CountWaiting(int rank, int change) {
-  if ((waiting_[rank] += change) == 0) waiting_.erase(rank);
+  int64_t& count = waiting_[rank];
+  count += change;
+  if (count == 0) waiting_.erase(rank);
 }
 
 // ---- Writing
@@ -261,7 +263,9 @@ void Mailbox::CheckPeers() {
     const bool any = awaited == TENON_ANY_SOURCE;
     std::optional<std::string> loss;
     for (int rank = any ? 0 : awaited; rank < (any ? wire_->world() : awaited + 1); ++rank) {
-      if (rank != wire_->rank() && !(loss = wire_->Loss(rank))) break;
+      if (rank == wire_->rank()) continue;
+      loss = wire_->Loss(rank);
+      if (!loss) break;
     }
     if (loss && ++doubts_[awaited] > kMostDoubts) return wire_->Fail(*loss);
   }
