@@ -28,6 +28,7 @@ class Wrappers:
         kinds: dict[type, Any] = {DistributedDataParallel: _Ddp}
         if fsdp := sys.modules.get("torch.distributed.fsdp"):
             kinds |= {fsdp.FullyShardedDataParallel: _Fsdp1, fsdp.FSDPModule: _Fsdp2}
+        # Some may be half built, or half collected, so `is_root` assumes nothing of them.
         models = _instances_of(tuple(kinds))
         found = [kinds[kind](each) for each in models for kind in kinds if isinstance(each, kind)]
         self._steps = [
@@ -89,7 +90,7 @@ class _Ddp:
         self.model = model
 
     def is_root(self) -> bool:
-        return hasattr(self.model, "reducer")
+        return "reducer" in vars(self.model)
 
     def groups(self) -> list[Any]:
         return [self.model.process_group]
@@ -150,10 +151,17 @@ def _learn_the_graph_again(model: Any) -> None:
 
 class _Fsdp2:
     def __init__(self, model: Any) -> None:
-        self.model, self._root = model, model._get_fsdp_state()
+        self.model = model
+
+    @property
+    def _root(self) -> Any:
+        return self.model._get_fsdp_state()
 
     def is_root(self) -> bool:
-        return bool(self._root._is_root)
+        try:
+            return bool(self._root._is_root)
+        except (AssertionError, AttributeError):
+            return False
 
     def groups(self) -> list[Any]:
         names = ("shard_process_group", "replicate_process_group")
@@ -219,7 +227,7 @@ class _Fsdp1:
         self.model = model
 
     def is_root(self) -> bool:
-        return bool(getattr(self.model, "_is_root", False))
+        return bool(vars(self.model).get("_is_root"))
 
     def groups(self) -> list[Any]:
         names = ("process_group", "_inter_node_pg")

@@ -97,7 +97,9 @@ void CopyWithCpu(const at::Tensor& to, const at::Tensor& from, bool non_blocking
                               to.device(), ". Go through the CPU.");
   const Stream stream = Stream::Current(device.device().index());
   if (SameBytes(to, from)) {
-    const auto queue = [&] { CopyBytes(PlaceOf(to), PlaceOf(from), to.nbytes(), stream, kLabel); };
+    const auto queue = [&] {
+      CopyBytes(PlaceToWrite(to), PlaceOf(from), to.nbytes(), stream, kLabel);
+    };
     // Only pinned memory can be kept from reuse after its tensor is gone.
     if (non_blocking && RecordPinnedUse(host.const_data_ptr(), stream)) {
       queue();

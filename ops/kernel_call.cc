@@ -45,7 +45,10 @@ size_t PositionOf(const void* entry) {
 KernelCall::KernelCall(c10::Device device) : stream_(Stream::Current(device.index())) {}
 
 const TenonTensor* KernelCall::Out(const at::TensorBase& tensor) {
-  if (tensor.defined() && tensor.has_storage()) Materialize(tensor);
+  if (tensor.defined() && tensor.has_storage()) {
+    Materialize(tensor);
+    NoteWrite(tensor);
+  }
   return In(tensor);
 }
 

@@ -47,6 +47,11 @@ inline void Materialize(const at::TensorBase& tensor) {
   tensor.storage().mutable_data();
 }
 
+// For a tensor that work on its device's current stream is about to write.
+inline void NoteWrite(const at::TensorBase& tensor) {
+  if (OnTenon(tensor)) NoteWrite(tensor.storage().data(), Stream::Current(tensor.device().index()));
+}
+
 // Where the first element is. Before writing there, call `Materialize`, as `PlaceToWrite` does.
 inline Place PlaceOf(const at::TensorBase& tensor) {
   return Place{tensor.device(), const_cast<void*>(tensor.storage().data())} + SpanOf(tensor).begin;
@@ -54,6 +59,7 @@ inline Place PlaceOf(const at::TensorBase& tensor) {
 
 inline Place PlaceToWrite(const at::TensorBase& tensor) {
   Materialize(tensor);
+  NoteWrite(tensor);
   return PlaceOf(tensor);
 }
 

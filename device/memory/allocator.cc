@@ -13,6 +13,7 @@
 #include "device/memory/block_cache.h"
 #include "device/memory/segments.h"
 #include "device/memory/transfer.h"
+#include "device/stream/late_failures.h"
 
 namespace tenon {
 namespace {
@@ -62,7 +63,7 @@ char* TryAllocate(size_t bytes, Stream stream, BlockCache::Fit fit, const Origin
   BlockCache& cache = state.CacheOf(stream.device_index());
   Block* block = cache.Allocate(bytes, stream, fit, origin, fence);
   if (block == nullptr) return nullptr;
-  block->allocated = CurrentTick();
+  block->earlier = block->latest = {stream, CurrentTick()};
   state.allocated.emplace(block->address, block);
   ReportToProfiler(cache, block->address, int64_t(block->bytes), stream.device());
   return block->address;
@@ -231,7 +232,22 @@ void RecordStream(const c10::DataPtr& data, Stream stream) {
 void NoteUse(const void* address) {
   const std::scoped_lock lock(state.mutex);
   const auto found = state.allocated.find(address);
-  if (found != state.allocated.end()) found->second->stream.NoteUse(found->second->allocated);
+  if (found == state.allocated.end()) return;
+  for (const Block::Write& write : {found->second->earlier, found->second->latest}) {
+    write.stream.NoteUse(write.time);
+  }
+}
+
+void NoteWrite(const void* address, Stream stream) {
+  const std::scoped_lock lock(state.mutex);
+  const auto found = state.allocated.find(address);
+  if (found == state.allocated.end()) return;
+  Block& block = *found->second;
+  // This write may leave some of the spoiled bytes as they are.
+  if (failures_found != 0 && block.latest.stream.NoteUse(block.latest.time)) {
+    block.earlier = block.latest;
+  }
+  block.latest = {stream, CurrentTick()};
 }
 
 void ResizeStorage(const c10::Storage& storage, size_t bytes) {

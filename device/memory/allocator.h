@@ -34,6 +34,8 @@ void RecordStream(const c10::DataPtr& data, Stream stream);
 // The calling thread uses the block that starts at `address`, and so is owed a failure of the work
 // that filled it. Call it only if CallerMayBeOwed.
 void NoteUse(const void* address);
+// Work that may fail late is about to write that block, on `stream`.
+void NoteWrite(const void* address, Stream stream);
 
 // Moves a device storage to a block of `bytes`, keeping as much of its contents as fits.
 void ResizeStorage(const c10::Storage& storage, size_t bytes);

@@ -57,7 +57,12 @@ struct Block {
   Block* next = nullptr;
   std::vector<Stream> other_streams;
   Origin origin;
-  Tick allocated = 0;
+  // Two times at which it may have been filled: at first its allocation, and later its last write
+  // and the last spoiled one before that.
+  struct Write {
+    Stream stream;
+    Tick time = 0;
+  } earlier{stream}, latest{stream};
 
   bool whole_segment() const { return previous == nullptr && next == nullptr; }
 };

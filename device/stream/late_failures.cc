@@ -140,14 +140,16 @@ void SpreadFailures(History& stream, uint64_t thread, const Coverage* awaited) {
   }
 }
 
-void AdoptFailures(const History& stream, Tick allocated) {
+bool AdoptFailures(const History& stream, Tick filled) {
+  bool any = false;
   for (Failure& failure : failures) {
     const auto onset = failure.spoiled.find(&stream);
-    if (onset != failure.spoiled.end() && onset->second <= allocated &&
-        allocated < failure.raised) {
+    if (onset != failure.spoiled.end() && onset->second <= filled && filled < failure.raised) {
       failure.readers.insert(Caller::Current().thread);
+      any = true;
     }
   }
+  return any;
 }
 
 bool IsSpoiled(const Coverage& coverage) {

@@ -5,7 +5,7 @@
 // that one, until it is first raised. It is then raised once in each thread that
 // - queued some of that work,
 // - waits, or has a stream wait, for that work and for nothing newer, or
-// - uses a tensor that the work made.
+// - uses a tensor that the work made or wrote.
 // So a prefetching thread cannot take the training thread's error, and a thread that had no part in
 // it never sees a stale one.
 #ifndef TENON_DEVICE_STREAM_LATE_FAILURES_H_

@@ -14,8 +14,8 @@ namespace tenon {
 void AddFailure(std::exception_ptr error, const Extent& extent);
 // `thread` is putting more on the stream, which may be behind a failure: work, or else a wait.
 void SpreadFailures(History& stream, uint64_t thread, const Coverage* awaited);
-// The calling thread uses memory that was allocated for the stream at that time.
-void AdoptFailures(const History& stream, Tick allocated);
+// The calling thread uses memory that the stream filled at that time. Says if it is spoiled.
+bool AdoptFailures(const History& stream, Tick filled);
 
 bool IsSpoiled(const Coverage& coverage);
 // The first failure that a wait for `coverage` owes `caller`, or null.

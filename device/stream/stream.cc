@@ -134,10 +134,10 @@ bool Stream::IsSoundFor(const void* communicator, Caller caller) const {
   return !FindFailure(coverage, caller);
 }
 
-void Stream::NoteUse(Tick allocated) const {
+bool Stream::NoteUse(Tick filled) const {
   const History& history = this->history();
   const std::scoped_lock lock(HistoryMutex());
-  AdoptFailures(history, allocated);
+  return AdoptFailures(history, filled);
 }
 
 uint32_t Stream::failures() const {

@@ -53,8 +53,8 @@ class Stream {
   void Synchronize(Wait wait = Wait::kImplicit) const;
   // As Event::IsSoundFor, for its work so far.
   bool IsSoundFor(const void* communicator, Caller caller) const;
-  // The calling thread uses memory that was allocated for this stream at that time.
-  void NoteUse(Tick allocated) const;
+  // The calling thread uses memory that this stream filled at that time. Says if it is spoiled.
+  bool NoteUse(Tick filled) const;
   // How many failures have spoiled its work.
   uint32_t failures() const;
   // Later work on this stream waits for what `other` has queued so far. The host does not wait.

@@ -45,6 +45,7 @@ class DriverTransport final : public Transport {
     const at::Tensor& counted = step.primitive == Primitive::kAllGather ? step.in : step.out;
     uint64_t count = reduces ? counted.numel() : counted.nbytes();
     if (step.primitive == Primitive::kAllToAll) count /= group_.world;
+    NoteWrite(step.out);
     const TenonBuffer out = BufferOf(step.out), in = BufferOf(step.in);
     Launch(call, FunctionOf(step.primitive),
            TenonCollective{.size = sizeof(TenonCollective),
@@ -63,6 +64,7 @@ class DriverTransport final : public Transport {
     std::vector<const TenonTransfer*> pointers(messages.size());
     for (size_t i = 0; i < messages.size(); ++i) {
       const Message& message = messages[i];
+      if (!message.is_send) NoteWrite(message.data);
       buffers[i] = BufferOf(message.data);
       transfers[i] = {.size = sizeof(TenonTransfer),
                       .is_send = message.is_send,

@@ -134,6 +134,28 @@ def test_a_stream_that_waits_for_spoiled_work_brings_its_thread_the_failure():
         (buffer * 2).tolist()
 
 
+@pytest.mark.parametrize("write", ["kernel", "copy", "copy from the CPU"])
+@pytest.mark.parametrize("use", [torch.clone, torch.relu_])
+def test_reading_what_spoiled_work_overwrote_raises_with_no_event(fail, write, use):
+    buffer, pinned = torch.zeros(2, device="tenon"), torch.ones(1).pin_memory()
+    torch.tenon.synchronize()
+
+    def prefetch():
+        result = fail()
+        if write == "kernel":
+            buffer[:1].add_(result)
+        else:
+            buffer[:1].copy_(result if write == "copy" else pinned, non_blocking=True)
+        with raises():
+            torch.tenon.synchronize()
+        buffer[1:].fill_(1)
+
+    in_a_new_thread(prefetch)
+    assert new_work() == 6
+    with raises():
+        use(buffer).cpu()
+
+
 def test_a_thread_that_had_no_part_in_it_sees_no_stale_failure(fail):
     weight = torch.ones(3).tenon()
     with ThreadPoolExecutor(1) as saver:

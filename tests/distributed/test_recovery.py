@@ -204,6 +204,21 @@ def test_wrappers_are_found_after_gc_freeze():
     assert_like_one_process(ranks.run(frozen, driver="host"))
 
 
+def recovers_beside_empty_wrappers(rank, world):
+    """As a constructor that raised leaves them, or the collector when C++ still holds one."""
+    kinds = [type(wrapped(build(), kind)) for kind in ("ddp", "fsdp1", "fsdp2")]
+    empty = [object.__new__(kind) for kind in kinds]
+    dist.barrier()
+    dist.group.WORLD.abort()
+    reinit_process_group()
+    works(rank, world)
+    assert not any(vars(each) for each in empty)
+
+
+def test_wrappers_that_are_not_whole_are_passed_over():
+    ranks.run(recovers_beside_empty_wrappers, driver="host")
+
+
 def ddp_with_state(rank, world, options, accumulates, when, failing_step):
     """Returns how many attempts failed, and the weights."""
     model, armed, failures = build(), False, 0
