@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from tests import ranks
-from tests.distributed.test_faults import MISMATCHES
+from tests.distributed.faults.test_faults import MISMATCHES
 from tests.distributed.trouble import await_file, failure_of, ones, recovers, status, works
 from tests.distributed.values import (
     Op,

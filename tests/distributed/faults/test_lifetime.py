@@ -57,7 +57,7 @@ def test_the_backend_is_available_only_with_a_driver():
 def test_exit_is_clean_however_the_script_ends(tmp_path):
     done = subprocess.run(
         [sys.executable, "-m", "tests.distributed.endings", tmp_path],
-        cwd=Path(__file__).parents[2],
+        cwd=Path(__file__).parents[3],
         env=child_environment(),
         capture_output=True,
         text=True,
