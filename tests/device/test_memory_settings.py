@@ -103,22 +103,25 @@ def test_a_value_that_replaces_the_one_read_at_import_gets_a_warning():
 
 
 def test_one_warning_names_the_keys_that_have_no_effect():
-    keys = "expandable_segments:True,max_split_size_mb:64,backend:native,misspelt:[1:2,3:4]"
+    keys, named = "expandable_segments:True,max_split_size_mb:64,backend:native", ""
+    if not torch.version.cuda:  # That build refuses a key that it does not know.
+        keys, named = f"{keys},misspelt:[1:2,3:4]", ", misspelt"
     use = "len([block(1), block(1).to('tenon:1'), pinned(1)])"
     [(value, [warning])] = outcomes((keys, use))
     assert value == 3
     assert warning.startswith(
         "These keys of PYTORCH_ALLOC_CONF have no effect on the tenon device: "
-        "backend, expandable_segments, misspelt."
+        f"backend, expandable_segments{named}."
     )
 
 
 def test_a_malformed_value_leaves_the_device_unavailable_and_is_named():
+    no_list = "(a list of KEY:VALUE|Unrecognized key)"  # A torch for CUDA says the second first.
     expected = {
         "max_split_size_mb": "a list of KEY:VALUE",
-        "max_split_size_mb=128": "a list of KEY:VALUE",
+        "max_split_size_mb=128": no_list,
         "max_split_size_mb:lots": "a list of KEY:VALUE",
-        "max_split_size_mb:128;expandable_segments:True": "a list of KEY:VALUE",
+        "max_split_size_mb:128;expandable_segments:True": no_list,
         "roundup_power2_divisions:[32:2": "a list of KEY:VALUE",
         "max_split_size_mb:1": "too small",
         "expandable_segments:yes": "'True' or 'False'",
