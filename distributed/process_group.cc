@@ -176,7 +176,7 @@ bool ProcessGroupTenon::ServedByDriver() const {
 std::vector<CallRecord> ProcessGroupTenon::RecentCalls() const {
   std::vector<CallRecord> calls = ChannelFor(kTenon)->watchdog->Recent();
   std::ranges::move(ChannelFor(c10::kCPU)->watchdog->Recent(), std::back_inserter(calls));
-  std::ranges::stable_sort(calls, std::greater(), &CallRecord::started_seconds_ago);
+  std::ranges::stable_sort(calls, {}, &CallRecord::started_at);
   return calls;
 }
 

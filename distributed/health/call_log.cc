@@ -25,7 +25,8 @@ std::vector<CallRecord> CallLog::Records() const {
     records.push_back({job->call.name, job->call.detail, job->device.str(),
                        kStates[static_cast<int>(job->state.load())], job->call.sequence,
                        Seconds(now - job->started_at),
-                       Seconds((job->ended() ? job->ended_at : now) - job->started_at)});
+                       Seconds((job->ended() ? job->ended_at : now) - job->started_at),
+                       job->started_at});
   }
   return records;
 }

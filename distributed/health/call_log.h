@@ -15,6 +15,7 @@ struct CallRecord {
   std::string collective, detail, device, state;
   uint64_t sequence;
   double started_seconds_ago, seconds;
+  Job::Clock::time_point started_at;  // Unlike the age, it compares between two logs.
 };
 
 // The watchdog's lock guards it, since it reads the jobs.
