@@ -208,10 +208,11 @@ void Watchdog::Patrol() {
     if (job && !job->ended()) next.push_back(job);
   }
   launched_messages_.insert(launched_messages_.end(), next.begin(), next.end());
-  const auto ctrl_cs = future_waits_ != 0 ? std::optional(ctrl_cs_before_futures_) : std::nullopt;
+  const bool has_future_waits = future_waits_ != 0;
+  const uint32_t ctrl_cs = ctrl_cs_before_futures_;
   lock.unlock();
   for (const auto& job : next) Poll(*job);
-  if (ctrl_cs && !failed_ && InterruptedSince(*ctrl_cs)) {
+  if (has_future_waits && !failed_ && InterruptedSince(ctrl_cs)) {
     Fail(c10::str("a wait for a future of group ", store_.group().name, " was interrupted"));
   }
   callbacks_.Unblock();
