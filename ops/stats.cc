@@ -48,7 +48,7 @@ void OpCounter::Count(Route route, Clock::time_point start, int64_t staged_bytes
 }
 
 std::vector<OpCounter::Row> OpCounter::Report() {
-  static constexpr std::array kRoutes{"driver", "borrowed", "staged"};
+  static constexpr std::array kRoutes{"driver", "portable", "borrowed", "staged"};
   const std::scoped_lock lock(mutex);
   std::vector<Row> rows;
   for (const auto& [name, counter] : counters) {

@@ -12,7 +12,7 @@
 
 namespace tenon {
 
-enum class Route { kDriver, kBorrowed, kStaged };
+enum class Route { kDriver, kPortable, kBorrowed, kStaged };
 
 class OpCounter {
  public:
@@ -37,7 +37,7 @@ class OpCounter {
   };
 
   std::string name_;
-  std::array<Totals, 3> totals_;
+  std::array<Totals, 4> totals_;
 };
 
 // Returns what is wrong with TENON_STAGING, or nothing.

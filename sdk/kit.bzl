@@ -5,6 +5,7 @@ _FOLDERS = {
     "//sdk:bazel_files": "",
     "//sdk:cmake_files": "/share/cmake/Tenon",
     "//sdk:examples": "/examples",
+    "//sdk:extension_headers": "/include/tenon/ext",
     "//sdk:include/tenon/driver.h": "/include/tenon",
     "//sdk:kit/tenon.pc": "/share/pkgconfig",
     "//sdk:template": "/template",

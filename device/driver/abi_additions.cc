@@ -4,6 +4,13 @@
 
 namespace tenon {
 
-std::span<const Addition> Additions() { return {}; }
+std::span<const Addition> Additions() {
+  static constexpr Addition kAdditions[] = {
+      {1, "TenonDriver.extensions"},
+      {1, "TenonDriver.flags"},
+      {1, "TENON_DRIVER_STARTS_LATE"},
+  };
+  return kAdditions;
+}
 
 }  // namespace tenon

@@ -88,6 +88,8 @@ std::unique_ptr<Driver> Start(const std::string& path, const TenonCore* core) {
   driver->version = tables.version != nullptr ? ValidUtf8(tables.version) : "";
   driver->path = path;
   driver->abi_minor = tables.abi_minor;
+  driver->flags = tables.abi_minor >= 1 ? tables.flags : 0;
+  driver->extensions = tables.abi_minor >= 1 ? tables.extensions : nullptr;
   driver->runtime = CopyTable(tables.runtime);
   driver->kernels = CopyTable(tables.kernels);
   driver->collectives = CopyTable(tables.collectives);
@@ -137,6 +139,8 @@ const Driver& UseDriver() {
 }
 
 const Driver* FindDriver() noexcept { return loaded; }
+const Driver* LoadedDriver() noexcept { return loaded; }
+bool AwaitsStart() noexcept { return false; }
 const std::string& WhyNoDriver() noexcept { return why_no_driver; }
 bool InBadFork() noexcept { return bad_fork; }
 

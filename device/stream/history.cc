@@ -33,9 +33,11 @@ void Merge(Coverage& into, const Coverage& from, bool certainly, const History* 
 
 std::mutex& HistoryMutex() { return mutex; }
 
-History* History::Create() {
+History* History::Create(TenonStream* handle) {
+  auto* history = new History;
+  history->handle = handle;
   const std::scoped_lock lock(mutex);
-  return histories.emplace_back(new History);
+  return histories.emplace_back(history);
 }
 
 const std::vector<History*>& History::All() { return histories; }

@@ -44,7 +44,7 @@ struct Coverage : c10::SmallVector<Extent, 2> {};
 // All but `idle` need HistoryMutex.
 struct History {
   // Made with the driver's stream, and never destroyed.
-  static History* Create();
+  static History* Create(TenonStream* handle);
   static const std::vector<History*>& All();
 
   Coverage Snapshot();
@@ -57,6 +57,7 @@ struct History {
   void EndWait(const Coverage& awaited);
   Coverage Record(std::shared_ptr<TenonEvent> event, c10::function_ref<void()> record);
 
+  TenonStream* handle = nullptr;
   // Nothing has been put on it since a wait saw its end, so a wait need not ask the driver.
   std::atomic<bool> idle = true;
   Extent own{this};

@@ -75,7 +75,7 @@ TenonStream* Stream::handle() const {
     TenonStream* handle = nullptr;
     Check(driver.runtime.stream_create(driver.context, device_, priority(), &handle, &slot.native),
           "Creating a stream");
-    slot.history = History::Create();
+    slot.history = History::Create(handle);
     slot.handle = handle;
   }
   return slot.handle;

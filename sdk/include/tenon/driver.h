@@ -2,7 +2,8 @@
  *
  * A driver is a shared library that exports tenon_driver(), which returns up to
  * three tables. Level 1 (runtime) is required and makes a working device. Level 2
- * (kernels) and level 3 (collectives) make it fast.
+ * (kernels) and level 3 (collectives) make it fast. Extensions, each with a header in
+ * ext/, add the rest: with ext/compile.h, Tenon brings the kernels.
  *
  * Rules that hold throughout:
  * - Growth. Structs and enums are append-only. A struct starts with its size, which
@@ -24,7 +25,8 @@
  *   event's work too. TENON_BAD_INDEX is reported once and leaves the stream usable;
  *   other failures may persist.
  * - Fork. The process may fork when it has called only start and device_info, and then
- *   use the driver in the child. So start threads at first need, or fail in the child. */
+ *   use the driver in the child. So start threads at first need, or fail in the child,
+ *   or set TENON_DRIVER_STARTS_LATE. */
 #ifndef TENON_DRIVER_H_
 #define TENON_DRIVER_H_
 
@@ -36,7 +38,15 @@ extern "C" {
 #endif
 
 #define TENON_ABI_MAJOR 1
+#define TENON_ABI_LATEST_MINOR 1
+/* The minor that a source was written for. It sees nothing newer, and so claims nothing newer when
+ * it is compiled again. Define it before the include, once the driver handles a later one. */
+#ifndef TENON_ABI_MINOR
 #define TENON_ABI_MINOR 0
+#endif
+#if TENON_ABI_MINOR > TENON_ABI_LATEST_MINOR
+#error "This source was written for a later ABI than this header has. Use a newer Tenon SDK."
+#endif
 
 /* ---- Common types ------------------------------------------------------------- */
 
@@ -635,16 +645,34 @@ typedef struct TenonCollectives {
 
 /* ---- Entry point -------------------------------------------------------------- */
 
+#if TENON_ABI_MINOR >= 1
+/* The first member of an extension's table. The core ignores a name that it does not know. */
+typedef struct TenonExtension {
+  size_t size;      /* Of the whole table, which is append-only. */
+  const char* name; /* "tenon.compile". Start one of your own with your driver's name. */
+  int64_t version;  /* The latest that the driver handles, from 1. Each includes those before. */
+} TenonExtension;
+
+enum {
+  /* A process cannot use the driver if its parent had started it, as when the runtime begins
+   * threads. The core then calls start at first need, and not at import, and refuses the device to
+   * a child that is forked later. It takes no such driver's memory to be host-addressable. */
+  TENON_DRIVER_STARTS_LATE = 1
+};
+#endif
+
 typedef struct TenonDriver {
   size_t size;
-  /* The ABI whose every field the driver handles. A source that gives TENON_ABI_MINOR
-   * claims more each time that it is compiled with a later header. */
-  int32_t abi_major, abi_minor;
+  int32_t abi_major, abi_minor; /* TENON_ABI_MAJOR and TENON_ABI_MINOR */
   const char* name; /* A C identifier. */
   const char* version;
   const TenonRuntime* runtime;
   const TenonKernels* kernels;         /* Optional. */
   const TenonCollectives* collectives; /* Optional. */
+#if TENON_ABI_MINOR >= 1
+  const TenonExtension* const* extensions; /* Ends with NULL, or is NULL. */
+  uint64_t flags;
+#endif
 } TenonDriver;
 
 /* The one exported symbol. The tables live as long as the library. It must not touch
