@@ -35,6 +35,12 @@ prefix_library(
 )
 
 prefix_library(
+    name = "opencl_headers",
+    headers = ["CL"],
+    variable = "TENON_HEADERS_PREFIX",
+)
+
+prefix_library(
     name = "gtest",
     headers = ["gtest"],
     libraries = [

@@ -92,7 +92,7 @@ cc_library(
 """
 
 def _prefix_library(ctx):
-    prefix = _required(ctx, "TENON_BUILD_PREFIX")
+    prefix = _required(ctx, ctx.attr.variable)
     for folder in ctx.attr.headers:
         ctx.symlink("%s/include/%s" % (prefix, folder), "include/" + folder)
     paths = ["%s/lib/%s" % (prefix, library) for library in ctx.attr.libraries]
@@ -103,7 +103,7 @@ def _prefix_library(ctx):
     ctx.file("BUILD.bazel", _PREFIX_BUILD.format(
         name = ctx.name,
         libraries = ctx.attr.libraries,
-        linkopts = paths + ["-Wl,-rpath,%s/lib" % prefix],
+        linkopts = paths + ["-Wl,-rpath,%s/lib" % prefix] if paths else [],
     ))
     ctx.file("defs.bzl", "PREFIX = %r\n" % prefix)
 
@@ -113,6 +113,7 @@ prefix_library = repository_rule(
         "headers": attr.string_list(doc = "Folders under include/."),
         "libraries": attr.string_list(doc = "Files under lib/."),
         "notices": attr.string(doc = "The folder of licences that must ship with the library."),
+        "variable": attr.string(default = "TENON_BUILD_PREFIX", doc = "It names the prefix."),
     },
-    doc = "A shared library installed under TENON_BUILD_PREFIX.",
+    doc = "A shared library, or headers alone, installed under a prefix.",
 )

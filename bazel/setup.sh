@@ -103,13 +103,14 @@ use_bazel() {
   python_env=$(environment python) || exit 1
   build_python=$python_env/bin/python
   build_prefix=$python_env
+  headers_prefix=$(environment headers) || exit 1
   use_bazel_at "$bazel_env/bin/bazel"
 }
 
 bazel() {
   local rules=$cache/debian/usr/share/bazel flags
   flags=(--disk_cache="$cache/actions" --repo_env=PYTHON_BIN_PATH="$build_python"
-    --repo_env=TENON_BUILD_PREFIX="$build_prefix")
+    --repo_env=TENON_BUILD_PREFIX="$build_prefix" --repo_env=TENON_HEADERS_PREFIX="$headers_prefix")
   if [[ -d $rules ]]; then
     flags+=(--override_repository=rules_cc="$rules/rules/cc"
       --override_repository=bazel_skylib="$rules/tools/skylib"

@@ -26,7 +26,8 @@ find_bazel() {
 check_machine
 build_python=$1
 build_prefix=${TENON_BUILD_PREFIX:-$(environment wheel)}
-for file in lib/libdnnl.so.3 lib/libhwy.so.1 bin/patchelf share/doc/dnnl/LICENSE; do
+headers_prefix=$build_prefix
+for file in lib/libdnnl.so.3 lib/libhwy.so.1 include/CL/cl.h bin/patchelf share/doc/dnnl/LICENSE; do
   [[ -e $build_prefix/$file ]] || die "$build_prefix has no $file; see docs/installing.md"
 done
 program=$(find_bazel)
