@@ -22,7 +22,7 @@ def _check_name(name: str) -> None:
             f"sdk new: {name!r} cannot name a driver. Use lower-case letters, digits and inner "
             "underscores, and start with a letter."
         )
-    if name in {"host", "sim", "cuda", "aten", "prim", "prims", "c10d"}:
+    if name in {"host", "sim", "cuda", "opencl", "aten", "prim", "prims", "c10d"}:
         sys.exit(f"sdk new: Tenon or torch already uses the name {name!r}. Choose another.")
 
 

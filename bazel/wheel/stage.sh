@@ -26,10 +26,11 @@ find_bazel() {
 check_machine
 build_python=$1
 build_prefix=${TENON_BUILD_PREFIX:-$(environment wheel)}
-headers_prefix=$build_prefix
-for file in lib/libdnnl.so.3 lib/libhwy.so.1 include/CL/cl.h bin/patchelf share/doc/dnnl/LICENSE; do
+for file in lib/libdnnl.so.3 lib/libhwy.so.1 bin/patchelf share/doc/dnnl/LICENSE; do
   [[ -e $build_prefix/$file ]] || die "$build_prefix has no $file; see docs/installing.md"
 done
+headers_prefix=$build_prefix
+[[ -e $build_prefix/include/CL/cl.h ]] || headers_prefix=$(environment headers)
 program=$(find_bazel)
 use_bazel_at "$program"
 

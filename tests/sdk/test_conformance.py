@@ -85,7 +85,7 @@ def test_a_driver_is_named_as_in_tenon_driver():
     assert [*verdicts(done.stdout).values()] == ["passed", "absent"]
     done = tenon("conformance", "smi", check=False)
     assert done.returncode == 2
-    assert re.search("'smi' names no driver.*host, sim", done.stderr)
+    assert re.search("'smi' names no driver.*host, opencl, sim", done.stderr)
 
 
 def test_what_is_no_driver_fails_with_the_reason(tmp_path):
