@@ -4,8 +4,8 @@
 
 #define CL_TARGET_OPENCL_VERSION 120
 #include <CL/cl.h>
-
-#include <memory>
+#include <dlfcn.h>
+#include <pthread.h>
 
 #include "drivers/common/error.h"
 
@@ -19,38 +19,52 @@ namespace tenon::opencl {
 
 using drivers::Error, drivers::Guard, drivers::Join;
 
-void* Symbol(const char* name);
-void RefuseForkedChild();
-void Check(cl_int status, const char* call);
+inline void RefuseForkedChild() {
+  static bool forked = pthread_atfork(nullptr, nullptr, [] { forked = true; }) != 0;
+  if (forked) throw Error(TENON_FAILED, "OpenCL does not survive a fork; use the 'spawn' method");
+}
 
-template <typename Function, typename Name>
-Function Lookup(Name name) {
-  static const auto function = reinterpret_cast<Function>(Symbol(name()));
+inline void* Symbol(const char* library, const char* name) {
+  void* handle = dlopen(library, RTLD_NOW);
+  return handle != nullptr ? dlsym(handle, name) : nullptr;
+}
+
+template <typename Function>
+Function Lookup(auto name) {
   RefuseForkedChild();
-  return function;
+  static void* const function = Symbol("libOpenCL.so.1", name());
+  if (function != nullptr) return reinterpret_cast<Function>(function);
+  throw Error(TENON_FAILED, "found no OpenCL loader (libOpenCL.so.1 with ", name(),
+              "). Install ocl-icd-libopencl1 with apt, or ocl-icd from conda-forge");
+}
+
+inline void Check(cl_int code, const char* call = "a query") {
+  if (code == CL_SUCCESS) return;
+  const bool full = code == CL_MEM_OBJECT_ALLOCATION_FAILURE || code == CL_OUT_OF_HOST_MEMORY;
+  throw Error(full ? TENON_OUT_OF_MEMORY : TENON_FAILED, call, " failed with OpenCL error ", code);
 }
 
 auto Make(auto function, const char* call, auto... arguments) {
-  cl_int status = CL_SUCCESS;
-  const auto made = function(arguments..., &status);
-  Check(status, call);
+  cl_int code = CL_SUCCESS;
+  const auto made = function(arguments..., &code);
+  Check(code, call);
   return made;
 }
 
 // The answer of one of the clGet*Info functions.
-template <typename Value = std::string>
+template <typename Value>
 Value Info(auto query, auto... question) {
   Value value{};
-  size_t bytes = sizeof(Value);
-  if constexpr (std::is_same_v<Value, std::string>) {
-    Check(query(question..., 0, nullptr, &bytes), "a query");
-    value.resize(bytes);
-    Check(query(question..., bytes, value.data(), nullptr), "a query");
-    return value.c_str();
-  } else {
-    Check(query(question..., bytes, &value, nullptr), "a query");
-    return value;
-  }
+  Check(query(question..., sizeof(Value), &value, nullptr));
+  return value;
+}
+
+std::string Text(auto query, auto... question) {
+  size_t bytes = 0;
+  Check(query(question..., 0, nullptr, &bytes));
+  std::string text(bytes, '\0');
+  Check(query(question..., bytes, text.data(), nullptr));
+  return text.substr(0, text.find('\0'));
 }
 
 }  // namespace tenon::opencl

@@ -1,7 +1,6 @@
 // The compile extension: Tenon's kernels as OpenCL C.
 #include <bit>
 
-#include "drivers/common/settings.h"
 #include "drivers/opencl/context.h"
 
 struct TenonProgram {
@@ -12,46 +11,71 @@ struct TenonProgram {
 namespace tenon::opencl {
 namespace {
 
+// A group of one needs no barrier, at which a CPU's compiler would cut the kernel's loops.
 constexpr char kPrelude[] = R"(
 #define TENON_KERNEL __kernel __attribute__((reqd_work_group_size(TENON_GROUP_SIZE, 1, 1)))
 #define TENON_FUNCTION static inline __attribute__((always_inline))
 #define TENON_GLOBAL __global
 #define TENON_SHARED __local
-#define TENON_ITEM ((int)get_local_id(0))
+#define TENON_ITEM (TENON_GROUP_SIZE > 1 ? (int)get_local_id(0) : 0)
 #define TENON_GROUP ((int)get_group_id(0))
-#define TENON_BARRIER() barrier(CLK_LOCAL_MEM_FENCE)
+#define TENON_BARRIER() (TENON_GROUP_SIZE > 1 ? barrier(CLK_LOCAL_MEM_FENCE) : (void)0)
+)";
+
+// PoCL spends two thirds of a compilation on its header. These are all that Tenon needs of it.
+constexpr char kBriefHeader[] = R"(
+#pragma clang attribute push(__attribute__((overloadable)), apply_to = function)
+#define TENON_MATH(T) T __attribute__((const)) acos(T), acosh(T), asin(T), asinh(T), atan(T), \
+  atan2(T, T), atanh(T), cbrt(T), ceil(T), copysign(T, T), cos(T), cosh(T), erf(T), erfc(T), \
+  exp(T), exp2(T), expm1(T), fabs(T), floor(T), fma(T, T, T), fmax(T, T), fmin(T, T), fmod(T, T), \
+  hypot(T, T), ldexp(T, int), lgamma(T), log(T), log10(T), log1p(T), log2(T), nextafter(T, T), \
+  pow(T, T), rint(T), round(T), sin(T), sinh(T), sqrt(T), tan(T), tanh(T), trunc(T); \
+  int __attribute__((const)) isfinite(T), isinf(T), isnan(T), signbit(T);
+TENON_MATH(float) TENON_MATH(double)
+size_t __attribute__((const)) get_local_id(uint), get_group_id(uint);
+void barrier(cl_mem_fence_flags);
+#pragma clang attribute pop
 )";
 
 void Target(TenonContext* context, int32_t index, TenonTarget* target) {
   const Device& device = context->devices.at(index);
-  *target = device.target;
   target->identity = device.identity.c_str();
   target->prelude = device.prelude.c_str();
+  target->flags = device.float64 ? TENON_TARGET_FLOAT64 : 0;
+  target->shared_bytes = device.Get(CL_DEVICE_LOCAL_MEM_SIZE);
+  target->argument_bytes = device.Get(CL_DEVICE_MAX_PARAMETER_SIZE);
+  target->group_size = device.group_size;
+  target->vector_width = device.vector_width;
 }
 
-std::shared_ptr<_cl_program> Build(const Device& device, cl_program made) {
-  std::shared_ptr<_cl_program> program(made, CL(clReleaseProgram));
-  const cl_int status =
-      CL(clBuildProgram)(made, 1, &device.id, device.options.c_str(), nullptr, nullptr);
-  if (status == CL_SUCCESS) return program;
-  throw Error(TENON_FAILED, "clBuildProgram failed with OpenCL error ", status, ":\n",
-              Info(CL(clGetProgramBuildInfo), made, device.id, CL_PROGRAM_BUILD_LOG));
+using Program = std::shared_ptr<_cl_program>;
+
+// Gives null for a failure if `brief`, since the source may need the rest of the header.
+Program Build(const Device& device, cl_program made, bool brief = false) {
+  Program program(made, CL(clReleaseProgram));
+  const std::string options = device.options + (brief ? " -D_OPENCL_H_" : "");
+  const cl_int code = CL(clBuildProgram)(made, 1, &device.id, options.c_str(), nullptr, nullptr);
+  if (code == CL_SUCCESS || brief) return code == CL_SUCCESS ? program : nullptr;
+  throw Error(TENON_FAILED, "clBuildProgram failed with OpenCL error ", code, ":\n",
+              Text(CL(clGetProgramBuildInfo), made, device.id, CL_PROGRAM_BUILD_LOG));
 }
 
-void Compile(TenonContext* context, int32_t device, const char* source,
+void Compile(TenonContext* context, int32_t index, const char* source,
              void (*emit)(void*, const void*, size_t), void* sink) {
-  const auto program = Build(context->devices.at(device),
-                             CL_MAKE(clCreateProgramWithSource, context->cl, 1, &source, nullptr));
-  // There is a place for each of the context's devices, and all but one are empty.
-  std::vector<size_t> sizes(context->devices.size());
-  std::vector<char*> places(sizes.size());
-  CL_CALL(clGetProgramInfo, program.get(), CL_PROGRAM_BINARY_SIZES, sizes.size() * sizeof(size_t),
-          sizes.data(), nullptr);
-  const auto size = std::ranges::max_element(sizes);
-  std::string binary(*size, '\0');
-  places[size - sizes.begin()] = binary.data();
-  CL_CALL(clGetProgramInfo, program.get(), CL_PROGRAM_BINARIES, places.size() * sizeof(char*),
-          places.data(), nullptr);
+  const Device& device = context->devices.at(index);
+  Program program;
+  for (bool brief = std::strstr(device.identity.c_str(), "PoCL"); !program; brief = false) {
+    const char* parts[] = {brief ? kBriefHeader : "", source};
+    cl_program made = CL_MAKE(clCreateProgramWithSource, context->cl, 2, parts, nullptr);
+    program = Build(device, made, brief);
+  }
+  // There is a place for each of the context's devices, and all but one have no bytes.
+  using Sizes = std::array<size_t, 128>;
+  const auto sizes = Info<Sizes>(CL(clGetProgramInfo), program.get(), CL_PROGRAM_BINARY_SIZES);
+  std::string binary(std::ranges::max(sizes), '\0');
+  std::vector places(sizes.size(), binary.data());
+  Check(
+      CL(clGetProgramInfo)(program.get(), CL_PROGRAM_BINARIES, sizeof(Sizes), &places[0], nullptr));
   emit(sink, binary.data(), binary.size());
 }
 
@@ -59,67 +83,49 @@ void Load(TenonContext* context, int32_t index, const void* binary, size_t bytes
           TenonProgram** loaded) {
   const Device& device = context->devices.at(index);
   const auto* data = static_cast<const unsigned char*>(binary);
-  const auto program = Build(device, CL_MAKE(clCreateProgramWithBinary, context->cl, 1, &device.id,
-                                             &bytes, &data, nullptr));
-  *loaded =
-      new TenonProgram{{CL_MAKE(clCreateKernel, program.get(), "tenon_main"), CL(clReleaseKernel)}};
+  auto* made =
+      CL_MAKE(clCreateProgramWithBinary, context->cl, 1, &device.id, &bytes, &data, nullptr);
+  cl_kernel kernel = CL_MAKE(clCreateKernel, Build(device, made).get(), "tenon_main");
+  *loaded = new TenonProgram{{kernel, CL(clReleaseKernel)}};
 }
 
-void Launch(TenonContext* context, const TenonLaunch* launch, const TenonDispatch* dispatch) {
-  Enqueue(context, launch->stream, launch->label,
-          [dispatch](cl_command_queue queue, cl_event* done) {
-            const std::lock_guard lock(dispatch->program->arguments);
-            cl_kernel kernel = dispatch->program->kernel.get();
-            const int32_t count = dispatch->memory_count;
-            for (int32_t i = 0; i < count; ++i) {
-              CL_CALL(clSetKernelArg, kernel, i, sizeof(cl_mem), &dispatch->memories[i]);
-            }
-            CL_CALL(clSetKernelArg, kernel, count, dispatch->word_count * sizeof(int64_t),
-                    dispatch->words);
-            const size_t group = dispatch->group_size, items = group * dispatch->group_count;
-            CL_CALL(clEnqueueNDRangeKernel, queue, kernel, 1, nullptr, &items, &group, 0, nullptr,
-                    done);
-          });
-}
-
-void Unload(TenonContext*, TenonProgram* program) {
-  RefuseForkedChild();
-  delete program;
+void Launch(TenonContext* context, const TenonLaunch* launch, const TenonDispatch* call) {
+  Enqueue(context, launch->stream, launch->label, [call](cl_command_queue queue, cl_event* done) {
+    const std::lock_guard lock(call->program->arguments);
+    cl_kernel kernel = call->program->kernel.get();
+    for (int32_t i = 0; i < call->memory_count; ++i) {
+      CL_CALL(clSetKernelArg, kernel, i, sizeof(cl_mem), &call->memories[i]);
+    }
+    CL_CALL(clSetKernelArg, kernel, call->memory_count, call->word_count * 8, call->words);
+    const size_t group = call->group_size, items = group * call->group_count;
+    CL_CALL(clEnqueueNDRangeKernel, queue, kernel, 1, nullptr, &items, &group, 0, nullptr, done);
+  });
 }
 
 }  // namespace
 
-void DescribeTarget(Device& device) {
-  const bool cpu = (device.Get<cl_device_type>(CL_DEVICE_TYPE) & CL_DEVICE_TYPE_CPU) != 0;
-  const auto most =
-      std::bit_floor(std::min<size_t>(device.Get<size_t>(CL_DEVICE_MAX_WORK_GROUP_SIZE), 1024));
-  const size_t group = drivers::IntegerSetting("TENON_OPENCL_GROUP_SIZE", 1, most)
-                           .value_or(cpu ? 1 : std::min<size_t>(most, 256));
-  if (!std::has_single_bit(group)) {
+Device Describe(cl_device_id id) {
+  const Device device{id};
+  const bool cpu = device.Get(CL_DEVICE_TYPE) & CL_DEVICE_TYPE_CPU;
+  const int most = std::bit_floor(std::min(device.Get(CL_DEVICE_MAX_WORK_GROUP_SIZE), 1024UL));
+  const int usual = cpu ? 1 : std::min(most, 256);
+  const int group = drivers::IntegerSetting("TENON_OPENCL_GROUP_SIZE", 1, most).value_or(usual);
+  if (!std::has_single_bit<unsigned>(group)) {
     throw Error(TENON_INVALID, "TENON_OPENCL_GROUP_SIZE must be a power of two, but it is ", group);
   }
   const bool float64 = drivers::IntegerSetting("TENON_OPENCL_FLOAT64", 0, 1) != 0 &&
-                       device.Get(CL_DEVICE_EXTENSIONS).find("cl_khr_fp64") != std::string::npos;
-  const bool exact = (device.Get<cl_device_fp_config>(CL_DEVICE_SINGLE_FP_CONFIG) &
-                      CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT) != 0;
-  const auto width = device.Get<cl_int>(CL_DEVICE_NATIVE_VECTOR_WIDTH_FLOAT);
-  device.prelude = Join(float64 ? "#pragma OPENCL EXTENSION cl_khr_fp64 : enable" : "", kPrelude);
-  device.options = Join("-cl-std=CL1.2 -w", exact ? " -cl-fp32-correctly-rounded-divide-sqrt" : "");
-  device.identity = Join(device.Get(CL_DEVICE_NAME), "; ", device.Get(CL_DEVICE_VERSION), "; ",
-                         device.Get(CL_DRIVER_VERSION), "; ", device.options);
-  device.target = {.size = sizeof(TenonTarget),
-                   .flags = float64 ? uint64_t{TENON_TARGET_FLOAT64} : 0,
-                   .shared_bytes = device.Get<cl_ulong>(CL_DEVICE_LOCAL_MEM_SIZE),
-                   .argument_bytes = device.Get<size_t>(CL_DEVICE_MAX_PARAMETER_SIZE),
-                   .group_size = static_cast<int32_t>(group),
-                   .vector_width = cpu && group == 1 ? width : 1};
+                       device.Get(CL_DEVICE_DOUBLE_FP_CONFIG) != 0;
+  const bool exact = device.Get(CL_DEVICE_SINGLE_FP_CONFIG) & CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT;
+  const int width = cpu && group == 1 ? device.Get(CL_DEVICE_NATIVE_VECTOR_WIDTH_FLOAT) : 1;
+  const char* options = exact ? "-w -cl-fp32-correctly-rounded-divide-sqrt" : "-w";
+  const auto identity = Join(device.String(CL_DEVICE_NAME), "; ", device.String(CL_DEVICE_VERSION),
+                             "; ", device.String(CL_DRIVER_VERSION), "; ", options);
+  auto prelude = Join(float64 ? "#pragma OPENCL EXTENSION cl_khr_fp64 : enable" : "", kPrelude);
+  return {id, float64, group, width, identity, prelude, options};
 }
 
-const TenonCompiler kCompiler = {{sizeof(TenonCompiler), TENON_EXT_COMPILE, 1},
-                                 Guard<Target>,
-                                 Guard<Compile>,
-                                 Guard<Load>,
-                                 Guard<Launch>,
-                                 Guard<Unload>};
+constexpr TenonExtension kExtension = {sizeof(TenonCompiler), TENON_EXT_COMPILE, 1};
+const TenonCompiler kCompiler = {kExtension,  Guard<Target>, Guard<Compile>,
+                                 Guard<Load>, Guard<Launch>, Guard<Delete<TenonProgram>>};
 
 }  // namespace tenon::opencl

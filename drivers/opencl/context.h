@@ -3,29 +3,48 @@
 #define TENON_DRIVERS_OPENCL_CONTEXT_H_
 
 #include <algorithm>
+#include <cstring>
 #include <deque>
 #include <functional>
 #include <map>
+#include <memory>
 #include <mutex>
-#include <vector>
 
+#include "drivers/common/settings.h"
 #include "drivers/opencl/api.h"
 #include "tenon/ext/compile.h"
 
 namespace tenon::opencl {
 
-using Completion = std::shared_ptr<_cl_event>;
+using Command = std::shared_ptr<_cl_event>;
 
 struct Device {
-  template <typename Value = std::string>
-  Value Get(cl_device_info name) const {
-    return Info<Value>(CL(clGetDeviceInfo), id, name);
-  }
+  // Every number that OpenCL gives fits, on a little-endian host.
+  uint64_t Get(cl_device_info what) const { return Info<uint64_t>(CL(clGetDeviceInfo), id, what); }
+  std::string String(cl_device_info what) const { return Text(CL(clGetDeviceInfo), id, what); }
 
   cl_device_id id;
+  bool float64;
+  int32_t group_size, vector_width;
   std::string identity, prelude, options;
-  TenonTarget target;  // Without its strings.
 };
+
+inline cl_mem Buffer(TenonMemory* memory) { return reinterpret_cast<cl_mem>(memory); }
+
+template <typename Handle>
+void Delete(TenonContext*, Handle* handle) {
+  RefuseForkedChild();
+  delete handle;
+}
+
+// Has `add` queue some work and give the event of its last command, and starts that work.
+Command Enqueue(TenonContext* context, TenonStream* stream, const char* label,
+                const std::function<void(cl_command_queue, cl_event*)>& add);
+Device Describe(cl_device_id id);
+TenonRuntime WithMemory(TenonRuntime runtime);
+TenonRuntime WithStreams(TenonRuntime runtime);
+const TenonKernels* BlasKernels();  // Null without CLBlast.
+extern const TenonCompiler kCompiler;
 
 }  // namespace tenon::opencl
 
@@ -36,27 +55,8 @@ struct TenonContext {
   std::mutex mutex;  // For all that follows.
   std::map<cl_device_id, uint64_t> allocated;
   // Each stream's commands that have not been seen to end, with their labels.
-  std::map<TenonStream*, std::deque<std::pair<tenon::opencl::Completion, std::string>>> pending;
+  std::map<TenonStream*, std::deque<std::pair<tenon::opencl::Command, std::string>>> pending;
   std::string failure;  // The first. It persists, since OpenCL then promises nothing more.
 };
-
-namespace tenon::opencl {
-
-inline cl_mem Buffer(TenonMemory* memory) { return reinterpret_cast<cl_mem>(memory); }
-
-std::vector<Device> ChooseDevices();
-void DescribeTarget(Device& device);
-// Has `command` queue its work and give the event of the last of it, and starts that work.
-Completion Enqueue(TenonContext* context, TenonStream* stream, const char* label,
-                   const std::function<void(cl_command_queue, cl_event*)>& command);
-// Waits for all streams, whether or not their work fails.
-void Drain(TenonContext* context);
-
-void AddMemory(TenonRuntime& runtime);
-void AddStreams(TenonRuntime& runtime);
-extern const TenonCompiler kCompiler;
-const TenonKernels* BlasKernels();  // Null without CLBlast.
-
-}  // namespace tenon::opencl
 
 #endif  // TENON_DRIVERS_OPENCL_CONTEXT_H_

@@ -7,28 +7,28 @@ namespace {
 // OpenCL cannot say what is free, so this knows nothing of other processes.
 void FreeMemory(TenonContext* context, int32_t index, uint64_t* bytes) {
   const Device& device = context->devices.at(index);
-  const auto total = device.Get<cl_ulong>(CL_DEVICE_GLOBAL_MEM_SIZE);
+  const uint64_t total = device.Get(CL_DEVICE_GLOBAL_MEM_SIZE);
   const std::lock_guard lock(context->mutex);
   *bytes = total - std::min(total, context->allocated[device.id]);
 }
 
 void Allocate(TenonContext* context, int32_t index, uint64_t bytes, TenonMemory** memory, void**) {
   const Device& device = context->devices.at(index);
-  uint64_t most = 0;
-  FreeMemory(context, index, &most);
-  most = std::min(most, device.Get<cl_ulong>(CL_DEVICE_MAX_MEM_ALLOC_SIZE));
-  if (bytes > most)
-    throw Error(TENON_OUT_OF_MEMORY, "OpenCL has room for ", most, " bytes at once");
-  std::unique_ptr<_cl_mem, decltype(&clReleaseMemObject)> buffer(
-      CL_MAKE(clCreateBuffer, context->cl, CL_MEM_READ_WRITE, bytes, nullptr),
-      CL(clReleaseMemObject));
-  // A runtime may find the memory only at its first use, which is too late to free the cache.
+  uint64_t room = 0;
+  FreeMemory(context, index, &room);
+  room = std::min(room, device.Get(CL_DEVICE_MAX_MEM_ALLOC_SIZE));
+  if (bytes > room) throw Error(TENON_OUT_OF_MEMORY, "a buffer can have only ", room, " bytes");
   const std::shared_ptr<_cl_command_queue> queue(
       CL_MAKE(clCreateCommandQueue, context->cl, device.id, 0), CL(clReleaseCommandQueue));
-  CL_CALL(clEnqueueWriteBuffer, queue.get(), buffer.get(), CL_TRUE, 0, 1, "", 0, nullptr, nullptr);
+  cl_mem buffer = CL_MAKE(clCreateBuffer, context->cl, CL_MEM_READ_WRITE, bytes, nullptr);
+  // A runtime may look for the memory only at its first use, when the core cannot try again.
+  if (CL(clEnqueueWriteBuffer)(queue.get(), buffer, CL_TRUE, 0, 1, "", 0, nullptr, nullptr) != 0) {
+    CL_CALL(clReleaseMemObject, buffer);
+    throw Error(TENON_OUT_OF_MEMORY, "the OpenCL runtime found no room for ", bytes, " bytes");
+  }
   const std::lock_guard lock(context->mutex);
   context->allocated[device.id] += bytes;
-  *memory = reinterpret_cast<TenonMemory*>(buffer.release());
+  *memory = reinterpret_cast<TenonMemory*>(buffer);
 }
 
 void Release(TenonContext* context, int32_t device, TenonMemory* memory) {
@@ -48,29 +48,22 @@ TenonStatus CopyPitched(TenonContext* context, const TenonLaunch* launch, const 
     return TENON_DECLINED;
   }
   cl_mem target = Buffer(to->memory), source = Buffer(from->memory);
-  // Within one buffer, OpenCL demands one pitch.
-  if (rows > 1 && (std::min(to_pitch, from_pitch) < bytes ||
-                   (!reads && !writes && target == source && to_pitch != from_pitch))) {
-    return TENON_DECLINED;
-  }
+  // Within one buffer OpenCL demands one pitch, and it takes a pitch of 0 to mean no gaps.
+  if ((target == source && to_pitch != from_pitch) || from_pitch < bytes) return TENON_DECLINED;
   const size_t to_at[3] = {to->offset}, from_at[3] = {from->offset}, zero[3] = {};
-  const size_t region[] = {bytes, rows, 1};
+  const size_t box[] = {bytes, rows, 1};
   Enqueue(context, launch->stream, launch->label, [&](cl_command_queue queue, cl_event* done) {
 #define COPY(name, ...) CL_CALL(clEnqueue##name, queue, __VA_ARGS__, 0, nullptr, done)
-    if (rows == 1) {
-      if (reads) return COPY(ReadBuffer, source, CL_FALSE, from->offset, bytes, to->address);
-      if (writes) return COPY(WriteBuffer, target, CL_FALSE, to->offset, bytes, from->address);
-      return COPY(CopyBuffer, source, target, from->offset, to->offset, bytes);
-    }
+    if (rows == 1 && reads) return COPY(ReadBuffer, source, 0, from->offset, bytes, to->address);
+    if (rows == 1 && writes) return COPY(WriteBuffer, target, 0, to->offset, bytes, from->address);
+    if (rows == 1) return COPY(CopyBuffer, source, target, from->offset, to->offset, bytes);
     if (reads) {
-      return COPY(ReadBufferRect, source, CL_FALSE, from_at, zero, region, from_pitch, 0, to_pitch,
-                  0, to->address);
+      COPY(ReadBufferRect, source, 0, from_at, zero, box, from_pitch, 0, to_pitch, 0, to->address);
+    } else if (writes) {
+      COPY(WriteBufferRect, target, 0, to_at, zero, box, to_pitch, 0, from_pitch, 0, from->address);
+    } else {
+      COPY(CopyBufferRect, source, target, from_at, to_at, box, from_pitch, 0, to_pitch, 0);
     }
-    if (writes) {
-      return COPY(WriteBufferRect, target, CL_FALSE, to_at, zero, region, to_pitch, 0, from_pitch,
-                  0, from->address);
-    }
-    COPY(CopyBufferRect, source, target, from_at, to_at, region, from_pitch, 0, to_pitch, 0);
   });
   return TENON_OK;
 }
@@ -82,12 +75,13 @@ TenonStatus Copy(TenonContext* context, const TenonLaunch* launch, const TenonBu
 
 }  // namespace
 
-void AddMemory(TenonRuntime& runtime) {
+TenonRuntime WithMemory(TenonRuntime runtime) {
   runtime.free_memory = Guard<FreeMemory>;
   runtime.allocate = Guard<Allocate>;
   runtime.release = Guard<Release>;
   runtime.copy = Guard<Copy>;
   runtime.copy_pitched = Guard<CopyPitched>;
+  return runtime;
 }
 
 }  // namespace tenon::opencl

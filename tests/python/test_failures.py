@@ -65,7 +65,7 @@ def test_an_unusable_driver_survives_the_import_and_first_use_says_why(build_lib
     (tmp_path / "notes.so").write_text("not a library\n" * 10)
     expected = {
         tmp_path / "absent.so": "there is no file .*absent.so. Set it to one of host, opencl, sim",
-        "hots": "'hots' names no driver of this build.*left out. Set it to one of host, opencl, sim",
+        "hots": "'hots' names no driver of this build.*left out. Set it to one of host, opencl",
         "cuda": "has no CUDA driver.*no CUDA toolkit at build time. Install the toolkit",
         tmp_path / "notes.so": "notes.so.*invalid ELF header.*shared library for this machine",
         build_library("other", "int other;"): "libother.so.*not a Tenon driver.*Set TENON_DRIVER",

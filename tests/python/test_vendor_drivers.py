@@ -72,7 +72,9 @@ def test_a_package_cannot_replace_a_bundled_driver(install):
 
 def test_a_misspelt_name_lists_the_installed_ones(install):
     install("chip = vendor", {})
-    with pytest.raises(NoSuchDriverError, match=r"'chpi' names no driver.*host, opencl, sim, chip, or"):
+    with pytest.raises(
+        NoSuchDriverError, match=r"'chpi' names no driver.*host, opencl, sim, chip, or"
+    ):
         find_driver("chpi")
 
 
