@@ -61,6 +61,7 @@ std::string Contents(const std::string& path) {
     session.world = check.world;
     session.stores = stores;
     session.strict = options.strict;
+    session.cache = options.cache;
     check.body(session);
   }
   Report(Join("passed", rank).c_str(), "P" + remark);
@@ -101,8 +102,8 @@ Outcome Run(const Check& check, const Options& options) {
         trouble = Join(who, "exited with status ", WEXITSTATUS(status));
       }
     }
-    if (trouble.empty() && !concluded && seconds() > options.timeout_s) {
-      trouble = Join("hung: no result after ", options.timeout_s, " s");
+    if (trouble.empty() && !concluded && seconds() > check.patience * options.timeout_s) {
+      trouble = Join("hung: no result after ", check.patience * options.timeout_s, " s");
     }
   }
   std::erase(ranks, 0);

@@ -20,6 +20,7 @@ struct Session : Driver {
   int rank = 0, world = 1;
   TenonStore* stores = nullptr;  // kStores of them, which the ranks share.
   bool strict = false;
+  std::string cache;  // Of compiled kernels.
 };
 inline constexpr int kStores = 3;
 
@@ -27,6 +28,7 @@ struct Check {
   std::string name;  // "group.what"
   std::function<void(Session&)> body;
   int world = 1;
+  int patience = 1;  // A factor of the timeout.
 };
 using Checks = std::vector<Check>;
 
@@ -44,7 +46,7 @@ inline int64_t Count(const std::vector<Outcome>& outcomes, Verdict verdict) {
 }
 
 struct Options {
-  std::string driver;
+  std::string driver, cache;
   double timeout_s = 60;
   bool strict = false;
 };

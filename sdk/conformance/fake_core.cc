@@ -242,7 +242,12 @@ TenonStatus Driver::Wait(const TenonLaunch& launch, int64_t timeout_ns) {
     });
   }
   for (const TenonBuffer& buffer : passed) Release(buffer);
-  return TENON_OK;
+  return late_failure_ != nullptr ? late_failure_(launch.stream) : TENON_OK;
+}
+
+void Driver::ReplaceKernels(const TenonKernels& others, TenonStatus (*late_failure)(TenonStream*)) {
+  kernels_ = others;
+  late_failure_ = late_failure;
 }
 
 TenonBuffer Driver::Scratch(const TenonLaunch& launch, uint64_t bytes) {

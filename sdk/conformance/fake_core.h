@@ -55,6 +55,10 @@ class Driver {
   TenonStatus Wait(const TenonLaunch& launch, int64_t timeout_ns = TENON_FOREVER);
   TenonBuffer Scratch(const TenonLaunch& launch, uint64_t bytes);
 
+  // For kernels that are not the driver's. Wait then gives what `late_failure` does.
+  void ReplaceKernels(const TenonKernels& others, TenonStatus (*late_failure)(TenonStream*));
+  bool has_own_kernels() const { return late_failure_ == nullptr; }
+
   void Copy(const TenonLaunch& launch, const TenonBuffer& to, const TenonBuffer& from,
             uint64_t bytes) const;
   // These wait for the stream.
@@ -91,6 +95,7 @@ class Driver {
   TenonRuntime runtime_{};
   TenonKernels kernels_{};
   TenonCollectives collectives_{};
+  TenonStatus (*late_failure_)(TenonStream*) = nullptr;
   std::mutex mutex_;
   std::vector<TenonLaunch> launches_;
   std::vector<TenonEvent*> events_;

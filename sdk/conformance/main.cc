@@ -20,7 +20,9 @@ Checks each level that a Tenon driver offers against reference results.
   --only PATTERN   run the checks whose names match, as 'kernel.*' does; may be repeated
   --list           print the checks' names
   --junit FILE     also write the results as JUnit XML
-  --timeout S      count a check as hung after S seconds (default 60)
+  --timeout S      count a check as hung after S seconds (default 60), and one that compiles
+                   the portable kernels after five times that
+  --cache FOLDER   keep compiled kernels there for the next run; by default none is kept
   --strict         also demand what the ABI leaves open: that collectives and attention round
                    16-bit results once, and that reductions keep NaN and repeat bit for bit
 Exits with 1 if a check failed, and with 2 on a bad command line.
@@ -31,6 +33,8 @@ Checks Select(const std::vector<std::string>& patterns) {
   for (const auto suite : kSuites) {
     std::ranges::move(suite(), std::back_inserter(all));
   }
+  std::ranges::move(CompileChecks(), std::back_inserter(all));
+  std::ranges::move(PortableChecks(all), std::back_inserter(all));
   const auto matches = [](const std::string& pattern, const Check& check) {
     return fnmatch(pattern.c_str(), check.name.c_str(), 0) == 0;
   };
@@ -74,6 +78,7 @@ int Main(int argc, char** argv) {
                                {"junit", 1, nullptr, 'j'},
                                {"strict", 0, nullptr, 's'},
                                {"timeout", 1, nullptr, 't'},
+                               {"cache", 1, nullptr, 'c'},
                                {"help", 0, nullptr, 'h'},
                                {}};
   Options options;
@@ -87,6 +92,7 @@ int Main(int argc, char** argv) {
     }
     if (flag == 'o') patterns.emplace_back(optarg);
     if (flag == 'j') junit_path = optarg;
+    if (flag == 'c') options.cache = optarg;
     list |= flag == 'l';
     options.strict |= flag == 's';
     if (flag != 't') continue;
@@ -109,6 +115,8 @@ int Main(int argc, char** argv) {
   if (!junit) throw std::runtime_error("cannot write " + junit_path);
   junit.close();
 
+  const TenonStore temporary;  // The checks of one run share their kernels.
+  if (options.cache.empty()) options.cache = temporary.folder;
   const std::vector<Outcome> outcomes = RunAll(checks, options);
   if (!junit_path.empty()) {
     junit.open(junit_path);

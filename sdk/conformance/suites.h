@@ -1,4 +1,4 @@
-// The list of checks. Each file of runtime/, kernels/ and collectives/ defines one suite.
+// The list of checks. Each file of a folder here defines one suite.
 #ifndef TENON_SDK_CONFORMANCE_SUITES_H_
 #define TENON_SDK_CONFORMANCE_SUITES_H_
 
@@ -30,6 +30,10 @@ Checks ScatterChecks();
 Checks LossChecks();
 Checks OptimizerStepChecks();
 Checks UnscaleChecks();
+
+// The compile extension, in compile/. The second repeats the `kernel.` checks among `others`.
+Checks CompileChecks();
+Checks PortableChecks(const Checks& others);
 
 // Level 3, in collectives/.
 Checks ReductionChecks();
