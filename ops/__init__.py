@@ -14,11 +14,17 @@ class OpStats:
     staged_bytes: int
     seconds: float
     """Host time. For a kernel on an asynchronous driver, that is only the time to queue it."""
+    portable: bool = False
+    """Whether the driver ran Tenon's portable kernels, and not one of its own."""
 
 
 def op_stats() -> list[OpStats]:
     """A row for each operator and route since the last reset, costliest first."""
-    rows = [OpStats(*row) for row in _native.op_stats()]
+    # Programs tell the calls that left the device by `route != "driver"`.
+    rows = [
+        OpStats(op, "driver" if route == "portable" else route, *totals, route == "portable")
+        for op, route, *totals in _native.op_stats()
+    ]
     return sorted(rows, key=lambda row: row.seconds, reverse=True)
 
 

@@ -15,7 +15,7 @@ AdapterMap& Table() {
 }  // namespace
 
 bool DriverHas(KernelId kernel) {
-  const Driver* driver = FindDriver();
+  const Driver* driver = LoadedDriver();
   if (driver == nullptr) return false;
   void (*entry)() = nullptr;
   std::memcpy(static_cast<void*>(&entry),

@@ -4,6 +4,7 @@
 #include "ops/adapter.h"
 #include "ops/fallback/borrowed_memory.h"
 #include "ops/kernel_call.h"
+#include "ops/portable/table.h"
 #include "ops/registration.h"
 #include "ops/stats.h"
 
@@ -20,6 +21,14 @@ void BindOps(pybind11::module_ module) {
   module.def("op_stats", OpCounter::Report);
   module.def("reset_op_stats", OpCounter::Reset);
   module.def("kernel_launches", KernelLaunches);
+  module.def("portable_operators", PortableOperators);
+  module.def("portable_counts", [] {
+    const portable::Counts counts = portable::CountsSoFar();
+    return std::map<std::string, int64_t>{{"launches", counts.launches},
+                                          {"compiled", counts.compiled},
+                                          {"loaded_from_disk", counts.loaded_from_disk},
+                                          {"failed", counts.failed}};
+  });
 }
 
 }  // namespace tenon

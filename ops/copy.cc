@@ -31,9 +31,11 @@ bool SameBytes(const at::Tensor& to, const at::Tensor& from) {
   return true;
 }
 
+bool HasCastKernel() { return UseDriver().kernels.cast != nullptr || HasCompiler(); }
+
 bool TryCastKernel(const at::Tensor& to, const at::Tensor& from) {
   // ATen warns when it drops an imaginary part.
-  if (UseDriver().kernels.cast == nullptr || (from.is_complex() && !to.is_complex())) return false;
+  if (!HasCastKernel() || (from.is_complex() && !to.is_complex())) return false;
   const LaunchLabel label(kLabel);
   KernelCall call(to.device());
   return call.Run(&TenonKernels::cast, {.out = call.Out(to), .in = call.In(from)});
@@ -61,12 +63,12 @@ void CopyWithinDevice(const at::Tensor& to, const at::Tensor& from) {
   if (apart && SameBytes(to, from)) {
     CopyBytes(PlaceToWrite(to), PlaceOf(from), a.bytes(), stream, kLabel);
     counter.Count(Route::kDriver, start);
-  } else if (apart && TryCastKernel(to, from)) {
-    counter.Count(Route::kDriver, start);
+  } else if (const PortableWatch watch; apart && TryCastKernel(to, from)) {
+    counter.Count(watch.route(), start);
   } else if (UseDriver().host_addressable) {
     CopyOnCpu(to, from, stream);
     counter.Count(Route::kBorrowed, start);
-  } else if (!apart && UseDriver().kernels.cast != nullptr) {
+  } else if (!apart && HasCastKernel()) {
     // Interleaved views of one storage: a kernel's input may not overlap its result.
     CopyWithinDevice(to, from.clone());
   } else {
@@ -114,7 +116,7 @@ void CopyWithCpu(const at::Tensor& to, const at::Tensor& from, bool non_blocking
   const bool queues = non_blocking && host.is_non_overlapping_and_dense() && !host.is_conj() &&
                       !host.is_neg() && IsPinned(host.const_data_ptr());
   const bool gathers = !driver.host_addressable && SpanOf(device).bytes() > 2 * device.nbytes();
-  if (driver.kernels.cast != nullptr && (queues || gathers)) {
+  if (HasCastKernel() && (queues || gathers)) {
     const at::Tensor dense = queues ? at::empty_strided(host.sizes(), host.strides(),
                                                         device.options().dtype(host.dtype()))
                                     : at::empty_like(device, at::MemoryFormat::Contiguous);

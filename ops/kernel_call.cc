@@ -106,8 +106,7 @@ const TenonScalar* KernelCall::Constant(const c10::Scalar& value, c10::ScalarTyp
   return Constant(dtype == c10::kByte ? whole & 0xff : whole << unused_bits >> unused_bits);
 }
 
-bool KernelCall::Launch(const void* entry,
-                        c10::function_ref<TenonStatus(const TenonLaunch&)> call) {
+bool KernelCall::Launch(c10::function_ref<TenonStatus(const TenonLaunch&)> call) {
   if (!describable_) return false;
   const ScratchScope scratch(stream_);
   TracedWork traced(stream_, launch_label, WorkKind::kDriver);
@@ -115,8 +114,11 @@ bool KernelCall::Launch(const void* entry,
   if (status != TENON_OK) traced.Drop();
   if (status == TENON_DECLINED) return false;
   Check(status, launch_label);
-  launches[PositionOf(entry)].fetch_add(1, std::memory_order_relaxed);
   return true;
+}
+
+void KernelCall::CountLaunch(const void* entry) {
+  launches[PositionOf(entry)].fetch_add(1, std::memory_order_relaxed);
 }
 
 Launch KernelLaunch(Stream stream, const char* label) {

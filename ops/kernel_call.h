@@ -12,6 +12,7 @@
 #include <string>
 
 #include "device/stream/stream.h"
+#include "ops/portable_route.h"
 
 namespace tenon {
 
@@ -41,7 +42,8 @@ class KernelCall {
     return kept;
   }
 
-  // False if the driver lacks the kernel, or declines. Sets arguments.size.
+  // Tries the driver's kernel, and then the portable one. False if neither takes the call. Sets
+  // arguments.size.
   template <typename Arguments>
   using Kernel = TenonStatus (*)(TenonContext*, const TenonLaunch*, const Arguments*);
   template <typename Arguments>
@@ -49,14 +51,28 @@ class KernelCall {
     const Driver& driver = UseDriver();
     const Kernel<Arguments>& kernel = driver.kernels.*entry;
     arguments.size = sizeof(Arguments);
-    return kernel != nullptr &&
-           Launch(static_cast<const void*>(&kernel), [&](const TenonLaunch& launch) {
-             return kernel(driver.context, &launch, &arguments);
+    const auto call = [&](const TenonLaunch& launch) {
+      return kernel(driver.context, &launch, &arguments);
+    };
+    if (kernel == nullptr || !Launch(call)) return RunPortable(entry, arguments);
+    CountLaunch(static_cast<const void*>(&kernel));
+    return true;
+  }
+  // For a call that needs more than the ABI promises of a driver's kernel.
+  template <typename Arguments>
+  bool RunPortable(Kernel<Arguments> TenonKernels::* entry, Arguments arguments) {
+    const TenonKernels* portable = PortableKernels();
+    arguments.size = sizeof(Arguments);
+    return portable != nullptr && Launch([&](const TenonLaunch& launch) {
+             return (portable->*entry)(nullptr, &launch, &arguments);
            });
   }
 
+  // Surrounds a call that queues kernels, and returns a kernel's status. False if it declines.
+  bool Launch(c10::function_ref<TenonStatus(const TenonLaunch&)> call);
+
  private:
-  bool Launch(const void* entry, c10::function_ref<TenonStatus(const TenonLaunch&)> call);
+  static void CountLaunch(const void* entry);
 
   Stream stream_;
   bool describable_ = true;

@@ -18,6 +18,8 @@
 #include "ops/fallback/borrowed_arithmetic.h"
 #include "ops/fallback/widen.h"
 #include "ops/named/registration.h"
+#include "ops/portable/table.h"
+#include "ops/portable_route.h"
 #include "ops/router.h"
 
 namespace tenon {
@@ -61,6 +63,10 @@ constexpr const char* kNestedBookkeeping[] = {"_nested_tensor_size",
                                               "randn_like",
                                               "native_dropout",
                                               "values"};
+
+std::string ShortName(const c10::OperatorName& name) {
+  return c10::toString(name).substr(std::strlen("aten::"));
+}
 
 std::optional<DispatchKey> CompositeKey(const c10::OperatorHandle& op) {
   for (const DispatchKey key :
@@ -158,22 +164,50 @@ void RegisterLayout(std::span<const char* const> bookkeeping) {
   }
 }
 
+// Each operator's adapters, as one that tries them in turn.
+std::map<std::string, Adapter> UsableAdapters(const std::vector<c10::OperatorName>& names) {
+  std::map<std::string, Adapter> usable;
+  for (const auto& [name, entry] : Adapters()) {
+    if (DriverHas(entry.needs) || HasCompiler()) usable[name] = entry.adapter;
+  }
+  if (!HasCompiler()) return usable;
+  for (const c10::OperatorName& full_name : names) {
+    const c10::OperatorHandle op = *c10::Dispatcher::singleton().findOp(full_name);
+    // Autograd differentiates an implicit composite through its parts.
+    if (!op.hasSchema() || op.hasKernelForDispatchKey(DispatchKey::PrivateUse1) ||
+        (CompositeKey(op) == DispatchKey::CompositeImplicitAutograd &&
+         !op.hasKernelForDispatchKey(DispatchKey::CPU))) {
+      continue;
+    }
+    Adapter first = PortableAdapterFor(op.schema());
+    if (!first) continue;
+    const std::string name = ShortName(full_name);
+    Adapter second = std::exchange(usable[name], first);
+    if (!second) continue;
+    // The driver's own kernel comes first. Otherwise this one does, since it takes fewer launches.
+    if (DriverHas(Adapters().at(name).needs)) std::swap(first, second);
+    usable[name] = [first, second](std::span<const c10::IValue> arguments, Stack& results) {
+      return first(arguments, results) || second(arguments, results);
+    };
+  }
+  return usable;
+}
+
 // Each ATen operator is registered by name, because a composite kernel outranks the fallback, and
 // many of those round differently from the CPU's own kernel or refuse its layouts.
 void RegisterByName() {
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  std::vector<c10::OperatorName> names = dispatcher.getAllOpNames();
+  std::erase_if(names, [](const c10::OperatorName& each) { return !each.name.starts_with("aten::"); });
+  std::map<std::string, Adapter> adapters = UsableAdapters(names);
   std::set<std::string> adapted_families;
-  for (const auto& [name, entry] : Adapters()) {
-    if (DriverHas(entry.needs)) adapted_families.insert(FamilyOf(name));
-  }
-  auto adapters = Adapters();
+  for (const auto& [name, adapter] : adapters) adapted_families.insert(FamilyOf(name));
   torch::Library& library = NewLibrary("aten", DispatchKey::PrivateUse1);
   torch::Library& autograd = NewLibrary("aten", DispatchKey::AutogradPrivateUse1);
-  for (const c10::OperatorName& full_name : dispatcher.getAllOpNames()) {
-    if (!full_name.name.starts_with("aten::")) continue;
+  for (const c10::OperatorName& full_name : names) {
     const c10::OperatorHandle op = *dispatcher.findOp(full_name);
     if (op.hasKernelForDispatchKey(DispatchKey::PrivateUse1)) continue;
-    const std::string name = c10::toString(full_name).substr(std::strlen("aten::"));
+    const std::string name = ShortName(full_name);
     const std::optional<DispatchKey> composite = CompositeKey(op);
     if (NeedsWideParts(name) && composite.has_value()) {
       const auto widened = [] {
@@ -185,9 +219,7 @@ void RegisterByName() {
       continue;
     }
     Adapter adapter;
-    if (auto entry = adapters.extract(name); entry && DriverHas(entry.mapped().needs)) {
-      adapter = std::move(entry.mapped().adapter);
-    }
+    if (auto entry = adapters.extract(name)) adapter = std::move(entry.mapped());
     const bool on_cpu = op.hasKernelForDispatchKey(DispatchKey::CPU) ||
                         std::ranges::count(kCompositesForCpuOnly, name) != 0;
     // A structured operator's composite kernel reaches the adapter of its out= overload.
@@ -205,8 +237,9 @@ void RegisterByName() {
 }  // namespace
 
 void RegisterOperators() {
-  const Driver* driver = FindDriver();
-  if (driver != nullptr && driver->host_addressable && !DriverHas(TENON_KERNEL(elementwise))) {
+  const Driver* driver = LoadedDriver();
+  if (driver != nullptr && driver->host_addressable && !DriverHas(TENON_KERNEL(elementwise)) &&
+      !HasCompiler()) {
     RegisterBorrowedArithmetic(CpuRouteOf);
   }
   RegisterByName();

@@ -49,6 +49,7 @@ bool Router::RunAdapter(Stack& stack) const {
   const LaunchLabel label(counter_.name());
   const std::span<c10::IValue> arguments = signature_.ArgumentsOn(stack);
   Stack results;
+  const PortableWatch watch;
   if (!adapter_(arguments, results)) return false;
   if (results.empty()) {
     for (const int argument : signature_.results) {
@@ -58,7 +59,7 @@ bool Router::RunAdapter(Stack& stack) const {
   }
   stack.resize(stack.size() - arguments.size());
   std::ranges::move(results, std::back_inserter(stack));
-  counter_.Count(Route::kDriver, start);
+  counter_.Count(watch.route(), start);
   return true;
 }
 

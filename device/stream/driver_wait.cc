@@ -10,6 +10,7 @@
 #include "device/driver/errors.h"
 #include "device/driver/interrupt.h"
 #include "device/stream/spoiled_work.h"
+#include "portable/runtime/faults.h"
 
 namespace tenon {
 namespace {
@@ -43,10 +44,11 @@ Answer Ask(Lock& lock, const Extent& extent, TenonStream* stream, nanoseconds ti
   lock.unlock();
   const Driver& driver = *FindDriver();
   Question* const outer = std::exchange(own_question, &question);
-  const TenonStatus status =
+  TenonStatus status =
       extent.event ? driver.runtime.event_wait(driver.context, extent.event.get(), timeout.count())
                    : driver.runtime.stream_wait(driver.context, stream, 0);
   own_question = outer;
+  if (status == TENON_OK) status = portable::TakeFault(extent.stream->handle, extent.certain);
   std::exception_ptr error;
   try {
     if (status != TENON_PENDING) Check(status, "Waiting for the device");

@@ -21,15 +21,17 @@ bool Scatter(const Tensor& table, int64_t dim, const Tensor& index, const Tensor
       !Writable(table, {index, values})) {
     return false;
   }
-  // A driver's order of duplicate indices may repeat, yet differ from the one that torch promises.
-  if (at::globalContext().deterministicAlgorithms()) return false;
   KernelCall call(table.device());
-  return call.Run(&TenonKernels::scatter, {.table = call.Out(table),
-                                           .index = call.In(index),
-                                           .values = call.In(values),
-                                           .dim = int32_t(dim),
-                                           .wrap = negatives == Negatives::kWrap,
-                                           .accumulate = mode == Mode::kAccumulate});
+  const TenonIndex arguments = {.table = call.Out(table),
+                                .index = call.In(index),
+                                .values = call.In(values),
+                                .dim = int32_t(dim),
+                                .wrap = negatives == Negatives::kWrap,
+                                .accumulate = mode == Mode::kAccumulate};
+  // A driver's order of duplicate indices may repeat, yet differ from the one that torch promises.
+  return at::globalContext().deterministicAlgorithms()
+             ? call.RunPortable(&TenonKernels::scatter, arguments)
+             : call.Run(&TenonKernels::scatter, arguments);
 }
 
 // Scatters into a copy of `self`. As in ATen, `source` may be larger than `index`.

@@ -98,7 +98,7 @@ size_t LaunchSome(Call& call, const Job& job, const Layout& layout,
   for (size_t unused = (capacity - taken) * row_words; unused > 0; --unused) program.Word(0);
   slots.resize(kSlots, slots[0]);
   std::string names;
-  for (TenonMemory* memory : slots) Append(names, "m", program.Memory(memory), ", ");
+  for (TenonMemory* memory : slots) Append(names, "memory", program.Memory(memory), ", ");
   program.Define("SLOTS", "{", names, "}");
   program.Define("SLOT_SHIFT", kSlotShift);
   program.Define("SLOT_COUNT", int64_t{kSlots});

@@ -66,7 +66,7 @@ std::string Program::Dtype(TenonDtype dtype) {
 
 std::string Program::RefTo(const View& view, std::string_view offset) {
   std::string ref;
-  Append(ref, "ref(m", Memory(view.memory), " + W(", Word(view.memory ? view.offset : 0), "), ");
+  Append(ref, "ref(memory", Memory(view.memory), " + W(", Word(view.memory ? view.offset : 0), "), ");
   Append(ref, Dtype(view.dtype), ", ", offset, ")");
   return ref;
 }
@@ -93,7 +93,7 @@ void Program::Pass(const Operand& operand) {
   if (operand.kind == Operand::kDefine) return Define(operand.name, operand.integers[0]);
   if (operand.moves()) return Pass(operand, RefTo(operand.view, "0"));
   std::string words;
-  if (operand.kind == Operand::kFault) Append(words, "m", Memory(operand.record), ", ");
+  if (operand.kind == Operand::kFault) Append(words, "memory", Memory(operand.record), ", ");
   Append(words, "W(", Word(operand.kind == Operand::kNumber ? WordOf(operand) : operand.integers[0]));
   for (int i = 1; i < 3 && operand.kind >= Operand::kTriple; ++i) {
     Append(words, "), W(", Word(operand.integers[i]));
@@ -108,7 +108,7 @@ void Program::Launch(std::string_view kernel, const Code& code, int64_t groups) 
   std::ranges::replace(memories_, static_cast<TenonMemory*>(nullptr), +*some);
 
   Append(text_, "#define MEMORIES");
-  for (int64_t i = 0; i < std::ssize(memories_); ++i) Append(text_, " MEMORY(m", i, "),");
+  for (int64_t i = 0; i < std::ssize(memories_); ++i) Append(text_, " MEMORY(memory", i, "),");
   Append(text_, "\n");
   Define("WORD_COUNT", next_word());
   Define("PARAMETERS", "int compute", parameters_);

@@ -129,7 +129,10 @@ KERNEL {
   const int deepest = (int)least(TILE_K, end - part * SLICE);
   SHARE(k, deepest, m, block_rows * ROWS - rows) A_TILE(rows + m, k) = 0;
   SHARE(k, deepest, n, block_columns * COLUMNS - columns) B_TILE(k, columns + n) = 0;
-  const Vector zeros = {0};
+  // The languages have no one way to write a vector of zeros.
+  Block empty;
+  UNROLL for (int c = 0; c < VECTOR; ++c) empty.elements[0][c] = 0;
+  const Vector zeros = empty.vectors[0][0];
   Block totals[OWN_BLOCKS];
   for (int own = 0; own < OWN_BLOCKS && (!SERIAL || own < blocks); ++own) {
     UNROLL for (int r = 0; r < ROWS; ++r) {
