@@ -67,7 +67,7 @@ def _check(driver: str, *arguments: str, give_up: threading.Event | None = None)
 
 
 def _unusable(why: object) -> Report:
-    return {"usable": False, "why_not": str(why), "devices": []}
+    return {"usable": False, "why_not": str(why), "devices": [], "notes": []}
 
 
 def _examine_driver(driver: str) -> Report:
@@ -137,18 +137,25 @@ def state_of(patch: Report) -> str:
     return f"{patch['state']} ({patch['detail']})".removesuffix(" ()")
 
 
+def _kernels_of(driver: Report) -> str:
+    if not driver.get("has_compiler"):
+        return "its own" if driver["has_kernels"] else "none, so the CPU computes"
+    return "its own, and portable ones for the rest" if driver["has_kernels"] else "portable"
+
+
 def _driver_lines(driver: Report) -> list[str]:
     if not driver["usable"]:
         return [f"not usable: {driver['why_not']}"]
     major, minor = driver["abi"]
     return [
         f"usable: version {driver['version']}, ABI {major}.{minor}, {driver['path']}",
-        f"kernels: {'its own' if driver['has_kernels'] else 'none, so the CPU computes'}",
+        f"kernels: {_kernels_of(driver)}",
         f"collectives: {'its own' if driver['has_collectives'] else 'none, so Gloo serves them'}",
         *(
             f"tenon:{index}: {device['name']}, {device['total_memory'] / 2**30:.1f} GiB"
             for index, device in enumerate(driver["devices"])
         ),
+        *(f"note: {note}" for note in driver["notes"]),
     ]
 
 

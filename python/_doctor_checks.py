@@ -4,6 +4,7 @@ import dataclasses
 import datetime
 import importlib
 import json
+import os
 import sys
 import warnings
 from collections.abc import Callable
@@ -27,10 +28,24 @@ def settled_patches() -> list[dict[str, Any]]:
     return [dataclasses.asdict(status) for status in patches.status()]
 
 
+def _notes_on(driver: dict[str, Any]) -> list[str]:
+    """What a usable driver could do better with."""
+    if driver.get("name") != "opencl" or driver["has_kernels"]:
+        return []
+    if os.environ.get("TENON_OPENCL_BLAS") == "0":
+        return ["TENON_OPENCL_BLAS=0 turns CLBlast off"]
+    return [
+        "found no CLBlast (libclblast.so.1), whose matmul is tuned for many GPUs. Install "
+        "libclblast1 with apt, or clblast from conda-forge"
+    ]
+
+
 def _describe_driver() -> dict[str, Any]:
     devices = map(_device.get_device_properties, range(_device.device_count()))
+    info = _native.driver_info() or {}
     return {
-        **(_native.driver_info() or {}),
+        **info,
+        "notes": _notes_on(info),
         "usable": _device.is_available(),
         "why_not": _native.why_no_driver(),
         "devices": [dataclasses.asdict(device) for device in devices],

@@ -1,6 +1,4 @@
 // The compile extension: Tenon's kernels as OpenCL C.
-#include <bit>
-
 #include "drivers/opencl/context.h"
 
 struct TenonProgram {
@@ -48,11 +46,9 @@ void Target(TenonContext* context, int32_t index, TenonTarget* target) {
   target->vector_width = device.vector_width;
 }
 
-using Program = std::shared_ptr<_cl_program>;
-
 // Gives null for a failure if `brief`, since the source may need the rest of the header.
-Program Build(const Device& device, cl_program made, bool brief = false) {
-  Program program(made, CL(clReleaseProgram));
+std::shared_ptr<_cl_program> Build(const Device& device, cl_program made, bool brief = false) {
+  std::shared_ptr<_cl_program> program(made, CL(clReleaseProgram));
   const std::string options = device.options + (brief ? " -D_OPENCL_H_" : "");
   const cl_int code = CL(clBuildProgram)(made, 1, &device.id, options.c_str(), nullptr, nullptr);
   if (code == CL_SUCCESS || brief) return code == CL_SUCCESS ? program : nullptr;
@@ -63,7 +59,8 @@ Program Build(const Device& device, cl_program made, bool brief = false) {
 void Compile(TenonContext* context, int32_t index, const char* source,
              void (*emit)(void*, const void*, size_t), void* sink) {
   const Device& device = context->devices.at(index);
-  Program program;
+  const auto compiling = HoldOffExit();
+  std::shared_ptr<_cl_program> program;
   for (bool brief = std::strstr(device.identity.c_str(), "PoCL"); !program; brief = false) {
     const char* parts[] = {brief ? kBriefHeader : "", source};
     cl_program made = CL_MAKE(clCreateProgramWithSource, context->cl, 2, parts, nullptr);
@@ -82,6 +79,7 @@ void Compile(TenonContext* context, int32_t index, const char* source,
 void Load(TenonContext* context, int32_t index, const void* binary, size_t bytes,
           TenonProgram** loaded) {
   const Device& device = context->devices.at(index);
+  const auto compiling = HoldOffExit();
   const auto* data = static_cast<const unsigned char*>(binary);
   auto* made =
       CL_MAKE(clCreateProgramWithBinary, context->cl, 1, &device.id, &bytes, &data, nullptr);

@@ -12,7 +12,8 @@ constexpr int kRowMajor = 101, kPlain = 111, kTransposed = 112;
 
 // How CLBlast finds a batch of matrices. `pitch` is 0 if it cannot.
 struct Matrix {
-  explicit Matrix(const Tensor& t) : buffer(Buffer(t.memory)), step(t.strides[0]) {
+  explicit Matrix(const Tensor& t) : buffer(Buffer(t.memory)) {
+    step = t.shape[0] > 1 ? t.strides[0] : 1;  // CLBlast refuses a 0 even where it is not used.
     first = t.offset / drivers::ElementSize(t.dtype);
     if (first + t.Extent() > INT32_MAX) return;  // CLBlast's indices have 32 bits.
     form = t.shape[2] == 1 || t.strides[2] == 1 ? kPlain : kTransposed;
@@ -22,7 +23,7 @@ struct Matrix {
   }
 
   cl_mem buffer;
-  size_t step, first = 0, pitch = 0;
+  size_t step = 0, first = 0, pitch = 0;
   int form = kPlain;
 };
 
@@ -44,6 +45,7 @@ TenonStatus Multiply(TenonContext* context, const TenonLaunch* launch, const Ten
     const int64_t stride = out.strides[i] < bias.Extent() ? out.strides[i] : 0;
     if (out.shape[i] > 1 && bias.strides[i] != stride) return TENON_DECLINED;
   }
+  const auto compiling = HoldOffExit();
   Enqueue(context, launch->stream, launch->label, [&](cl_command_queue queue, cl_event* done) {
     for (size_t at = 0; spreads && at < total; at += std::max(at, run)) {
       const Tensor& from = at == 0 ? bias : out;

@@ -22,7 +22,8 @@ void Allocate(TenonContext* context, int32_t index, uint64_t bytes, TenonMemory*
       CL_MAKE(clCreateCommandQueue, context->cl, device.id, 0), CL(clReleaseCommandQueue));
   cl_mem buffer = CL_MAKE(clCreateBuffer, context->cl, CL_MEM_READ_WRITE, bytes, nullptr);
   // A runtime may look for the memory only at its first use, when the core cannot try again.
-  if (CL(clEnqueueWriteBuffer)(queue.get(), buffer, CL_TRUE, 0, 1, "", 0, nullptr, nullptr) != 0) {
+  if (CL(clEnqueueWriteBuffer)(queue.get(), buffer, CL_TRUE, 0, 1, "", 0, nullptr, nullptr) != 0 ||
+      CL(clFinish)(queue.get()) != 0) {
     CL_CALL(clReleaseMemObject, buffer);
     throw Error(TENON_OUT_OF_MEMORY, "the OpenCL runtime found no room for ", bytes, " bytes");
   }

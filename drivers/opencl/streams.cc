@@ -1,6 +1,4 @@
 // A stream is an in-order queue, and an event is the last command that the queue had.
-#include <future>
-
 #include "drivers/opencl/context.h"
 
 struct TenonStream {
@@ -31,18 +29,11 @@ void Reap(TenonContext* context, auto& commands) {
   }
 }
 
-// OpenCL has no timed wait, so a callback wakes the caller.
-std::future<void> EndOf(const Command& command) {
-  auto* promise = new std::promise<void>;
-  std::future<void> end = promise->get_future();
-  const auto keep = [](cl_event, cl_int, void* given) {
-    std::unique_ptr<std::promise<void>>(static_cast<std::promise<void>*>(given))->set_value();
-  };
-  CL_CALL(clSetEventCallback, command.get(), CL_COMPLETE, keep, promise);
-  return end;
+void Keep(cl_event, cl_int, void* promise) {
+  std::unique_ptr<std::promise<void>>(static_cast<std::promise<void>*>(promise))->set_value();
 }
 
-// TENON_FOREVER arrives as the longest timeout.
+// OpenCL has no timed wait, so a callback ends it. TENON_FOREVER arrives as the longest timeout.
 template <typename StreamOrEvent>
 TenonStatus Wait(TenonContext* context, StreamOrEvent* awaited, uint64_t timeout_ns) {
   constexpr uint64_t kSlice = 50'000'000;
@@ -50,7 +41,11 @@ TenonStatus Wait(TenonContext* context, StreamOrEvent* awaited, uint64_t timeout
   std::future<void> end;
   for (uint64_t spent = 0; command && State(command) > 0; spent += kSlice) {
     if (spent >= timeout_ns) return TENON_PENDING;
-    if (spent == 0) end = EndOf(command);
+    if (spent == 0) {
+      auto* promise = new std::promise<void>;
+      end = promise->get_future();
+      CL_CALL(clSetEventCallback, command.get(), CL_COMPLETE, Keep, promise);
+    }
     if (spent > 0 && context->core->interrupted()) throw Error(TENON_INTERRUPTED, "interrupted");
     end.wait_for(std::chrono::nanoseconds(std::min(timeout_ns - spent, kSlice)));
   }

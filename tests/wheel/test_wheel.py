@@ -94,6 +94,13 @@ def test_its_binaries_need_only_each_other_torch_and_the_system(site):
             assert known, f"{path} needs {needed}"
 
 
+def test_it_has_the_opencl_driver_which_links_no_opencl(site):
+    driver = site / "torch_tenon/drivers/libtenon_opencl.so"
+    dynamic = subprocess.check_output(["readelf", "-dW", "--dyn-syms", driver], text=True)
+    assert " tenon_driver" in dynamic
+    assert not re.search(r"libOpenCL|libclblast| UND (cl[A-Z]|CLBlast)", dynamic)
+
+
 def test_it_trains_from_where_it_was_installed(site):
     code = """
         import torch
