@@ -13,6 +13,41 @@ _ROOT = Path(__file__).parent / "sdk"
 _PLACEHOLDER = "mychip"
 # What a project takes along, so that it builds with no Tenon installed.
 _COPIED = ("include", "share/cmake")
+# What --compiler changes in the template's files, beside adding compiler.c: (file, old, new).
+_COMPILER_EDITS = (
+    ("mychip.c", "a Tenon driver at level 1.", "a Tenon driver's runtime."),
+    ("mychip.c", "200809L\n", "200809L\n#define TENON_ABI_MINOR 1\n"),
+    ("mychip.c", "<tenon/driver.h>\n", "<tenon/driver.h>\n#include <tenon/ext/compile.h>\n"),
+    (
+        "mychip.c",
+        "static char* first_byte(",
+        "/* For compiler.c. */\n"
+        "char* memory_data(const TenonMemory* memory) { return memory->data; }\n\n"
+        "static char* first_byte(",
+    ),
+    (
+        "mychip.c",
+        "const TenonDriver* tenon_driver(",
+        "extern const TenonCompiler compiler;\n"
+        "static const TenonExtension* const extensions[] = {&compiler.extension, NULL};\n\n"
+        "const TenonDriver* tenon_driver(",
+    ),
+    ("mychip.c", "operators run on the host", "Tenon's portable kernels serve"),
+    ("mychip.c", "through Gloo. */\n", "through Gloo. */\n      .extensions = extensions,\n"),
+    ("CMakeLists.txt", "Tenon 1 CONFIG", "Tenon 1.1 CONFIG"),
+    ("CMakeLists.txt", "SHARED mychip.c", "SHARED mychip.c compiler.c"),
+    ("CMakeLists.txt", "Tenon::driver", "Tenon::driver ${CMAKE_DL_LIBS} -pthread"),
+    ("README.md", "is the whole driver", "is its runtime"),
+    (
+        "README.md",
+        "must do.\n",
+        "must do.\n\n"
+        "`compiler.c` compiles and launches Tenon's portable kernels, so that the driver needs no "
+        "kernel of its own. The\nsystem's `c++` stands in for the chip's compiler, and must be on "
+        "`PATH` when the driver runs.\n"
+        "`tenon-sdk/include/tenon/ext/compile.h` has that contract.\n",
+    ),
+)
 
 
 def _check_name(name: str) -> None:
@@ -26,8 +61,20 @@ def _check_name(name: str) -> None:
         sys.exit(f"sdk new: Tenon or torch already uses the name {name!r}. Choose another.")
 
 
+def _template(*, with_compiler: bool) -> dict[str, str]:
+    folder = _ROOT / "template"
+    files = {path.name: path.read_text() for path in folder.iterdir() if path.is_file()}
+    if with_compiler:
+        files["compiler.c"] = (folder / "compiler/compiler.c").read_text()
+        for name, old, new in _COMPILER_EDITS:
+            files[name] = files[name].replace(old, new)
+    return files
+
+
 def _new_project(args: argparse.Namespace) -> int:
     _check_name(args.name)
+    if args.compiler and args.name == "compiler":
+        sys.exit("sdk new: the project has another file named compiler.c. Choose another name.")
     project = Path(args.name)
     try:
         project.mkdir()
@@ -35,9 +82,9 @@ def _new_project(args: argparse.Namespace) -> int:
         sys.exit(f"sdk new: ./{project} already exists. Remove it, or choose another name.")
     except OSError as error:
         sys.exit(f"sdk new: cannot make ./{project}: {error.strerror}")
-    for source in (_ROOT / "template").iterdir():
-        text = source.read_text().replace(_PLACEHOLDER, args.name)
-        (project / source.name.replace(_PLACEHOLDER, args.name)).write_text(text)
+    for name, text in _template(with_compiler=args.compiler).items():
+        path = project / name.replace(_PLACEHOLDER, args.name)
+        path.write_text(text.replace(_PLACEHOLDER, args.name))
     for folder in _COPIED:
         shutil.copytree(
             _ROOT / folder, project / "tenon-sdk" / folder, copy_function=shutil.copyfile
@@ -77,6 +124,11 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
     sdk.set_defaults(run=_print_folder, parser=sdk)
     new = sdk.add_subparsers(metavar="new").add_parser("new", help="write a project in ./NAME")
     new.add_argument("name", metavar="NAME")
+    new.add_argument(
+        "--compiler",
+        action="store_true",
+        help="for a chip with a compiler, on which Tenon's portable kernels then run",
+    )
     new.set_defaults(run=_new_project)
 
     conformance = commands.add_parser("conformance", help="check a driver against the ABI")

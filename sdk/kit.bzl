@@ -4,6 +4,7 @@ _FOLDERS = {
     "//:LICENSE": "",
     "//sdk:bazel_files": "",
     "//sdk:cmake_files": "/share/cmake/Tenon",
+    "//sdk:compiler_template": "/template/compiler",
     "//sdk:examples": "/examples",
     "//sdk:extension_headers": "/include/tenon/ext",
     "//sdk:include/tenon/driver.h": "/include/tenon",

@@ -64,6 +64,8 @@ def test_sdk_new_writes_one_short_c_file_under_the_given_name(tmp_path):
         (["new", "my-chip"], "'my-chip' cannot name a driver"),
         (["new", "../up"], "cannot name a driver"),
         (["new", "host"], "already uses the name 'host'"),
+        (["new", "opencl"], "already uses the name 'opencl'"),
+        (["new", "--compiler", "compiler"], "another file named compiler.c"),
         (["new", "taken"], "./taken already exists"),
         ([], "give --include, --root or `new NAME`"),
     ],

@@ -1,0 +1,35 @@
+"""What `sdk new --compiler` writes, as a vendor uses it."""
+
+import re
+import shutil
+
+import pytest
+
+from tests.sdk.vendor import SDK, conformance, run, tenon, verdicts
+from tests.support import once
+from torch_tenon import _sdk
+
+pytestmark = [once, pytest.mark.skipif(not shutil.which("cmake"), reason="cmake is not installed")]
+
+
+@pytest.fixture(scope="module")
+def driver(tmp_path_factory):
+    project = tmp_path_factory.mktemp("vendor") / "acme"
+    tenon("sdk", "new", "--compiler", "acme", cwd=project.parent)
+    run("cmake", "-B", "build", "-DCMAKE_C_FLAGS=-Werror", cwd=project)
+    run("cmake", "--build", "build", cwd=project)
+    return project / "build/libtenon_acme.so"
+
+
+def test_each_edit_fits_the_template_once():
+    for name, old, _ in _sdk._COMPILER_EDITS:
+        assert (SDK / "template" / name).read_text().count(old) == 1, (name, old)
+
+
+def test_it_is_a_conforming_compiler_of_the_given_name(driver):
+    exported = re.findall(r" [A-Z] (\w+)", run("nm", "-D", "--defined-only", driver).stdout)
+    assert exported == ["tenon_driver"]
+    assert "mychip" not in (driver.parents[1] / "compiler.c").read_text()
+    done = conformance("--only=compile.*", driver)
+    assert "acme 0.1.0, ABI 1.1" in done.stdout
+    assert set(verdicts(done.stdout).values()) == {"passed"}
