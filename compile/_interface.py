@@ -7,6 +7,7 @@ import torch
 from torch._dynamo.device_interface import DeviceInterface, register_interface_for_device
 
 from torch_tenon import _device
+from torch_tenon._C import device as _native
 
 
 def _exchange_device(index: int) -> int:
@@ -49,7 +50,9 @@ class _Interface(DeviceInterface):
 
 @functools.cache
 def register() -> None:
-    for name in ("tenon", *(f"tenon:{index}" for index in range(_device.device_count()))):
+    # Importing Dynamo leads here, and must not start the driver.
+    count = _native.MAX_DEVICES if _native.awaits_start() else _device.device_count()
+    for name in ("tenon", *(f"tenon:{index}" for index in range(count))):
         register_interface_for_device(name, _Interface)
     # Their answers never change, so a model may ask without breaking its graph.
     for question in (_device.is_available, _device.device_count, _device.is_bf16_supported):

@@ -40,7 +40,7 @@ def is_available() -> bool:
 
 
 def is_initialized() -> bool:
-    return is_available() and not _is_in_bad_fork()
+    return not _native.awaits_start() and is_available() and not _is_in_bad_fork()
 
 
 def device_count() -> int:

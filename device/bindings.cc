@@ -3,6 +3,7 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <tenon/ext/compile.h>
 #include <torch/csrc/Generator.h>
 
 #include <chrono>
@@ -11,6 +12,7 @@
 #include <vector>
 
 #include "device/autograd_threads.h"
+#include "device/default_generators.h"
 #include "device/driver/current_device.h"
 #include "device/generator.h"
 #include "device/memory/allocator.h"
@@ -19,12 +21,17 @@
 #include "device/memory/snapshot.h"
 #include "device/python_interrupt.h"
 #include "device/registration.h"
+#include "sdk/extensions.h"
 
 namespace tenon {
 namespace {
 
 namespace py = pybind11;
 using py::literals::operator""_a;
+
+bool HasCompiler(const Driver& driver) {
+  return FindExtension<TenonCompiler>(driver.extensions, TENON_EXT_COMPILE).has_value();
+}
 
 py::object DriverInfo() {
   const Driver* driver = FindDriver();
@@ -33,6 +40,7 @@ py::object DriverInfo() {
                   "path"_a = py::module_::import("os").attr("fsdecode")(py::bytes(driver->path)),
                   "abi"_a = py::make_tuple(TENON_ABI_MAJOR, driver->abi_minor),
                   "has_kernels"_a = driver->kernels.size != 0,
+                  "has_compiler"_a = HasCompiler(*driver),
                   "has_collectives"_a = driver->collectives.create != nullptr);
 }
 
@@ -42,7 +50,7 @@ bool DrawsByElement() {
   for (const auto* named = kernels.named; named != nullptr && *named != nullptr; ++named) {
     if (std::strstr((*named)->schema, "Generator") != nullptr) return true;
   }
-  return kernels.random != nullptr;
+  return kernels.random != nullptr || HasCompiler(UseDriver());
 }
 
 py::dict DeviceProperties(c10::DeviceIndex device) {
@@ -67,18 +75,16 @@ void BindDevice(py::module_ module) {
   });
   module.def("register", [](const std::string& driver_path, const std::string& refusal) {
     RegisterDevice(driver_path, refusal.empty() ? WhyMemorySettingsAreMalformed() : refusal);
-    // The reason may quote a path or a setting, and torch's exceptions take only UTF-8.
-    if (FindDriver() == nullptr) {
-      RefuseDriver(py::str(py::bytes(WhyNoDriver()).attr("decode")("utf-8", "backslashreplace")));
-    }
-    if (FindDriver() != nullptr) InterruptWaitsOnSignals();
+    if (LoadedDriver() != nullptr) InterruptWaitsOnSignals();
   });
   module.def("watch_sigint", WatchSigint);
   module.def("driver_info", DriverInfo);
   module.def("why_no_driver", [] { return WhyNoDriver(); });
   module.def("use_driver", [] { UseDriver(); });
+  module.def("awaits_start", AwaitsStart);
   module.def("in_bad_fork", InBadFork);
 
+  module.attr("MAX_DEVICES") = kMaxDevices;
   module.def("device_count", DeviceCount);
   module.def("current_device", [] { return ResolveDevice(-1); });
   module.def("set_device", SetCurrentDevice);
@@ -96,7 +102,7 @@ void BindDevice(py::module_ module) {
   });
 
   module.def("default_generator", [](c10::DeviceIndex device) {
-    return py::reinterpret_steal<py::object>(THPGenerator_Wrap(DefaultGenerator(device)));
+    return py::reinterpret_steal<py::object>(THPGenerator_Wrap(DefaultGenerators().at(device)));
   });
 
   module.def("draws_by_element", DrawsByElement);

@@ -42,8 +42,9 @@ TenonStatus Fail(TenonStatus status, const char* format, ...) {
   va_start(arguments, format);
   char* message = nullptr;
   if (vasprintf(&message, format, arguments) >= 0) {
-    // A failure to start may quote a setting. It keeps its bytes, for the bindings to escape.
-    SetFailure(FindDriver() != nullptr ? ValidUtf8(message) : message);
+    // A failure to start may quote a setting. It keeps its bytes, for the loader to escape.
+    const bool starting = LoadedDriver() == nullptr || AwaitsStart();
+    SetFailure(starting ? message : ValidUtf8(message));
     std::free(message);
   }
   va_end(arguments);

@@ -8,6 +8,7 @@
 #include <mutex>
 #include <vector>
 
+#include "device/default_generators.h"
 #include "device/driver/current_device.h"
 #include "device/driver/loader.h"
 
@@ -73,16 +74,19 @@ class PhiloxGenerator final : public c10::GeneratorImpl {
 
 }  // namespace
 
-const at::Generator& DefaultGenerator(c10::DeviceIndex device) {
-  device = ResolveDevice(device);
+const std::vector<at::Generator>& DefaultGenerators() {
   static const auto* const generators = [] {
     auto* all = new std::vector<at::Generator>;
-    for (c10::DeviceIndex each = 0; each < DeviceCount(); ++each) {
-      all->emplace_back(NewGenerator(each)).seed();
+    for (c10::DeviceIndex each = 0; each < kMaxDevices; ++each) {
+      all->emplace_back(at::make_generator<PhiloxGenerator>(each)).seed();
     }
     return all;
   }();
-  return (*generators)[device];
+  return *generators;
+}
+
+const at::Generator& DefaultGenerator(c10::DeviceIndex device) {
+  return DefaultGenerators()[ResolveDevice(device)];
 }
 
 at::Generator NewGenerator(c10::DeviceIndex device) {

@@ -1,7 +1,8 @@
 """The devices' default generators. A state is 16 bytes: the seed, then the offset."""
 
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch.types import Device
@@ -24,13 +25,29 @@ __all__ = [
     "set_rng_state_all",
 ]
 
-default_generators: tuple[torch.Generator, ...] = tuple(
-    _native.default_generator(index) for index in range(device_count())
+# Also of devices that may not exist, so that a seed need not start the driver to count them.
+_POSSIBLE: tuple[torch.Generator, ...] = tuple(
+    map(_native.default_generator, range(_native.MAX_DEVICES))
+)
+
+
+class _LateGenerators(Sequence[torch.Generator]):
+    """Stands for the tuple, whose length is unknown until the driver starts."""
+
+    def __len__(self) -> int:
+        return device_count()
+
+    def __getitem__(self, index: Any) -> Any:
+        return _POSSIBLE[: len(self)][index]
+
+
+default_generators: Sequence[torch.Generator] = (
+    _LateGenerators() if _native.awaits_start() else _POSSIBLE[: device_count()]
 )
 
 
 def _generator(device: Device = None) -> torch.Generator:
-    return default_generators[_get_device_index(device)]
+    return _POSSIBLE[_get_device_index(device)]
 
 
 def get_rng_state(device: Device = "tenon") -> torch.Tensor:
@@ -57,12 +74,15 @@ def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
 
 def manual_seed(seed: int) -> None:
     """Seeds the current device, if there is one."""
-    if is_available():
+    if _native.awaits_start():
+        # Making any other device current would have started the driver.
+        _POSSIBLE[0].manual_seed(int(seed))
+    elif is_available():
         _generator().manual_seed(int(seed))
 
 
 def manual_seed_all(seed: int) -> None:
-    for generator in default_generators:
+    for generator in _POSSIBLE if _native.awaits_start() else default_generators:
         generator.manual_seed(int(seed))
 
 

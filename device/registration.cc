@@ -18,10 +18,13 @@ class Hooks final : public at::PrivateUse1HooksInterface {
  public:
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return DeviceCount() > 0; }
-  bool hasPrimaryContext(c10::DeviceIndex device) const override { return device < DeviceCount(); }
   c10::DeviceIndex deviceCount() const override { return DeviceCount(); }
   c10::DeviceIndex getCurrentDevice() const override { return CurrentDevice(); }
   void setCurrentDevice(c10::DeviceIndex device) const override { SetCurrentDevice(device); }
+
+  bool hasPrimaryContext(c10::DeviceIndex device) const override {
+    return !AwaitsStart() && device < DeviceCount();
+  }
 
   c10::DeviceIndex exchangeDevice(c10::DeviceIndex device) const override {
     const c10::DeviceIndex previous = CurrentDevice();

@@ -11,9 +11,13 @@ from torch_tenon._C import ops as _native_ops
 
 from ._patch import Patch, Setting
 
-_NO_DRIVER = "" if _device.is_available() else "with no usable driver"
+# A driver that starts late is not asked, and its memory never counts as the host's.
+_LATE = _native_device.awaits_start()
+_NO_DRIVER = "" if _LATE or _device.is_available() else "with no usable driver"
 _NOT_BORROWED = _NO_DRIVER or (
-    "" if _device.get_device_properties().host_addressable else "to memory that is not the host's"
+    "to memory that is not the host's"
+    if _LATE or not _device.get_device_properties().host_addressable
+    else ""
 )
 
 

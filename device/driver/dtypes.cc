@@ -21,7 +21,7 @@ std::optional<TenonDtype> ToDriverDtype(c10::ScalarType dtype) {
       {c10::kDouble, TENON_FLOAT64},
       {c10::kComplexFloat, TENON_COMPLEX64},
       {c10::kComplexDouble, TENON_COMPLEX128}};
-  const Driver* driver = FindDriver();
+  const Driver* driver = LoadedDriver();
   for (const auto& [ours, theirs] : kCodes) {
     if (ours == dtype && (!driver || MinorHasDtype(driver->abi_minor, theirs))) return theirs;
   }

@@ -12,16 +12,26 @@
 
 #include "device/driver/abi_growth.h"
 #include "device/driver/errors.h"
+#include "device/driver/fork_probe.h"
+#include "device/driver/interrupt.h"
 #include "device/driver/text.h"
 #include "sdk/library_file.h"
 
 namespace tenon {
 namespace {
 
-const Driver* loaded = nullptr;
+enum class Phase : int { kUnusable, kAwaited, kStarting, kStarted };
+// What a fork has done to this process's driver.
+enum class Forked : uint8_t { kNoHarm, kWithoutThreads, kAfterLateStart, kAfterUse };
+
+Driver* loaded = nullptr;
+const TenonCore* services = nullptr;
+bool made_threads = false;
+std::atomic<Phase> phase{Phase::kUnusable};
 std::string& why_no_driver = *new std::string("no driver has been loaded");
 std::atomic<bool> used{false};
-bool bad_fork = false;
+std::atomic<bool> ready{false};  // BeginUse has passed in this very process.
+Forked forked = Forked::kNoHarm;
 
 // An older driver's table is shorter than ours, and a newer one's is longer.
 template <typename Table>
@@ -80,7 +90,7 @@ const TenonDriver& OpenLibrary(const std::string& path) {
   return *tables;
 }
 
-std::unique_ptr<Driver> Start(const std::string& path, const TenonCore* core) {
+std::unique_ptr<Driver> ReadTables(const std::string& path) {
   const TenonDriver tables = CopyTable(&OpenLibrary(path));
   TORCH_CHECK(tables.name, "it gives no name");
   auto driver = std::make_unique<Driver>();
@@ -95,57 +105,146 @@ std::unique_ptr<Driver> Start(const std::string& path, const TenonCore* core) {
   driver->collectives = CopyTable(tables.collectives);
   RequireFunctions(*driver);
   DeclineAdditions(driver->kernels, driver->abi_minor);
+  return driver;
+}
 
+bool StartsLate(const Driver& driver) { return (driver.flags & TENON_DRIVER_STARTS_LATE) != 0; }
+
+void Start(Driver& driver) {
+  // A thread that waits for the start may hold the GIL, which a check for Ctrl-C would take.
+  const SignalScope signals(Signals::kIgnored);
   int32_t count = 0;
-  TORCH_CHECK(driver->runtime.start(core, &driver->context, &count) == TENON_OK, TakeFailure());
+  TORCH_CHECK(driver.runtime.start(services, &driver.context, &count) == TENON_OK, TakeFailure());
   TORCH_CHECK(count > 0, "it found no device");
-  driver->host_addressable = true;
   for (int32_t device = 0; device < std::min(count, kMaxDevices); ++device) {
     TenonDeviceInfo info{.size = sizeof(TenonDeviceInfo)};
-    TORCH_CHECK(driver->runtime.device_info(driver->context, device, &info) == TENON_OK,
+    TORCH_CHECK(driver.runtime.device_info(driver.context, device, &info) == TENON_OK,
                 TakeFailure());
     TORCH_CHECK(std::has_single_bit(info.alignment), "device ", device, " reports alignment ",
                 info.alignment, ", which is not a power of two");
     info.name[sizeof(info.name) - 1] = '\0';
     std::strncpy(info.name, ValidUtf8(info.name).c_str(), sizeof(info.name) - 1);
-    driver->host_addressable &= (info.flags & TENON_DEVICE_HOST_ADDRESSABLE) != 0;
-    driver->devices.push_back(info);
+    // The routes have been chosen without it.
+    if (StartsLate(driver)) info.flags &= ~uint64_t{TENON_DEVICE_HOST_ADDRESSABLE};
+    driver.devices.push_back(info);
   }
-  return driver;
+}
+
+void Refuse(const std::string& path, const std::exception& error) {
+  RefuseDriver(c10::str("the driver ", path, " cannot be used: ", MessageOf(error)));
+}
+
+// One thread starts the driver, and the others wait. There is no lock for a child to inherit.
+Phase FinishStart() noexcept {
+  Phase seen = Phase::kAwaited;
+  if (phase.compare_exchange_strong(seen, Phase::kStarting)) {
+    try {
+      Start(*loaded);
+      phase = Phase::kStarted;
+    } catch (const std::exception& error) {
+      Refuse(loaded->path, error);
+      phase = Phase::kUnusable;
+    }
+    phase.notify_all();
+  }
+  phase.wait(Phase::kStarting);
+  return phase;
+}
+
+void AfterForkInChild() {
+  ready = false;
+  if (used) {
+    forked = Forked::kAfterUse;
+  } else if (StartsLate(*loaded) && (phase == Phase::kStarting || phase == Phase::kStarted)) {
+    forked = Forked::kAfterLateStart;
+  } else if (made_threads) {
+    forked = Forked::kWithoutThreads;
+  }
+  // The thread that would finish the start is gone.
+  if (phase == Phase::kStarting) phase = Phase::kUnusable;
+}
+
+void BeginUse() {
+  constexpr char kForked[] = "The tenon device cannot be used in a process that was forked after ";
+  constexpr char kRemedy[] =
+      "Start the process with the 'spawn' method, or keep its tensors on the CPU.";
+  TORCH_CHECK(forked != Forked::kAfterUse, kForked, "its parent used it. ", kRemedy);
+  TORCH_CHECK(forked != Forked::kAfterLateStart, kForked, "its parent started the ", loaded->name,
+              " driver, which does not survive a fork. Any question about the devices starts it, "
+              "as torch.tenon.is_available() does, and so does any backward pass. ",
+              kRemedy);
+  TORCH_CHECK(FindDriver(), "The tenon device is not available: ", WhyNoDriver());
+  used = true;
+  TORCH_CHECK(forked != Forked::kWithoutThreads || AnswersProbe(*loaded), kForked,
+              "its parent imported torch_tenon: the threads of the ", loaded->name,
+              " driver are gone, and it has not finished a small copy in ", kProbePatience.count(),
+              " s. ", kRemedy, " Or import torch_tenon only after the fork.");
+  ready = true;
 }
 
 }  // namespace
 
 void LoadDriver(const std::string& path, const TenonCore* core) {
+  services = core;
   try {
-    loaded = Start(path, core).release();
+    // A runtime may make its threads as its library loads.
+    const std::set<std::string> earlier_threads = Threads();
+    std::unique_ptr<Driver> driver = ReadTables(path);
+    if (!StartsLate(*driver)) {
+      Start(*driver);
+      driver->host_addressable = std::ranges::all_of(driver->devices, [](const auto& device) {
+        return (device.flags & TENON_DEVICE_HOST_ADDRESSABLE) != 0;
+      });
+    }
+    made_threads = !std::ranges::includes(earlier_threads, Threads());
+    loaded = driver.release();
   } catch (const c10::Error& error) {
-    RefuseDriver(c10::str("the driver ", path, " cannot be used: ", error.msg()));
+    Refuse(path, error);
     return;
   }
   why_no_driver.clear();
-  pthread_atfork(nullptr, nullptr, [] { bad_fork = used.load(); });
+  phase = StartsLate(*loaded) ? Phase::kAwaited : Phase::kStarted;
+  pthread_atfork(nullptr, nullptr, AfterForkInChild);
 }
 
-void RefuseDriver(const std::string& reason) { why_no_driver = reason; }
+// The reason may quote a path or a setting, and torch's exceptions take only UTF-8.
+void RefuseDriver(const std::string& reason) { why_no_driver = EscapedUtf8(reason); }
 
 const Driver& UseDriver() {
-  TORCH_CHECK(loaded, "The tenon device is not available: ", why_no_driver);
-  TORCH_CHECK(!bad_fork,
-              "The tenon device cannot be used in a process that was forked after its parent used "
-              "it. Start the process with the 'spawn' method, or keep its tensors on the CPU.");
-  if (!used.load(std::memory_order_relaxed)) used.store(true);
+  if (!ready.load(std::memory_order_acquire)) [[unlikely]] {
+    BeginUse();
+  }
   return *loaded;
 }
 
-const Driver* FindDriver() noexcept { return loaded; }
+const Driver* FindDriver() noexcept {
+  if (phase == Phase::kStarted) [[likely]] {
+    return loaded;
+  }
+  return FinishStart() == Phase::kStarted ? loaded : nullptr;
+}
+
 const Driver* LoadedDriver() noexcept { return loaded; }
-bool AwaitsStart() noexcept { return false; }
-const std::string& WhyNoDriver() noexcept { return why_no_driver; }
-bool InBadFork() noexcept { return bad_fork; }
+
+bool AwaitsStart() noexcept {
+  const Phase now = phase;
+  return now == Phase::kAwaited || now == Phase::kStarting;
+}
+
+const std::string& WhyNoDriver() noexcept {
+  static const auto& during_start = *new std::string(
+      "this process was forked while its parent was starting the driver. Start the process with "
+      "the 'spawn' method");
+  return FindDriver() == nullptr && InBadFork() ? during_start : why_no_driver;
+}
+
+bool InBadFork() noexcept {
+  return forked == Forked::kAfterUse || forked == Forked::kAfterLateStart;
+}
 
 c10::DeviceIndex DeviceCount() noexcept {
-  return loaded != nullptr ? static_cast<c10::DeviceIndex>(loaded->devices.size()) : 0;
+  const Driver* driver = FindDriver();
+  return driver != nullptr ? static_cast<c10::DeviceIndex>(driver->devices.size()) : 0;
 }
 
 }  // namespace tenon

@@ -127,7 +127,7 @@ class CachingAllocator final : public c10::DeviceAllocator {
                        bytes);
   }
 
-  bool initialized() override { return FindDriver() != nullptr; }
+  bool initialized() override { return !AwaitsStart() && FindDriver() != nullptr; }
   void emptyCache(c10::MempoolId_t /*pool*/) override { EmptyCache(); }
 
   void recordStream(const c10::DataPtr& data, c10::Stream stream) override {
@@ -189,7 +189,7 @@ c10::DataPtr Allocate(size_t bytes, Stream stream) {
 
 std::vector<c10::DeviceIndex> DevicesInUse() {
   std::vector<c10::DeviceIndex> devices;
-  for (c10::DeviceIndex device = 0; device < DeviceCount(); ++device) {
+  for (c10::DeviceIndex device = 0; device < kMaxDevices; ++device) {
     if (state.in_use[device]) devices.push_back(device);
   }
   return devices;

@@ -102,7 +102,16 @@ const TenonKernels kKernels = {
 const TenonDriver* tenon_driver() {
   using namespace tenon::cuda;
   static constexpr TenonDriver kDriver = {
-      sizeof(TenonDriver), TENON_ABI_MAJOR, TENON_ABI_MINOR, "cuda", "1.0",
-      &kRuntime,           &kKernels,       &kCollectives};
+      .size = sizeof(TenonDriver),
+      .abi_major = TENON_ABI_MAJOR,
+      .abi_minor = TENON_ABI_MINOR,
+      .name = "cuda",
+      .version = "1.0",
+      .runtime = &kRuntime,
+      .kernels = &kKernels,
+      .collectives = &kCollectives,
+      // Counting the GPUs starts CUDA, which a forked child can then never use.
+      .flags = TENON_DRIVER_STARTS_LATE,
+  };
   return &kDriver;
 }

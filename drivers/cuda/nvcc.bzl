@@ -7,6 +7,7 @@ load("@cuda//:defs.bzl", "NVCC")
 def _nvcc_objects(ctx):
     context = ctx.attr.headers[CcInfo].compilation_context
     includes = ["."] + context.includes.to_list() + context.system_includes.to_list()
+    flags = ["-I" + path for path in includes] + ["-D" + each for each in context.defines.to_list()]
     objects = []
     for number in range(ctx.attr.units):
         sources = ctx.files.srcs[number::ctx.attr.units]
@@ -15,7 +16,7 @@ def _nvcc_objects(ctx):
         output = ctx.actions.declare_file(unit.basename + ".pic.o")
         ctx.actions.run(
             executable = NVCC[0],
-            arguments = NVCC[1:] + ["-I" + path for path in includes] + ["-c", unit.path, "-o", output.path],
+            arguments = NVCC[1:] + flags + ["-c", unit.path, "-o", output.path],
             inputs = depset([unit] + sources, transitive = [context.headers]),
             outputs = [output],
             mnemonic = "Nvcc",

@@ -70,7 +70,7 @@ void DefineOperator(torch::Library& library, const char* text, NamedKernelEntry 
   using torch::CppFunction;
   const std::string name = c10::toString(kernel.schema.operator_name());
   library.def(text);
-  kernel.schema.setNamespaceIfNotSet(FindDriver()->name.c_str());
+  kernel.schema.setNamespaceIfNotSet(LoadedDriver()->name.c_str());
   library.impl(name.c_str(), DispatchKey::PrivateUse1,
                CppFunction::makeFromBoxedFunctor(std::make_unique<OwnOperator>(std::move(kernel))));
   library.impl(name.c_str(), DispatchKey::Meta, CppFunction::makeFromBoxedFunction<WriteNothing>());
@@ -87,14 +87,14 @@ void Register(const TenonNamedKernel& named) {
   RequireWrittenResults(kernel.schema);
   if (kernel.schema.name().starts_with("aten::")) return ServeAten(std::move(kernel));
   static auto& library =
-      *new torch::Library(torch::Library::FRAGMENT, FindDriver()->name, {}, __FILE__, __LINE__);
+      *new torch::Library(torch::Library::FRAGMENT, LoadedDriver()->name, {}, __FILE__, __LINE__);
   DefineOperator(library, named.schema, std::move(kernel));
 }
 
 }  // namespace
 
 void RegisterNamedKernels() {
-  const Driver* driver = FindDriver();
+  const Driver* driver = LoadedDriver();
   if (driver == nullptr || driver->kernels.named == nullptr) return;
   std::vector<const TenonNamedKernel*> kernels;
   for (const TenonNamedKernel* const* each = driver->kernels.named; *each != nullptr; ++each) {

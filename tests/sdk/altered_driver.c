@@ -1,7 +1,9 @@
 /* The sim driver at SIM_PATH, changed in the one way that ALTERATION names. */
 #define _DEFAULT_SOURCE
+#define TENON_ABI_MINOR TENON_ABI_LATEST_MINOR
 
 #include <dlfcn.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -15,6 +17,11 @@ static const TenonDriver* sim;
 typedef TenonContext* Context;
 typedef const TenonLaunch* Launch;
 typedef const TenonBuffer* Buffer;
+
+static int Is(const char* name) {
+  const char* chosen = getenv("ALTERATION");
+  return chosen != NULL && strcmp(chosen, name) == 0;
+}
 
 /* ---- Faults of level 1 ---- */
 
@@ -127,6 +134,37 @@ static TenonStatus ReadOneField(Context c, Launch l, const TenonFill* given) {
   return sim->kernels->fill(c, l, &fill);
 }
 
+/* ---- Starts and forks ---- */
+
+/* For the tests to read and set, through ctypes. */
+volatile int starts, hold_start;
+static pid_t starter;
+
+static TenonStatus CountStart(const TenonCore* core, Context* c, int32_t* count) {
+  __sync_fetch_and_add(&starts, 1);
+  while (hold_start) usleep(1000);
+  usleep(100000); /* Long enough for another thread to need the driver. */
+  return sim->runtime->start(core, c, count);
+}
+
+static void* Idle(void* unused) {
+  for (;;) pause();
+  return NULL;
+}
+
+static TenonStatus StartThread(const TenonCore* core, Context* c, int32_t* count) {
+  pthread_t thread;
+  if (pthread_create(&thread, NULL, Idle, NULL) != 0) abort();
+  starter = getpid();
+  return sim->runtime->start(core, c, count);
+}
+
+static TenonStatus WaitForLostThread(Context c, TenonStream* s, int64_t ns) {
+  if (getpid() == starter) return sim->runtime->stream_wait(c, s, ns);
+  if (ns == TENON_FOREVER) Idle(NULL);
+  return TENON_PENDING;
+}
+
 /* ---- Tables of other lengths ---- */
 
 /* A copy of `length` bytes, before a page that faults. What the table lacks is not NULL. */
@@ -137,11 +175,6 @@ static const void* Resized(const void* table, size_t length) {
   char* copy = memset(pages + page - length, 0x5a, length);
   memcpy(copy, table, own < length ? own : length);
   return memcpy(copy, &length, sizeof(length));
-}
-
-static int Is(const char* name) {
-  const char* chosen = getenv("ALTERATION");
-  return chosen != NULL && strcmp(chosen, name) == 0;
 }
 
 const TenonDriver* tenon_driver(void) {
@@ -183,6 +216,9 @@ const TenonDriver* tenon_driver(void) {
 
   if (Is("fill_reads_one_field")) kernels.fill = ReadOneField;
   if (Is("probes")) kernels.named = ProbeKernels(sim);
+  if (Is("starts_late")) runtime.start = CountStart, driver.flags = TENON_DRIVER_STARTS_LATE;
+  if (Is("survives_fork") || Is("hangs_after_fork")) runtime.start = StartThread;
+  if (Is("hangs_after_fork")) runtime.stream_wait = WaitForLostThread;
   if (Is("shorter_tables")) {
     driver.runtime = Resized(&runtime, offsetof(TenonRuntime, event_elapsed));
     driver.kernels = Resized(&kernels, offsetof(TenonKernels, elementwise));

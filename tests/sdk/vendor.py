@@ -2,16 +2,48 @@
 
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import torch_tenon
-from tests.support import child_environment
+from tests.support import child_environment, run_python
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 SDK = Path(torch_tenon.__file__).parent / "sdk"
 SIM = Path(torch_tenon.__file__).parent / "drivers/libtenon_sim.so"
 FROZEN = sorted((HERE / "frozen").iterdir())
+
+# A process takes one driver. Forking once torch is in saves importing it for each.
+_FORKING = """
+    import os, signal, traceback
+    import pytest, torch
+
+    def fork(body):
+        if pid := os.fork():
+            return pid
+        signal.alarm(100)
+        try:
+            body()
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        os._exit(0)
+
+    def join(*pids):
+        endings = [os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in pids]
+        assert not any(endings), endings
+
+    def load(alteration, **settings):
+        os.environ.update(settings, TENON_DRIVER=os.environ["LIBRARY"], ALTERATION=alteration)
+        import torch_tenon
+"""
+
+
+def run_forking(altered_driver, *parts):
+    """Runs code that has `fork(body)`, `join(*pids)` and `load(alteration, **settings)`."""
+    code = "".join(map(textwrap.dedent, (_FORKING, *parts)))
+    return run_python(code, LIBRARY=str(altered_driver))
 
 
 def run(*command, check=True, cwd=None, input=None, **settings):

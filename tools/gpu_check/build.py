@@ -20,7 +20,8 @@ DRIVER = PACKAGE / "drivers/libtenon_cuda.so"
 CONFORMANCE = BUILT / "tenon-conformance"
 
 _CXX = os.environ.get("CXX", "g++")
-_INCLUDES = ["-I.", "-Isdk/include"]
+# What //sdk:driver gives its dependents.
+_SDK_FLAGS = ["-Isdk/include", "-DTENON_ABI_MINOR=TENON_ABI_LATEST_MINOR"]
 
 Sources = dict[str, list[str]]  # Each file's own flags.
 
@@ -50,7 +51,7 @@ def _compile(source: str, command: list[str]) -> str:
     if not _is_fresh(output):
         partial = output.with_suffix(".part")
         listing = ["-MMD", "-MF", str(output.with_suffix(".d"))]
-        _run([*command, *_INCLUDES, *listing, "-c", source, "-o", str(partial)])
+        _run([*command, "-I.", *_SDK_FLAGS, *listing, "-c", source, "-o", str(partial)])
         partial.rename(output)
     return str(output)
 
