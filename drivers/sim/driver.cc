@@ -6,6 +6,7 @@
 #include "drivers/sim/kernels/kernels.h"
 #include "drivers/sim/runtime/context.h"
 #include "drivers/sim/runtime/runtime.h"
+#include "tenon/ext/support.h"
 
 namespace tenon::sim {
 namespace {
@@ -81,17 +82,31 @@ const TenonKernels kKernels = {
     .random = Guard<Random>,
 };
 
+const TenonKernels kTakes = {
+    .size = sizeof(TenonKernels),
+    .attention = Guard<TakesAttention>,
+    .attention_backward = Guard<TakesAttention>,
+};
+constexpr TenonSupport kSupport = {{sizeof(TenonSupport), TENON_EXT_SUPPORT, 1}, &kTakes};
+constexpr const TenonExtension* kExtensions[] = {&kSupport.extension, nullptr};
+
 }  // namespace
 }  // namespace tenon::sim
 
 const TenonDriver* tenon_driver() {
   using namespace tenon::sim;
-  constexpr auto offer = [](const TenonKernels* kernels, const TenonCollectives* collectives) {
-    return TenonDriver{sizeof(TenonDriver), TENON_ABI_MAJOR, TENON_ABI_MINOR, "sim", "1.0",
-                       &kRuntime,           kernels,         collectives};
+  constexpr auto offer = [](int level) {
+    return TenonDriver{.size = sizeof(TenonDriver),
+                       .abi_major = TENON_ABI_MAJOR,
+                       .abi_minor = TENON_ABI_MINOR,
+                       .name = "sim",
+                       .version = "1.0",
+                       .runtime = &kRuntime,
+                       .kernels = level >= 2 ? &kKernels : nullptr,
+                       .collectives = level >= 3 ? &kCollectives : nullptr,
+                       .extensions = level >= 2 ? kExtensions : nullptr};
   };
-  static constexpr TenonDriver kLevels[] = {offer(nullptr, nullptr), offer(&kKernels, nullptr),
-                                            offer(&kKernels, &kCollectives)};
+  static constexpr TenonDriver kLevels[] = {offer(1), offer(2), offer(3)};
   try {
     return &kLevels[ReadSettings().level - 1];
   } catch (...) {

@@ -22,6 +22,7 @@
 
 #include <tuple>
 
+#include "ops/composite/attention_support.h"
 #include "ops/ignore_warnings.h"
 
 namespace tenon {
@@ -59,14 +60,18 @@ SDPBackend FusedBackendFor(at::TensorList tensors) {
 int64_t ChooseAttention(const Tensor& query, const Tensor& key, const Tensor& value,
                         const std::optional<Tensor>& mask, double dropout_p, bool causal,
                         std::optional<double> scale, bool grouped) {
+  const at::Context& context = at::globalContext();
   const auto choose = [&] {
     const auto cpus = static_cast<SDPBackend>(at::native::_fused_sdp_choice_cpp(
         query, key, value, mask, dropout_p, causal, scale, grouped));
     const bool fused = cpus == SDPBackend::flash_attention;
+    if (fused && context.userEnabledMathSDP() &&
+        AttentionWouldBeStaged(query, key, value, mask.value_or(Tensor()), causal, scale)) {
+      return static_cast<int64_t>(SDPBackend::math);
+    }
     return static_cast<int64_t>(fused ? FusedBackendFor({query, key, value, mask.value_or(query)})
                                       : cpus);
   };
-  const at::Context& context = at::globalContext();
   const bool any_fused = context.userEnabledFlashSDP() || context.userEnabledMemEfficientSDP() ||
                          context.userEnabledCuDNNSDP();
   if (context.userEnabledMathSDP() || !any_fused) return choose();

@@ -8,6 +8,7 @@ namespace tenon::conformance {
 
 // Level 1, in runtime/.
 Checks DriverChecks();
+Checks ExtensionChecks();
 Checks MemoryChecks();
 Checks CopyChecks();
 Checks StreamChecks();
@@ -44,12 +45,12 @@ Checks ExchangeChecks();
 
 // In the order in which they run. The very first check is that the driver starts at all.
 inline constexpr Checks (*kSuites[])() = {
-    DriverChecks,    MemoryChecks,    CopyChecks,     StreamChecks,      ThreadChecks,
-    CastChecks,      FillChecks,      RandomChecks,   ElementwiseChecks, ReduceChecks,
-    ScanChecks,      SoftmaxChecks,   NormChecks,     MatmulChecks,      ConvolutionChecks,
-    AttentionChecks, GatherChecks,    ScatterChecks,  LossChecks,        OptimizerStepChecks,
-    UnscaleChecks,   ReductionChecks, MovementChecks, OrderingChecks,    FailureChecks,
-    ExchangeChecks};
+    DriverChecks,        ExtensionChecks, MemoryChecks,    CopyChecks,     StreamChecks,
+    ThreadChecks,        CastChecks,      FillChecks,      RandomChecks,   ElementwiseChecks,
+    ReduceChecks,        ScanChecks,      SoftmaxChecks,   NormChecks,     MatmulChecks,
+    ConvolutionChecks,   AttentionChecks, GatherChecks,    ScatterChecks,  LossChecks,
+    OptimizerStepChecks, UnscaleChecks,   ReductionChecks, MovementChecks, OrderingChecks,
+    FailureChecks,       ExchangeChecks};
 
 }  // namespace tenon::conformance
 

@@ -5,6 +5,9 @@
 #include <cstring>
 #include <numeric>
 
+#include "sdk/extensions.h"
+#include "tenon/ext/support.h"
+
 namespace tenon::conformance {
 namespace {
 
@@ -162,6 +165,17 @@ void TestCase::RandomizeBits(const Tensor* tensor) {
   }
 }
 
+TenonKernels TestCase::PrepareQuestion() {
+  answer_.reset();
+  for (Tensor& tensor : tensors_) tensor.abi_buffer = {sizeof(TenonBuffer), launch_.device};
+  TenonKernels takes{};
+  const auto support = FindExtension<TenonSupport>(ExtensionsOf(session.tables), TENON_EXT_SUPPORT);
+  if (session.has_own_kernels() && support.has_value() && support->takes != nullptr) {
+    std::memcpy(&takes, support->takes, std::min(support->takes->size, sizeof(takes)));
+  }
+  return takes;
+}
+
 void TestCase::Upload() {
   memory_ = session.Allocate(before_.size(), launch_.device);
   for (Tensor& tensor : tensors_) tensor.abi_buffer = Offset(memory_, tensor.begin);
@@ -179,6 +193,9 @@ bool TestCase::Download(TenonStatus status, TenonStatus expected) {
   std::ranges::fill(operands_, TenonOperand{});
   after_.resize(before_.size());
   declined = status == TENON_DECLINED;
+  if (answer_.has_value() && *answer_ != (declined ? TENON_DECLINED : TENON_OK)) {
+    Fail(Join("`takes` gave ", Describe(*answer_), ", but the kernel gave ", Describe(status)));
+  }
   if (status == TENON_OK && expected != TENON_OK) {
     status = session.Wait(launch_);
     if (status == expected && LastError().find(kLabel) == std::string::npos) {

@@ -7,6 +7,7 @@
 #define TENON_SDK_CONFORMANCE_TEST_CASE_H_
 
 #include <deque>
+#include <optional>
 #include <random>
 
 #include "sdk/conformance/check.h"
@@ -83,8 +84,12 @@ class TestCase {
            Arguments arguments, TenonStatus expected = TENON_OK) {
     Need(session.kernels->*kernel != nullptr);
     arguments.size = sizeof(arguments);
-    Upload();
+    const auto takes = PrepareQuestion().*kernel;
     TenonLaunch launch = launch_;
+    launch.stream = nullptr;
+    if (takes != nullptr) answer_ = takes(session.context, &launch, &arguments);
+    Upload();
+    launch = launch_;
     const TenonStatus status = (session.kernels->*kernel)(session.context, &launch, &arguments);
     arguments = {};
     launch = {};
@@ -108,6 +113,8 @@ class TestCase {
  private:
   const Tensor* Add(const char* name, const Shape& shape, TenonDtype dtype, const Values& values,
                     bool may_share);
+  // The support extension's table, for tensors that lie nowhere yet.
+  TenonKernels PrepareQuestion();
   void Upload();
   bool Download(TenonStatus status, TenonStatus expected);
   [[noreturn]] void Fail(const std::string& complaint) const;
@@ -118,6 +125,7 @@ class TestCase {
   std::deque<TenonScalar> scalars_;
   std::deque<TenonOperand> operands_;
   std::string notes_;
+  std::optional<TenonStatus> answer_;  // Of the support extension.
   Bytes before_, after_;
   TenonBuffer memory_{};
 };

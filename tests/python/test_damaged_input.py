@@ -136,6 +136,7 @@ def test_a_drivers_names_and_messages_need_not_be_utf8(build_library):
           static TenonRuntime runtime;
           sim = ((const TenonDriver* (*)(void))dlsym(dlopen(SIM, RTLD_NOW), "tenon_driver"))();
           driver = *sim;
+          driver.size = sizeof(driver), driver.abi_minor = TENON_ABI_MINOR;
           runtime = *sim->runtime;
           runtime.start = Start;
           runtime.device_info = Info;

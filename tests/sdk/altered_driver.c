@@ -8,6 +8,8 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <tenon/driver.h>
+#include <tenon/ext/compile.h>
+#include <tenon/ext/support.h>
 #include <unistd.h>
 
 extern const TenonNamedKernel* const* ProbeKernels(const TenonDriver* sim);
@@ -134,6 +136,25 @@ static TenonStatus ReadOneField(Context c, Launch l, const TenonFill* given) {
   return sim->kernels->fill(c, l, &fill);
 }
 
+/* ---- Extensions ---- */
+
+/* Head size 9 has no kernel, 4 has no backward kernel, and 32 takes no mask. */
+static TenonStatus TakesSomeHeads(Context c, Launch l, const TenonAttention* a) {
+  const int64_t size = a->query->shape[3];
+  if (size == 9 || (size == 4 && a->grad_out) || (size == 32 && a->mask)) return TENON_DECLINED;
+  if (l->stream != NULL) return TENON_OK;
+  return ((const TenonSupport*)sim->extensions[0])->takes->attention(c, l, a);
+}
+
+static TenonStatus AttendSomeHeads(Context c, Launch l, const TenonAttention* a) {
+  if (TakesSomeHeads(c, l, a) == TENON_DECLINED) return TENON_DECLINED;
+  return (a->grad_out ? sim->kernels->attention_backward : sim->kernels->attention)(c, l, a);
+}
+
+static TenonStatus Decline(Context c, Launch l, const TenonFill* fill) { return TENON_DECLINED; }
+
+static TenonStatus Accept(Context c, Launch l, const TenonFill* fill) { return TENON_OK; }
+
 /* ---- Starts and forks ---- */
 
 /* For the tests to read and set, through ctypes. */
@@ -180,7 +201,11 @@ static const void* Resized(const void* table, size_t length) {
 const TenonDriver* tenon_driver(void) {
   static TenonDriver driver;
   static TenonRuntime runtime;
-  static TenonKernels kernels;
+  static TenonKernels kernels, takes = {.size = sizeof(takes)};
+  static TenonSupport support = {{sizeof(support), TENON_EXT_SUPPORT, 1}, &takes};
+  static TenonCompiler compiler = {.extension = {sizeof(compiler), TENON_EXT_COMPILE, 1}};
+  static TenonExtension unknown = {sizeof(unknown), "altered.unknown", 7};
+  static const TenonExtension* extensions[] = {&unknown, &support.extension, NULL, NULL};
   static TenonCollectives collectives;
   sim = ((const TenonDriver* (*)(void))dlsym(dlopen(SIM_PATH, RTLD_NOW), "tenon_driver"))();
   driver = *sim;
@@ -190,6 +215,7 @@ const TenonDriver* tenon_driver(void) {
   driver.runtime = &runtime;
   driver.kernels = &kernels;
   driver.collectives = &collectives;
+  driver.extensions = extensions;
 
   if (Is("streams_skip_events")) runtime.stream_wait_event = SkipEvent;
   if (Is("event_wait_does_nothing")) runtime.event_wait = ReturnEarly;
@@ -212,6 +238,15 @@ const TenonDriver* tenon_driver(void) {
   if (Is("broadcast_ignores_root")) collectives.broadcast = IgnoreRoot;
   if (Is("query_hides_failure")) collectives.query = HideFailure;
   if (Is("copy_is_missing")) runtime.copy = NULL;
+  if (Is("takes_refuses_in_vain")) takes.fill = Decline;
+  if (Is("takes_promises_in_vain")) takes.fill = Accept, kernels.fill = Decline;
+  if (Is("extension_is_listed_twice")) extensions[2] = &unknown;
+  if (Is("extension_has_no_version")) unknown.version = 0;
+  if (Is("extension_has_no_owner")) unknown.name = "unknown";
+  if (Is("extension_has_no_size")) unknown.size = 0;
+  if (Is("compiler_is_empty")) extensions[2] = &compiler.extension;
+  if (Is("support_is_cut_short")) extensions[1] = Resized(&support, sizeof(TenonExtension));
+  if (Is("extensions_in_minor_0")) driver.abi_minor = 0;
   if (Is("next_major")) ++driver.abi_major;
 
   if (Is("fill_reads_one_field")) kernels.fill = ReadOneField;
@@ -219,13 +254,21 @@ const TenonDriver* tenon_driver(void) {
   if (Is("starts_late")) runtime.start = CountStart, driver.flags = TENON_DRIVER_STARTS_LATE;
   if (Is("survives_fork") || Is("hangs_after_fork")) runtime.start = StartThread;
   if (Is("hangs_after_fork")) runtime.stream_wait = WaitForLostThread;
+  if (Is("declines_some_heads") || Is("longer_tables") || Is("shorter_tables") ||
+      Is("extensions_in_minor_0") || Is("support_is_cut_short")) {
+    kernels.attention = kernels.attention_backward = AttendSomeHeads;
+    takes.attention = takes.attention_backward = TakesSomeHeads;
+  }
   if (Is("shorter_tables")) {
+    support.takes = Resized(&takes, offsetof(TenonKernels, attention));
     driver.runtime = Resized(&runtime, offsetof(TenonRuntime, event_elapsed));
     driver.kernels = Resized(&kernels, offsetof(TenonKernels, elementwise));
     driver.collectives = Resized(&collectives, offsetof(TenonCollectives, all_to_all));
   }
   if (Is("longer_tables")) {
-    ++driver.abi_minor;
+    ++driver.abi_minor, ++support.extension.version;
+    support.takes = Resized(&takes, sizeof(takes) + 512);
+    extensions[1] = Resized(&support, sizeof(support) + 512);
     driver.runtime = Resized(&runtime, sizeof(runtime) + 512);
     driver.kernels = Resized(&kernels, sizeof(kernels) + 512);
     driver.collectives = Resized(&collectives, sizeof(collectives) + 512);

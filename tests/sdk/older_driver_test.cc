@@ -10,6 +10,7 @@
 #include "device/registration.h"
 #include "ops/kernel_call.h"
 #include "ops/registration.h"
+#include "ops/support.h"
 
 namespace tenon {
 namespace {
@@ -62,6 +63,14 @@ TEST_F(OlderDriver, IsNotSentANewerField) {
 
 TEST_F(OlderDriver, IsNotSentANewerEnumValue) {
   EXPECT_FALSE(Sends([](const at::Tensor& x) { return x.neg(); }));
+}
+
+TEST_F(OlderDriver, IsNotAskedAboutWhatIsNewer) {
+  KernelQuestion question(c10::Device(kTenon, 0));
+  EXPECT_TRUE(question.MayBeTaken(&TenonKernels::elementwise, {.op = TENON_MUL}));
+  EXPECT_FALSE(question.MayBeTaken(&TenonKernels::elementwise, {.op = TENON_NEG}));
+  question.Tensor(at::kShort, {1}, {1});
+  EXPECT_FALSE(question.MayBeTaken(&TenonKernels::elementwise, {.op = TENON_MUL}));
 }
 
 TEST_F(OlderDriver, IsNotSentANewerDtype) {

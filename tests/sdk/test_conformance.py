@@ -32,6 +32,15 @@ FAULTS = {
     "broadcast_ignores_root": ("collective.moves_bytes.world_2", "broadcast: byte"),
     "query_hides_failure": ("collective.abort_ends_stuck_work.world_2", "query after abort"),
     "copy_is_missing": ("driver.starts", "copy are required"),
+    "takes_refuses_in_vain": ("kernel.fill", "`takes` gave TENON_DECLINED.*kernel gave TENON_OK"),
+    "takes_promises_in_vain": ("kernel.fill", "`takes` gave TENON_OK.*kernel gave TENON_DECLINED"),
+    "extension_is_listed_twice": ("driver.extensions", "listed twice: altered.unknown"),
+    "extension_has_no_version": ("driver.extensions", "altered.unknown has version 0"),
+    "extension_has_no_owner": ("driver.extensions", "not of the form owner.subject: unknown"),
+    "extension_has_no_size": ("driver.extensions", "extension 0 lacks its size"),
+    "compiler_is_empty": ("driver.extensions", "tenon.compile needs target, compile"),
+    "support_is_cut_short": ("driver.extensions", "tenon.support needs `takes`"),
+    "extensions_in_minor_0": ("driver.extensions", "unless `abi_minor` is at least 1"),
     "next_major": ("driver.starts", "for ABI major 2"),
 }
 

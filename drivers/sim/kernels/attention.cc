@@ -4,6 +4,7 @@
 
 #include "drivers/sim/kernels/kernels.h"
 #include "drivers/sim/kernels/support/kernel.h"
+#include "drivers/sim/runtime/context.h"
 
 namespace tenon::sim {
 namespace {
@@ -56,6 +57,24 @@ struct Heads {
 };
 
 }  // namespace
+
+// Sim takes every call. A driver with limits would test them here and in its kernels.
+TenonStatus TakesAttention(TenonContext* context, const TenonLaunch* launch,
+                           const TenonAttention* args) {
+  context->CheckDevice(launch->device);
+  Require(launch->stream == nullptr, "A question has a stream.");
+  Require(args->out && args->query && args->key && args->value && args->logsumexp,
+          "A question lacks one of attention's tensors.");
+  for (const TenonTensor* tensor :
+       {args->out, args->query, args->key, args->value, args->mask, args->logsumexp, args->grad_out,
+        args->grad_query, args->grad_key, args->grad_value}) {
+    if (tensor == nullptr) continue;
+    Require(tensor->data->device == launch->device && tensor->data->memory == nullptr &&
+                tensor->data->address == nullptr,
+            "A question's tensor has memory, or is on another device.");
+  }
+  return TENON_OK;
+}
 
 TenonStatus Attention(TenonContext* context, const TenonLaunch* launch,
                       const TenonAttention* args) {

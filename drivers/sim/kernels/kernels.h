@@ -30,6 +30,9 @@ TenonStatus OptimizerStep(TenonContext*, const TenonLaunch*, const TenonOptimize
 TenonStatus Unscale(TenonContext*, const TenonLaunch*, const TenonUnscale*);
 TenonStatus Random(TenonContext*, const TenonLaunch*, const TenonRandom*);
 
+// For the support extension, about either of attention's kernels.
+TenonStatus TakesAttention(TenonContext*, const TenonLaunch*, const TenonAttention*);
+
 // Named kernels, one of each kind. Their arguments come in the order of the schema.
 inline constexpr char kLeakyReluSchema[] =
     "aten::leaky_relu.out(Tensor self, Scalar negative_slope, *, Tensor(a!) out) -> Tensor(a!)";

@@ -1,0 +1,59 @@
+// The driver's list of extensions. The kernels' checks compare the support extension's answers with
+// what the kernels do.
+#include "sdk/extensions.h"
+
+#include <set>
+
+#include "sdk/conformance/suites.h"
+#include "tenon/ext/compile.h"
+#include "tenon/ext/support.h"
+
+namespace tenon::conformance {
+namespace {
+
+void KnownOnesAreWhole(const TenonExtension* const* list) {
+  if (const auto c = FindExtension<TenonCompiler>(list, TENON_EXT_COMPILE)) {
+    Expect(c->target != nullptr && c->compile != nullptr && c->load != nullptr &&
+               c->launch != nullptr && c->unload != nullptr,
+           TENON_EXT_COMPILE " needs target, compile, load, launch and unload within its size");
+  }
+  if (const auto support = FindExtension<TenonSupport>(list, TENON_EXT_SUPPORT)) {
+    Expect(support->takes != nullptr && support->takes->size >= offsetof(TenonKernels, cast),
+           TENON_EXT_SUPPORT " needs `takes` within its size, and that table needs a size");
+  }
+}
+
+void ListIsWellFormed(Session& session) {
+  const TenonDriver& tables = session.tables;
+  const bool has_fields = tables.size >= offsetof(TenonDriver, flags) + sizeof(tables.flags);
+  Expect(tables.abi_minor < 1 || has_fields,
+         "TenonDriver's `size` is too small for ABI 1.1: ", tables.size);
+  Expect(
+      tables.abi_minor >= 1 || !has_fields || (tables.extensions == nullptr && tables.flags == 0),
+      "`extensions` and `flags` are ignored unless `abi_minor` is at least 1");
+  const TenonExtension* const* list = ExtensionsOf(tables);
+  Need(list != nullptr && *list != nullptr);
+  std::set<std::string> names;
+  std::string listed;
+  for (const TenonExtension* const* each = list; *each != nullptr; ++each) {
+    const TenonExtension& extension = **each;
+    Expect(extension.size >= sizeof(TenonExtension) && extension.name != nullptr, "extension ",
+           names.size(), " lacks its size or name");
+    const std::string name = extension.name;
+    const size_t dot = name.find('.');
+    Expect(dot != 0 && dot != std::string::npos && dot + 1 < name.size(),
+           "this name is not of the form owner.subject: ", name);
+    Expect(extension.version >= 1, name, " has version ", extension.version,
+           ", and 1 is the first");
+    Expect(names.insert(name).second, "listed twice: ", name);
+    listed += Join(listed.empty() ? "" : ", ", name, " ", extension.version);
+  }
+  KnownOnesAreWhole(list);
+  Remark(listed);
+}
+
+}  // namespace
+
+Checks ExtensionChecks() { return {{"driver.extensions", ListIsWellFormed}}; }
+
+}  // namespace tenon::conformance
