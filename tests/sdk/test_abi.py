@@ -1,6 +1,8 @@
-"""A driver built once keeps working. frozen/ has each released header, which is never edited."""
+"""A driver keeps working, also if recompiled. frozen/ has each release, and is never edited."""
 
+import ctypes
 import re
+import shutil
 
 import pytest
 
@@ -10,10 +12,11 @@ from tests.support import once, run_python
 pytestmark = once
 
 C99, CPP = ["cc", "-xc", "-std=c99"], ["c++", "-xc++", "-std=c++11"]
+HEADER = (SDK / "include/tenon/driver.h").read_text()
+LATEST = int(re.search(r"#define TENON_ABI_LATEST_MINOR (\d+)", HEADER)[1])
 each_frozen = pytest.mark.parametrize("frozen", FROZEN, ids=lambda path: path.name)
 
 PROGRAM = r"""
-#include <tenon/driver.h>
 #include <stdio.h>
 #ifdef __cplusplus
 #include <typeinfo>
@@ -29,30 +32,45 @@ int main(void) { %s return 0; }
 """
 
 
-def describe(include, compiler, folder):
+def headers_in(include):
+    return sorted(str(path.relative_to(include)) for path in include.glob("tenon/**/*.h"))
+
+
+def minor_of(frozen):
+    return int(frozen.name.partition(".")[2])
+
+
+def describe(include, compiler, folder, minor=LATEST, headers=None):
     """Each constant's value, each struct's size, and each field's offset, size and C++ type."""
-    text = re.sub(r"/\*.*?\*/", "", (include / "tenon/driver.h").read_text(), flags=re.S)
+    includes = "".join(f"#include <{name}>\n" for name in headers or headers_in(include))
+    flags = ["-pedantic-errors", "-Wall", "-Wextra", "-Werror", f"-I{include}"]
+    flags.append(f"-DTENON_ABI_MINOR={minor}")
+    text = run(*C99, *flags, "-E", "-P", "-dD", "-", input=includes).stdout
     lines = [f"VALUE({name})" for name in re.findall(r"(TENON_\w+) (?:=|\(?-?\d)", text)]
-    for struct, body in re.findall(r"typedef struct (\w+) \{(.*?)\}", text, re.S):
+    for struct, body in re.findall(r"typedef struct (Tenon\w+) \{(.*?)\}", text, re.S):
         lines.append(f"STRUCT({struct})")
         for declaration in body.split(";"):
             function = re.findall(r"\(\*(\w+)\)", declaration)[:1]
             names = function or re.findall(r"(\w+)(?:\[\d+\])?\s*(?:,|$)", declaration)
             lines += [f"FIELD({struct}, {name})" for name in names]
-    flags = ["-pedantic-errors", "-Wall", "-Wextra", "-Werror", f"-I{include}"]
-    run(*compiler, *flags, "-o", folder / "describe", "-", input=PROGRAM % "\n".join(lines))
+    program = includes + PROGRAM % "\n".join(lines)
+    run(*compiler, *flags, "-o", folder / "describe", "-", input=program)
     rows = [line.split() for line in run(folder / "describe").stdout.splitlines()]
-    return {name: facts for name, *facts in rows}
+    return {name: facts for name, *facts in rows if name != "TENON_ABI_LATEST_MINOR"}
+
+
+def is_struct(name):
+    return name.startswith("Tenon") and "." not in name
 
 
 def breaches(old, new, listed):
     """How `new` fails to be `old` with additions at the ends, each of them in the text `listed`."""
     found = []
     for name, facts in old.items():
-        may_grow = name == "TENON_ABI_MINOR" or f"{name}.size" in old
+        may_grow = name == "TENON_ABI_MINOR" or is_struct(name)
         if name not in new or (new[name] != facts and not may_grow):
             found.append(f"{name} has changed")
-    added = [name for name in new if name not in old and f"{name}.size" not in new]
+    added = [name for name in new if name not in old and not is_struct(name)]
     for name in added:
         struct, _, field = name.partition(".")
         # An older driver's `size` covers its last padding, so no new field may lie there.
@@ -70,15 +88,33 @@ def current(tmp_path_factory):
     return describe(SDK / "include", CPP, tmp_path_factory.mktemp("abi"))
 
 
-def test_the_header_means_the_same_in_c99_and_cpp(current, tmp_path):
+def test_the_headers_mean_the_same_in_c99_and_cpp(current, tmp_path):
     in_c = describe(SDK / "include", C99, tmp_path)
     assert in_c == {name: facts[:2] for name, facts in current.items()}
     assert in_c["TenonDriver.collectives"] == ["48", "8"]
+    assert in_c["TenonSupport.takes"] == ["24", "8"]
+
+
+@pytest.mark.parametrize("header", [name for name in headers_in(SDK / "include") if "ext/" in name])
+def test_an_extensions_header_stands_alone_and_needs_minor_1(header):
+    command = [*C99, f"-I{SDK}/include", "-fsyntax-only", "-"]
+    run(*command, "-DTENON_ABI_MINOR=1", input=f"#include <{header}>")
+    done = run(*command, input=f"#include <{header}>", check=False)
+    assert done.returncode != 0
+    assert "define TENON_ABI_MINOR as 1" in done.stderr
+
+
+def test_a_source_for_a_later_minor_does_not_compile():
+    source = f"#define TENON_ABI_MINOR {LATEST + 1}\n#include <tenon/driver.h>"
+    done = run(*C99, f"-I{SDK}/include", "-fsyntax-only", "-", input=source, check=False)
+    assert done.returncode != 0
+    assert "written for a later ABI" in done.stderr
 
 
 def test_every_struct_starts_with_its_size(current):
-    structs = [name for name in current if name.startswith("Tenon") and "." not in name]
-    assert {current[f"{struct}.size"][0] for struct in structs} == {"0"}
+    for struct in filter(is_struct, current):
+        # An extension's table starts with a TenonExtension, and so with that one's size.
+        assert (current.get(f"{struct}.size") or current[f"{struct}.extension"])[0] == "0"
 
 
 def test_level_1_has_at_most_twenty_functions(current):
@@ -86,13 +122,24 @@ def test_level_1_has_at_most_twenty_functions(current):
 
 
 @each_frozen
-def test_the_header_has_only_grown(frozen, current, tmp_path):
+def test_the_header_is_the_same_at_a_released_minor_and_has_only_grown(frozen, tmp_path):
+    minor, headers = minor_of(frozen), headers_in(frozen)
+    released = describe(frozen, CPP, tmp_path, minor)
+    assert describe(SDK / "include", CPP, tmp_path, minor, headers) == released
     listed = (ROOT / "device/driver/abi_additions.cc").read_text()
-    assert breaches(describe(frozen, CPP, tmp_path), current, listed) == []
+    latest = describe(SDK / "include", CPP, tmp_path, LATEST, headers)
+    assert breaches(released, latest, listed) == []
+
+
+def with_header(folder, text):
+    """A copy of the SDK's headers, with `text` as driver.h."""
+    include = shutil.copytree(SDK / "include", folder / "include", copy_function=shutil.copyfile)
+    (include / "tenon/driver.h").write_text(text)
+    return include
 
 
 def test_a_breach_would_be_noticed(current, tmp_path):
-    text = (SDK / "include/tenon/driver.h").read_text()
+    text = HEADER
     for old, new in [
         ("double alpha, beta;", "double beta, alpha;"),
         ("  double scale;", "  int64_t scale;"),
@@ -101,9 +148,8 @@ def test_a_breach_would_be_noticed(current, tmp_path):
         ("} TenonCast;", "int32_t saturate; } TenonCast;"),
     ]:
         text = text.replace(old, new)
-    (tmp_path / "tenon").mkdir()
-    (tmp_path / "tenon/driver.h").write_text(text)
-    assert breaches(current, describe(tmp_path, CPP, tmp_path), '"TenonScan.reverse"') == [
+    changed = describe(with_header(tmp_path, text), CPP, tmp_path)
+    assert breaches(current, changed, '"TenonScan.reverse"') == [
         "TENON_LERP has changed",
         "TenonMatmul.alpha has changed",
         "TenonMatmul.beta has changed",
@@ -114,21 +160,53 @@ def test_a_breach_would_be_noticed(current, tmp_path):
     ]
 
 
+def claimed_minor(library, sources, include):
+    """Of the driver that `sources` make with no warning."""
+    entry = ctypes.CDLL(str(compile_driver(library, *sources, include=include))).tenon_driver
+    entry.restype = ctypes.POINTER(ctypes.c_int32)
+    return entry()[3]  # After the size and the major.
+
+
 @each_frozen
-def test_a_driver_built_with_a_frozen_header_conforms_and_trains(frozen, tmp_path):
-    driver = compile_driver(tmp_path / "libold.so", SDK / "template/mychip.c", include=frozen)
-    assert verdicts(conformance(driver).stdout)["threads.make_handles"] == "passed"
+def test_a_released_source_compiles_cleanly_and_claims_only_its_own_minor(frozen, tmp_path):
+    sources = sorted(frozen.glob("sources/*.c"))
+    assert claimed_minor(tmp_path / "lib.so", sources, SDK / "include") == minor_of(frozen)
+
+
+def test_todays_sources_will_do_so_with_a_later_header(tmp_path):
+    text = HEADER.replace(f"LATEST_MINOR {LATEST}", f"LATEST_MINOR {LATEST + 1}")
+    for struct in ("TenonMatmul", "TenonNamedKernel", "TenonDriver"):
+        field = f"#if TENON_ABI_MINOR > {LATEST}\nconst void* later;\n#endif\n"
+        text = text.replace(f"}} {struct};", f"{field}}} {struct};")
+    assert text.count("* later;") == 3
+    sources = [SDK / "template/mychip.c", SDK / "examples/kernels.c"]
+    today = claimed_minor(tmp_path / "today.so", sources, SDK / "include")
+    assert claimed_minor(tmp_path / "later.so", sources, with_header(tmp_path, text)) == today
+
+
+@each_frozen
+def test_a_driver_built_from_a_release_conforms_and_trains(frozen, tmp_path):
+    text = (frozen / "sources/mychip.c").read_text()
+    entry = "const TenonDriver* tenon_driver(void) {"
+    text = text.replace(entry, f"extern const TenonKernels kernels;\n{entry}")
+    (tmp_path / "old.c").write_text(text.replace(".kernels = NULL", ".kernels = &kernels"))
+    sources = [tmp_path / "old.c", frozen / "sources/kernels.c"]
+    driver = compile_driver(tmp_path / "libold.so", *sources, include=frozen)
+    found = verdicts(conformance(driver).stdout)
+    assert found["threads.make_handles"] == found["kernel.matmul.small"] == "passed"
     done = tenon("ops", SDK / "examples/train.py", TENON_DRIVER=str(driver))
-    assert re.search(r"aten::addmm +staged +40 ", done.stdout)
+    assert re.search(r"aten::addmm.out +driver +40 ", done.stdout)
+    assert re.search(r"aten::fill_.Scalar +staged ", done.stdout)
 
 
 @pytest.mark.parametrize("tables", ["shorter", "longer"])
 def test_tables_of_another_length_load(altered_driver, tables):
     settings = {"TENON_DRIVER": str(altered_driver), "ALTERATION": f"{tables}_tables"}
     only = ["event.measures_time", "kernel.fill", "kernel.scan", "collective.moves_bytes.world_1"]
+    only.append("driver.extensions")
     done = conformance(*(f"--only={check}" for check in only), altered_driver, **settings)
     cut = "absent" if tables == "shorter" else "passed"
-    assert [*verdicts(done.stdout).values()] == ["passed", cut, "passed", cut, "passed"]
+    assert [*verdicts(done.stdout).values()] == ["passed", "passed", cut, "passed", cut, "passed"]
     done = run_python(
         """
         import torch, torch_tenon, torch.distributed as dist
@@ -136,6 +214,8 @@ def test_tables_of_another_length_load(altered_driver, tables):
         x = torch.full((3,), 2.0, device="tenon").cumsum(0)
         dist.all_reduce(x)
         assert x.tolist() == [2, 4, 6]
+        declined = torch.ones(1, 1, 2, 9, device="tenon")
+        torch.nn.functional.scaled_dot_product_attention(declined, declined, declined)
         print({row.op.partition(".")[0]: row.route for row in torch.tenon.op_stats()})
         dist.destroy_process_group()
         """,
@@ -143,6 +223,8 @@ def test_tables_of_another_length_load(altered_driver, tables):
     )
     assert "'aten::fill_': 'driver'" in done.stdout
     assert f"'aten::cumsum': '{'staged' if tables == 'shorter' else 'driver'}'" in done.stdout
+    # Only the longer table of the support extension has an answer about attention.
+    assert ("flash_attention" in done.stdout) == (tables == "shorter")
 
 
 def test_a_constant_for_integers_comes_as_an_integer(altered_driver):

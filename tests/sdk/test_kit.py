@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -28,7 +29,7 @@ def blocks(language):
     ("language", "files"),
     [
         ("c", ["sdk/template/mychip.c", "sdk/examples/kernels.c"]),
-        ("cpp", ["drivers/sim/collectives/collectives.cc"]),
+        ("cpp", ["drivers/sim/collectives/collectives.cc", "drivers/sim/driver.cc"]),
         ("python", ["sdk/examples/train.py"]),
         ("toml", ["sdk/template/pyproject.toml"]),
     ],
@@ -41,9 +42,9 @@ def test_the_guide_quotes_files_that_are_built_or_run(language, files):
 
 def test_sdk_prints_its_folders():
     assert tenon("sdk", "--root").stdout == f"{SDK}\n"
-    header = f"{tenon('sdk', '--include').stdout.strip()}/tenon/driver.h"
-    with open(header) as file:
-        assert file.read() == (ROOT / "sdk/include/tenon/driver.h").read_text()
+    include, own = Path(tenon("sdk", "--include").stdout.strip()), ROOT / "sdk/include"
+    for header in own.rglob("*.h"):
+        assert (include / header.relative_to(own)).read_text() == header.read_text()
 
 
 def test_sdk_new_writes_one_short_c_file_under_the_given_name(tmp_path):
@@ -109,7 +110,9 @@ def test_the_guide_leads_to_a_driver_with_kernels(tmp_path):
 
 
 @needs("cmake")
-@pytest.mark.parametrize(("version", "found"), [("1.0", True), ("1.99", False), ("2", False)])
+@pytest.mark.parametrize(
+    ("version", "found"), [("1.0", True), ("1.1 EXACT", True), ("1.2", False), ("2", False)]
+)
 def test_cmake_finds_the_sdk_by_abi_version(tmp_path, version, found):
     (tmp_path / "CMakeLists.txt").write_text(
         "cmake_minimum_required(VERSION 3.15)\nproject(p NONE)\n"
@@ -121,7 +124,7 @@ def test_cmake_finds_the_sdk_by_abi_version(tmp_path, version, found):
 
 @needs("pkg-config")
 def test_pkg_config_gives_the_flags_that_compile_a_driver():
-    flags = run("pkg-config", "--cflags", "tenon >= 1.0", PKG_CONFIG_PATH=f"{SDK}/share/pkgconfig")
+    flags = run("pkg-config", "--cflags", "tenon = 1.1", PKG_CONFIG_PATH=f"{SDK}/share/pkgconfig")
     run("cc", *flags.stdout.split(), "-fsyntax-only", SDK / "template/mychip.c")
 
 
