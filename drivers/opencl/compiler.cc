@@ -71,8 +71,8 @@ void Compile(TenonContext* context, int32_t index, const char* source,
   const auto sizes = Info<Sizes>(CL(clGetProgramInfo), program.get(), CL_PROGRAM_BINARY_SIZES);
   std::string binary(std::ranges::max(sizes), '\0');
   std::vector places(sizes.size(), binary.data());
-  Check(
-      CL(clGetProgramInfo)(program.get(), CL_PROGRAM_BINARIES, sizeof(Sizes), &places[0], nullptr));
+  auto* list = static_cast<void*>(places.data());
+  CL_CALL(clGetProgramInfo, program.get(), CL_PROGRAM_BINARIES, sizeof(Sizes), list, nullptr);
   emit(sink, binary.data(), binary.size());
 }
 
@@ -92,7 +92,8 @@ void Launch(TenonContext* context, const TenonLaunch* launch, const TenonDispatc
     const std::lock_guard lock(call->program->arguments);
     cl_kernel kernel = call->program->kernel.get();
     for (int32_t i = 0; i < call->memory_count; ++i) {
-      CL_CALL(clSetKernelArg, kernel, i, sizeof(cl_mem), &call->memories[i]);
+      CL_CALL(clSetKernelArg, kernel, i, sizeof(cl_mem),
+              static_cast<const void*>(call->memories + i));
     }
     CL_CALL(clSetKernelArg, kernel, call->memory_count, call->word_count * 8, call->words);
     const size_t group = call->group_size, items = group * call->group_count;

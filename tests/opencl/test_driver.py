@@ -72,6 +72,21 @@ def test_settings_choose_the_devices(settings, count):
 
 
 @pytest.mark.parametrize(
+    ("settings", "target"),
+    [
+        ({}, r"groups of 1, vectors of (4|8|16)$"),
+        (
+            {"TENON_OPENCL_GROUP_SIZE": "64", "TENON_OPENCL_FLOAT64": "0"},
+            "groups of 64, vectors of 1, no float64$",
+        ),
+    ],
+)
+def test_settings_shape_the_target(settings, target):
+    done = conformance("--only=compile.describes_targets", OPENCL, **settings)
+    assert re.search(target, done.stdout, re.MULTILINE), done.stdout
+
+
+@pytest.mark.parametrize(
     ("name", "value", "message"),
     [
         ("PLATFORM", "acme", r'must name one of 0 \(Portable .*\), but it has "acme"'),

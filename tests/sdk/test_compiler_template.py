@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from tests.sdk.vendor import SDK, conformance, run, tenon, verdicts
-from tests.support import once
+from tests.support import once, run_python
 from torch_tenon import _sdk
 
 pytestmark = [once, pytest.mark.skipif(not shutil.which("cmake"), reason="cmake is not installed")]
@@ -33,3 +33,24 @@ def test_it_is_a_conforming_compiler_of_the_given_name(driver):
     done = conformance("--only=compile.*", driver)
     assert "acme 0.1.0, ABI 1.1" in done.stdout
     assert set(verdicts(done.stdout).values()) == {"passed"}
+
+
+@pytest.fixture
+def settings(driver, tmp_path):
+    return {"TENON_DRIVER": str(driver), "TENON_STAGING": "error", "TENON_CACHE_DIR": str(tmp_path)}
+
+
+def test_it_computes_with_no_kernel_of_its_own(settings):
+    code = """
+        import torch
+
+        x = torch.randn(5, 5)
+        y = x.to("tenon")
+        torch.testing.assert_close((y @ y).tanh().cpu(), (x @ x).tanh())
+    """
+    run_python(code, **settings)
+
+
+@pytest.mark.sweep
+def test_it_trains_with_no_kernel_of_its_own(settings):
+    run_python((SDK / "examples/train.py").read_text().replace("LeakyReLU", "Tanh"), **settings)

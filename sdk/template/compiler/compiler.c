@@ -20,7 +20,8 @@
 #define ARGUMENT_BYTES 4096
 #define PATH_BYTES 4096
 /* CHIP: the compiler's options. None may change results, as "fast math" does. */
-#define OPTIONS "-O2 -w -fno-strict-aliasing -fwrapv -fsigned-char -fno-math-errno -shared -fPIC"
+#define OPTIONS \
+  "-std=gnu++14 -O2 -w -fno-strict-aliasing -fwrapv -fsigned-char -fno-math-errno -shared -fPIC"
 
 /* From mychip.c. */
 extern const TenonCore* core;
