@@ -122,7 +122,7 @@ def test_doctor_notes_that_clblast_is_missing(tmp_path, monkeypatch):
     for name, value in without(tmp_path, "libclblast.so.1").items():
         monkeypatch.setenv(name, value)
     report = "\n".join(_doctor._driver_lines(_doctor._examine_driver("opencl")))
-    assert re.match(r"(?s)usable: .*\nnote: found no CLBlast.*apt", report)
+    assert re.match(r"(?s)usable: .*\nkernels: portable\n.*\nnote: found no CLBlast.*apt", report)
 
 
 def test_through_torch():
