@@ -29,6 +29,9 @@ const TenonCore* services = nullptr;
 bool made_threads = false;
 std::atomic<Phase> phase{Phase::kUnusable};
 std::string& why_no_driver = *new std::string("no driver has been loaded");
+const std::string& forked_during_start = *new std::string(
+    "this process was forked while its parent was starting the driver. Start the process with "
+    "the 'spawn' method");
 std::atomic<bool> used{false};
 std::atomic<bool> ready{false};  // BeginUse has passed in this very process.
 Forked forked = Forked::kNoHarm;
@@ -232,10 +235,7 @@ bool AwaitsStart() noexcept {
 }
 
 const std::string& WhyNoDriver() noexcept {
-  static const auto& during_start = *new std::string(
-      "this process was forked while its parent was starting the driver. Start the process with "
-      "the 'spawn' method");
-  return FindDriver() == nullptr && InBadFork() ? during_start : why_no_driver;
+  return FindDriver() == nullptr && InBadFork() ? forked_during_start : why_no_driver;
 }
 
 bool InBadFork() noexcept {
