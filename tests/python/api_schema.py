@@ -63,8 +63,9 @@ def _commands():
 
 def _variables():
     """Every TENON_* that starts a string in the product's source, or is expanded by its scripts."""
-    # The driver header's constants have the same prefix.
-    constants = set(re.findall(r"TENON_\w+", (ROOT / "sdk/include/tenon/driver.h").read_text()))
+    # The driver headers' constants have the same prefix.
+    headers = "".join(path.read_text() for path in (ROOT / "sdk/include").rglob("*.h"))
+    constants = set(re.findall(r"TENON_\w+", headers))
     folders = [path for path in ROOT.iterdir() if path.is_dir() and not path.is_symlink()]
     found = set()
     for folder in folders:
