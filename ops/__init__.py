@@ -22,8 +22,8 @@ def op_stats() -> list[OpStats]:
     """A row for each operator and route since the last reset, costliest first."""
     # Programs tell the calls that left the device by `route != "driver"`.
     rows = [
-        OpStats(op, "driver" if route == "portable" else route, *totals, route == "portable")
-        for op, route, *totals in _native.op_stats()
+        OpStats(op, route.replace("portable", "driver"), calls, size, seconds, route == "portable")
+        for op, route, calls, size, seconds in _native.op_stats()
     ]
     return sorted(rows, key=lambda row: row.seconds, reverse=True)
 

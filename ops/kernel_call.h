@@ -68,6 +68,7 @@ class KernelCall {
            });
   }
 
+  bool describable() const { return describable_; }
   // Surrounds a call that queues kernels, and returns a kernel's status. False if it declines.
   bool Launch(c10::function_ref<TenonStatus(const TenonLaunch&)> call);
 

@@ -17,7 +17,9 @@ const TenonKernels* PortableKernels();
 // Says by which route the calling thread's kernels have run since it was made.
 class PortableWatch {
  public:
-  Route route() const { return portable::ThreadLaunches() > before_ ? Route::kPortable : Route::kDriver; }
+  Route route() const {
+    return portable::ThreadLaunches() > before_ ? Route::kPortable : Route::kDriver;
+  }
 
  private:
   const int64_t before_ = portable::ThreadLaunches();

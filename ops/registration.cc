@@ -198,7 +198,8 @@ std::map<std::string, Adapter> UsableAdapters(const std::vector<c10::OperatorNam
 void RegisterByName() {
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   std::vector<c10::OperatorName> names = dispatcher.getAllOpNames();
-  std::erase_if(names, [](const c10::OperatorName& each) { return !each.name.starts_with("aten::"); });
+  std::erase_if(names,
+                [](const c10::OperatorName& each) { return !each.name.starts_with("aten::"); });
   std::map<std::string, Adapter> adapters = UsableAdapters(names);
   std::set<std::string> adapted_families;
   for (const auto& [name, adapter] : adapters) adapted_families.insert(FamilyOf(name));

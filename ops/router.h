@@ -1,4 +1,5 @@
-// Chooses each call's route: a driver or portable kernel, else the CPU's kernel, borrowed or staged.
+// Chooses each call's route: a driver or portable kernel, else the CPU's kernel, borrowed or
+// staged.
 #ifndef TENON_OPS_ROUTER_H_
 #define TENON_OPS_ROUTER_H_
 

@@ -23,7 +23,8 @@ template <typename Table>
 std::optional<Table> FindExtension(const TenonExtension* const* list, const char* name) {
   for (; list != nullptr && *list != nullptr; ++list) {
     const TenonExtension& listed = **list;
-    if (listed.name == nullptr || std::strcmp(listed.name, name) != 0 || listed.version < 1) continue;
+    if (listed.name == nullptr || std::strcmp(listed.name, name) != 0 || listed.version < 1)
+      continue;
     Table table{};
     std::memcpy(&table, *list, std::min(listed.size, sizeof(Table)));
     return table;

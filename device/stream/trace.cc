@@ -146,7 +146,7 @@ void TracedWork::Detach() noexcept {
 }
 
 void StartTrace() {
-  if (FindDriver() == nullptr || InBadFork()) return;
+  if (LoadedDriver() == nullptr || InBadFork()) return;
   const std::scoped_lock lock(state.mutex);
   ++state.trace;
   state.anchors.clear();

@@ -66,8 +66,9 @@ struct Selection {
     const int64_t count = std::ssize(dims), first = dims.back() - dims[0] < count ? dims[0] : 0;
     Integers places(count);
     std::iota(places.begin(), places.end(), first);
-    Selection selection{.table = self.movedim(dims, places).flatten(first, first + count - 1),
-                        .dim = first};
+    const Tensor moved = self.movedim(dims, places);
+    Selection selection{
+        .moved = moved, .table = moved.flatten(first, first + count - 1), .dim = first};
     selection.index = count == 1 ? indices[0] : Combined(self, dims, indices);
     if (!selection.index.defined()) return {};
     selection.flat_shape = selection.shape = selection.table.sizes().vec();
@@ -92,6 +93,7 @@ struct Selection {
     return sum;
   }
 
+  Tensor moved;  // A view of self, of which `table` is a copy if its dimensions do not merge.
   Tensor table, index;
   int64_t dim;
   Integers shape, flat_shape;  // Of the selected values: as ATen has them, and as the kernel does.

@@ -73,15 +73,16 @@ bool IndexAdd(const Tensor& self, int64_t dim, const Tensor& index, const Tensor
 bool IndexPut(const Tensor& self, const IndexList& indices, const Tensor& values, bool accumulate,
               bool /*unsafe*/) {
   const auto selection = Writable(self, {values}) ? Selection::Of(self, indices) : std::nullopt;
-  // Merging the indexed dimensions may have copied `self`.
-  if (!selection || !selection->table.is_alias_of(self) ||
-      !at::is_expandable_to(values.sizes(), selection->shape)) {
-    return false;
-  }
+  if (!selection || !at::is_expandable_to(values.sizes(), selection->shape)) return false;
   const Tensor flat =
       values.to(self.device()).expand(selection->shape).reshape(selection->flat_shape);
-  return Scatter(selection->table, selection->dim, Spread(selection->index, selection->dim, flat),
-                 flat, accumulate ? Mode::kAccumulate : Mode::kAssign, Negatives::kWrap);
+  const Tensor &table = selection->table, &moved = selection->moved;
+  if (!Scatter(table, selection->dim, Spread(selection->index, selection->dim, flat), flat,
+               accumulate ? Mode::kAccumulate : Mode::kAssign, Negatives::kWrap)) {
+    return false;
+  }
+  if (!table.is_alias_of(self)) moved.copy_(table.reshape(moved.sizes()));
+  return true;
 }
 
 std::optional<Tensor> EmbeddingBackward(const Tensor& grad, const Tensor& indices, int64_t count,

@@ -55,7 +55,8 @@ Adapter WithOut(Adapter functional, size_t inputs) {
     for (size_t i = 0; i < outs.size(); ++i) {
       const at::Tensor &out = outs[i].toTensor(), &result = made[i].toTensor();
       if (!result.defined()) continue;
-      if (out.sizes() != result.sizes()) out.resize_(result.sizes(), result.suggest_memory_format());
+      if (out.sizes() != result.sizes())
+        out.resize_(result.sizes(), result.suggest_memory_format());
       out.copy_(result);
     }
     return true;
@@ -84,7 +85,8 @@ Adapter PortableAdapterFor(const c10::FunctionSchema& schema) {
   const auto found = TheTables().families.find(FamilyOf(name));
   if (found == TheTables().families.end()) return nullptr;
   const Family& family = found->second;
-  if (const auto own = family.overloads.find(name); own != family.overloads.end()) return own->second;
+  if (const auto own = family.overloads.find(name); own != family.overloads.end())
+    return own->second;
   for (const auto& [other, adapter] : family.overloads) {
     const size_t dot = std::min(other.find('.'), other.size());
     const auto op = c10::Dispatcher::singleton().findSchema(

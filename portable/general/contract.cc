@@ -79,7 +79,8 @@ void Launch(Call& call, const Contraction& c, bool specialised, const Tiling& ti
   const auto describe = [&](std::string_view name, std::span<const Axis> axes, bool windowed) {
     program.Define(name, program.next_word());
     for (const Axis& axis : axes) {
-      for (const int64_t word : {axis.size, axis.a, axis.b, axis.out, axis.bias}) program.Word(word);
+      for (const int64_t word : {axis.size, axis.a, axis.b, axis.out, axis.bias})
+        program.Word(word);
       for (int d = 0; d < 3 && windowed; ++d) program.Word(axis.window[d]);
     }
   };
@@ -132,7 +133,8 @@ void Contract(Call& call, const Contraction& c) {
   // Every sum is also cut now and then, since rounding errors grow with its length.
   const int64_t parts = std::max(std::min(call.busy_groups() / tiles(height), depth / 1024),
                                  depth / (1024 * tiling.k));
-  if (parts <= 1) return Launch(call, c, specialised, tiling, height, std::max<int64_t>(depth, 1), 0);
+  if (parts <= 1)
+    return Launch(call, c, specialised, tiling, height, std::max<int64_t>(depth, 1), 0);
 
   const int64_t slice = CeilDiv(depth, parts * tiling.k) * tiling.k;
   Contraction partial = c;

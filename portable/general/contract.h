@@ -22,8 +22,8 @@ struct Window {
 };
 
 // out[batch, m, n] = alpha * (the sum over k of a[batch, m, k] * b[batch, k, n]) + beta * bias.
-// The views give only a first element and a dtype. Axes are listed from the outermost, and without a
-// window n and k have just their last.
+// The views give only a first element and a dtype. Axes are listed from the outermost, and without
+// a window n and k have just their last.
 struct Contraction {
   View out, a, b;
   View bias;  // Optional, and may be `out`.

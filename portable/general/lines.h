@@ -1,5 +1,5 @@
-// Scans, sorts and scatters along one dimension. They are passes of Map, so they need no atomics and
-// give the same bits on every run.
+// Scans, sorts and scatters along one dimension. They are passes of Map, so they need no atomics
+// and give the same bits on every run.
 #ifndef TENON_PORTABLE_GENERAL_LINES_H_
 #define TENON_PORTABLE_GENERAL_LINES_H_
 
@@ -10,11 +10,12 @@
 namespace tenon::portable {
 
 // Inclusive. `out` may be `in`.
-void Scan(Call& call, TenonDtype compute, Reducer reducer, const View& out, const View& in, int dim);
+void Scan(Call& call, TenonDtype compute, Reducer reducer, const View& out, const View& in,
+          int dim);
 
 // Both are int64 scratch, with the input's shape but for `dim`, which has the size `limit`.
 struct Sorted {
-  View keys;   // In the order of the values, and equal where those are. Integers are their own keys.
+  View keys;  // In the order of the values, and equal where those are. Integers are their own keys.
   View order;  // Where each was along `dim`.
 };
 // The first `limit` of each line in a stable sort, for which NaN is the largest value.

@@ -82,7 +82,8 @@ size_t LaunchSome(Call& call, const Job& job, const Layout& layout,
   std::vector<TenonMemory*> slots;
   size_t taken = 0;
   int64_t groups = 0;
-  for (; taken < std::min(capacity, rows.size()) && slots.size() + layout.size() <= kSlots; ++taken) {
+  for (; taken < std::min(capacity, rows.size()) && slots.size() + layout.size() <= kSlots;
+       ++taken) {
     const Operands& row = *rows[taken];
     program.Word(row[0].view.count());
     groups += CeilDiv(row[0].view.count(), job.chunk);
@@ -148,7 +149,7 @@ void ReduceLists(Call& call, TenonDtype compute, const Reduction& reduction, con
     const View &in = inputs[i], out = outs[i].As({}, {});
     const int64_t own = CeilDiv(in.count(), chunk);
     // The second step is one group for each tensor, which a very large one would keep too long.
-    if (!IsDense(in) || own > 16 * chunk) {
+    if (own == 0 || !IsDense(in) || own > 16 * chunk) {
       Reduce(call, compute, in.shape, Dims(in.rank(), 1), reduction,
              Joined({In("x", in), Ref("out", out)}, shared));
       continue;
@@ -161,8 +162,11 @@ void ReduceLists(Call& call, TenonDtype compute, const Reduction& reduction, con
   const Reduction of_parts{reduction.reducer, "x"};
   LaunchAll(call, {compute, {"put(out, part, total);"}, shared, chunk, &reduction}, first);
   LaunchAll(call,
-            {compute, {std::string(reduction.finish)}, shared,
-             static_cast<int64_t>(std::bit_ceil(uint64_t(longest))), &of_parts},
+            {compute,
+             {std::string(reduction.finish)},
+             shared,
+             static_cast<int64_t>(std::bit_ceil(uint64_t(longest))),
+             &of_parts},
             second);
 }
 

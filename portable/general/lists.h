@@ -8,14 +8,14 @@
 
 namespace tenon::portable {
 
-// Map for each row, over the shape of its first operand. A row has views and numbers, under the same
-// names as every other row. A view among the `shared` operands has one element. Rows may run at the
-// same time.
+// Map for each row, over the shape of its first operand. A row has views and numbers, under the
+// same names as every other row. A view among the `shared` operands has one element. Rows may run
+// at the same time.
 void MapLists(Call& call, TenonDtype compute, const Code& code, const Operands& shared,
               const std::vector<Operands>& rows);
 
-// Reduces all of each input, which the term knows as `x`, to the one element of its `out`. The inputs
-// have elements, and the reduction is not indexed.
+// Reduces all of each input, which the term knows as `x`, to the one element of its `out`. The
+// reduction is not indexed.
 void ReduceLists(Call& call, TenonDtype compute, const Reduction& reduction, const Operands& shared,
                  const std::vector<View>& inputs, const std::vector<View>& outs);
 

@@ -14,8 +14,9 @@ std::vector<Dims> BroadcastStrides(const Dims& shape, const Operands& operands);
 
 bool SameElements(const View& a, const View& b);
 
-// Loops over the dimensions of `shape`, from the outermost. There is always at least one. They follow
-// the memory order of the first operand that moves in both of any two, and are merged where they can.
+// Loops over the dimensions of `shape`, from the outermost. There is always at least one. They
+// follow the memory order of the first operand that moves in both of any two, and are merged where
+// they can.
 struct Loops {
   Loops(const Dims& shape, const std::vector<Dims>& strides);
 

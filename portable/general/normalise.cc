@@ -58,7 +58,8 @@ void NormaliseBackward(Call& call, const Normalisation& norm, const View& grad,
   operands.insert(operands.end(), {InOr("weight", norm.weight, 1), TermCount(norm)});
   if (!measured) return Compute(call, compute, grads.in, "grad * weight * rstd", operands);
   const auto average = [&](std::string_view term) {
-    return Reduced(call, compute, shape, norm.rstd.shape, {Reducer::kSum, term, kAverage}, operands);
+    return Reduced(call, compute, shape, norm.rstd.shape, {Reducer::kSum, term, kAverage},
+                   operands);
   };
   const View level = norm.mean ? average("grad * weight") : View();
   const View along = average("grad * weight * (x - mean) * rstd");

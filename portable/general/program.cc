@@ -66,7 +66,8 @@ std::string Program::Dtype(TenonDtype dtype) {
 
 std::string Program::RefTo(const View& view, std::string_view offset) {
   std::string ref;
-  Append(ref, "ref(memory", Memory(view.memory), " + W(", Word(view.memory ? view.offset : 0), "), ");
+  Append(ref, "ref(memory", Memory(view.memory), " + W(", Word(view.memory ? view.offset : 0),
+         "), ");
   Append(ref, Dtype(view.dtype), ", ", offset, ")");
   return ref;
 }
@@ -94,7 +95,8 @@ void Program::Pass(const Operand& operand) {
   if (operand.moves()) return Pass(operand, RefTo(operand.view, "0"));
   std::string words;
   if (operand.kind == Operand::kFault) Append(words, "memory", Memory(operand.record), ", ");
-  Append(words, "W(", Word(operand.kind == Operand::kNumber ? WordOf(operand) : operand.integers[0]));
+  Append(words, "W(",
+         Word(operand.kind == Operand::kNumber ? WordOf(operand) : operand.integers[0]));
   for (int i = 1; i < 3 && operand.kind >= Operand::kTriple; ++i) {
     Append(words, "), W(", Word(operand.integers[i]));
   }

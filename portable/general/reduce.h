@@ -19,13 +19,13 @@ struct Reduction {
   // Runs once for each result, with `total`, and with the operands that are the same for all its
   // terms.
   std::string_view finish = "put(out, 0, total);";
-  // For an extreme: `finish` also has `best`, the least value of the operand `index` among the terms
-  // that attain it.
+  // For an extreme: `finish` also has `best`, the least value of the operand `index` among the
+  // terms that attain it.
   bool indexed = false;
 };
 
-// `kept` is `shape` with 1 in the reduced dimensions. The order of the terms follows from the shapes
-// and the device alone, and no item adds more than a few hundred in a row.
+// `kept` is `shape` with 1 in the reduced dimensions. The order of the terms follows from the
+// shapes and the device alone, and no item adds more than a few hundred in a row.
 void Reduce(Call& call, TenonDtype compute, const Dims& shape, const Dims& kept,
             const Reduction& reduction, const Operands& operands);
 

@@ -46,7 +46,10 @@ inline View Parts(const View& view) {
 inline View Bits(const View& view) {
   View bits = Parts(view);
   const int64_t size = drivers::ElementSize(bits.dtype);
-  bits.dtype = size == 1 ? TENON_UINT8 : size == 2 ? TENON_INT16 : size == 4 ? TENON_INT32 : TENON_INT64;
+  bits.dtype = size == 1   ? TENON_UINT8
+               : size == 2 ? TENON_INT16
+               : size == 4 ? TENON_INT32
+                           : TENON_INT64;
   return bits;
 }
 

@@ -1,5 +1,5 @@
-// Attention by blocks of queries. Only one block's scores exist at a time, so memory is linear in the
-// length, and a causal block skips the keys that none of its queries sees.
+// Attention by blocks of queries. Only one block's scores exist at a time, so memory is linear in
+// the length, and a causal block skips the keys that none of its queries sees.
 #include <algorithm>
 #include <utility>
 
@@ -24,7 +24,8 @@ struct Heads {
         key(Unsqueezed(args.key, 2)),
         value(Unsqueezed(args.value, 2)),
         logsumexp(Unsqueezed(OfQueries(args.logsumexp), 4)) {
-    const int64_t row = std::max<int64_t>(drivers::CountOf(With(With(query.shape, 3, 1), 4, keys())), 1);
+    const int64_t row =
+        std::max<int64_t>(drivers::CountOf(With(With(query.shape, 3, 1), 4, keys())), 1);
     block = std::clamp<int64_t>(kFewScores / row / kLeastQueries * kLeastQueries, kLeastQueries,
                                 std::max(queries(), kLeastQueries));
   }
@@ -89,7 +90,8 @@ void Attention(Call& call, const TenonAttention& args) {
     const View sum = Reduced(
         call, heads.compute, block.shape, block.kept,
         {Reducer::kSum, "weight",
-         "const T sum = total == 0 ? 1 : total; put(out, 0, sum); put(logsumexp, 0, top + log(sum));"},
+         "const T sum = total == 0 ? 1 : total; put(out, 0, sum); put(logsumexp, 0, top + "
+         "log(sum));"},
         {In("weight", scores), In("top", top), Ref("logsumexp", block.Rows(heads.logsumexp))});
     const View weighted = call.Scratch(block.Rows(out).shape, heads.compute);
     MatrixProduct(call, weighted, scores, block.Keys(heads.value));
@@ -101,9 +103,9 @@ void Attention(Call& call, const TenonAttention& args) {
 void AttentionBackward(Call& call, const TenonAttention& args) {
   const Heads heads(call, args);
   const View grad = heads.OfQueries(args.grad_out), grad_query = heads.OfQueries(args.grad_query);
-  const View along = Reduced(call, heads.compute, grad.shape, With(grad.shape, 4, 1),
-                             {Reducer::kSum, "x * y"},
-                             {In("x", grad), In("y", heads.OfQueries(args.out))});
+  const View along =
+      Reduced(call, heads.compute, grad.shape, With(grad.shape, 4, 1), {Reducer::kSum, "x * y"},
+              {In("x", grad), In("y", heads.OfQueries(args.out))});
   // The blocks add to these, for each head, in full precision.
   const auto zeros = [&](const View& like) {
     const View sums = call.Scratch(With(like.shape, 2, grad.shape[2]), heads.compute);
@@ -117,9 +119,9 @@ void AttentionBackward(Call& call, const TenonAttention& args) {
     const View weights = block.Within(weights_scratch), slopes = block.Within(slopes_scratch);
     Operands operands = block.Score(weights);
     MatrixProduct(call, slopes, block.Rows(grad), block.Keys(heads.value).Transposed(3, 4));
-    operands.insert(operands.end(), {Ref("weights", weights), Ref("slopes", slopes),
-                                     In("logsumexp", block.Rows(heads.logsumexp)),
-                                     In("along", block.Rows(along))});
+    operands.insert(operands.end(),
+                    {Ref("weights", weights), Ref("slopes", slopes),
+                     In("logsumexp", block.Rows(heads.logsumexp)), In("along", block.Rows(along))});
     Map(call, heads.compute, block.shape,
         {"const T weight = ahead > reach ? 0 : exponential(score - logsumexp); "
          "put(weights, 0, weight); put(slopes, 0, weight * (get(slopes, 0) - along));"},

@@ -41,7 +41,8 @@ Triple Along(int d, int64_t step) {
 
 // A contraction whose b is `image`, with its window starting at `origin`.
 Contraction Over(const View& image, const Triple& origin) {
-  Contraction c{.b = image, .window = Window{origin, {image.shape[3], image.shape[4], image.shape[5]}}};
+  Contraction c{.b = image,
+                .window = Window{origin, {image.shape[3], image.shape[4], image.shape[5]}}};
   for (int d = 0; d < 3; ++d) c.b = c.b.Narrowed(3 + d, origin[d], 1);
   return c;
 }
@@ -64,9 +65,9 @@ void WeightGradient(Call& call, const TenonConvolution& args) {
   c.n[0] = {weight.shape[2], 0, in.strides[2], weight.strides[2]};
   c.k[0] = {in.shape[0], grad.strides[0], in.strides[0]};
   for (int d = 0; d < 3; ++d) {
-    c.n[d + 1] = {weight.shape[3 + d], 0, g.dilation[d] * in.strides[3 + d], weight.strides[3 + d],
-                  0, Along(d, g.dilation[d])};
-    c.k[d + 1] = {grad.shape[3 + d], grad.strides[3 + d], g.stride[d] * in.strides[3 + d], 0, 0,
+    c.n[d + 1] = {weight.shape[3 + d],   0, g.dilation[d] * in.strides[3 + d],
+                  weight.strides[3 + d], 0, Along(d, g.dilation[d])};
+    c.k[d + 1] = {grad.shape[3 + d],    grad.strides[3 + d], g.stride[d] * in.strides[3 + d], 0, 0,
                   Along(d, g.stride[d])};
   }
   Contract(call, c);
@@ -85,10 +86,11 @@ void Convolution(Call& call, const TenonConvolution& args) {
   c.n[0] = {in.shape[0], 0, in.strides[0], out.strides[0]};
   c.k[0] = {weight.shape[2], weight.strides[2], in.strides[2]};
   for (int d = 0; d < 3; ++d) {
-    c.n[d + 1] = {out.shape[3 + d], 0, g.stride[d] * in.strides[3 + d], out.strides[3 + d], 0,
-                  Along(d, g.stride[d])};
-    c.k[d + 1] = {weight.shape[3 + d], weight.strides[3 + d], g.dilation[d] * in.strides[3 + d], 0,
-                  0, Along(d, g.dilation[d])};
+    c.n[d + 1] = {out.shape[3 + d],   0, g.stride[d] * in.strides[3 + d],
+                  out.strides[3 + d], 0, Along(d, g.stride[d])};
+    c.k[d + 1] = {
+        weight.shape[3 + d],    weight.strides[3 + d], g.dilation[d] * in.strides[3 + d], 0, 0,
+        Along(d, g.dilation[d])};
   }
   AddBias(c, args.bias);
   Contract(call, c);
@@ -117,10 +119,18 @@ void TransposedConvolution(Call& call, const TenonConvolution& args) {
       origin[d] = (at - first * g.dilation[d]) / stride;
       taps = taps.Narrowed(3 + d, first, 1);
       out = out.Narrowed(3 + d, phase[d], 1);
-      n[d + 1] = {CeilDiv(result.shape[3 + d] - phase[d], stride), 0, source.strides[3 + d],
-                  stride * result.strides[3 + d], 0, Along(d, 1)};
-      k[d + 1] = {CeilDiv(size - first, apart), apart * weight.strides[3 + d],
-                  -back * source.strides[3 + d], 0, 0, Along(d, -back)};
+      n[d + 1] = {CeilDiv(result.shape[3 + d] - phase[d], stride),
+                  0,
+                  source.strides[3 + d],
+                  stride * result.strides[3 + d],
+                  0,
+                  Along(d, 1)};
+      k[d + 1] = {CeilDiv(size - first, apart),
+                  apart * weight.strides[3 + d],
+                  -back * source.strides[3 + d],
+                  0,
+                  0,
+                  Along(d, -back)};
     }
     Contraction c = Over(source, origin);
     c.out = out, c.a = taps, c.n = n, c.k = k;

@@ -25,7 +25,7 @@ constexpr Formulas kFormulas[] = {
     {TENON_LOG, "log(x)"},
     {TENON_SIN, "sin(x)"},
     {TENON_COS, "cos(x)"},
-    {TENON_TANH, "tanh(x)"},
+    {TENON_TANH, "hyperbolic_tangent(x)"},
     {TENON_SIGMOID, "sigmoid(x)"},
     {TENON_SILU, "x * sigmoid(x)"},
     {TENON_GELU, "x * normal_cdf(x)"},
@@ -75,7 +75,8 @@ void Elementwise(Call& call, const TenonElementwise& args) {
     if (given == nullptr) continue;
     const View view = given->tensor;
     const bool has_parts = complex && drivers::IsComplex(view.dtype);
-    operands.push_back(view ? In(name, has_parts ? view.Part(0) : view) : Number(name, *given->constant));
+    operands.push_back(view ? In(name, has_parts ? view.Part(0) : view)
+                            : Number(name, *given->constant));
     if (!complex) continue;
     operands.push_back(
         InOr(other_name, has_parts ? view.Part(1) : View(), view ? 0 : given->constant->imaginary));

@@ -19,8 +19,9 @@ void Fill(Call& call, const TenonFill& args) {
   const auto is_whole = [](double value) {
     return value == std::trunc(value) && std::abs(value) < 0x1p52;
   };
-  const bool whole = !drivers::IsFloating(out.dtype) ||
-                     (is_whole(start.real) && is_whole(step->real * out.count()) && is_whole(step->real));
+  const bool whole =
+      !drivers::IsFloating(out.dtype) ||
+      (is_whole(start.real) && is_whole(step->real * out.count()) && is_whole(step->real));
   Compute(call, whole ? TENON_INT64 : TENON_FLOAT64, out, "start + (T)i * by",
           {Number("start", start), Number("by", *step), Position("i", out.shape)});
 }

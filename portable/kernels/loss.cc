@@ -7,7 +7,8 @@
 namespace tenon::portable {
 namespace {
 
-// Runs `statements` for each row, with `target` checked and -1 where it is ignored, and its `weight`.
+// Runs `statements` for each row, with `target` checked and -1 where it is ignored, and its
+// `weight`.
 void ForEachRow(Call& call, TenonDtype compute, const TenonLoss& args, const View& matrix,
                 std::string_view statements, Operands operands) {
   const View target = args.target, weights = args.weight;

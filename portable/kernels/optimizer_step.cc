@@ -56,11 +56,10 @@ void Step(Call& call, TenonDtype compute, const TenonOptimizerStep& args) {
                    Number("undamped", 1 - args.dampening), Long("nesterov", args.nesterov),
                    Long("first_step", args.first_step)});
   } else {
-    shared.insert(shared.end(),
-                  {Define("AMSGRAD", args.max_second != nullptr),
-                   Number("decoupled_decay", decoupled ? args.weight_decay : 0),
-                   Number("rest1", 1 - args.beta1), Number("beta2", args.beta2),
-                   Number("rest2", 1 - args.beta2), Number("epsilon", args.epsilon)});
+    shared.insert(shared.end(), {Define("AMSGRAD", args.max_second != nullptr),
+                                 Number("decoupled_decay", decoupled ? args.weight_decay : 0),
+                                 Number("rest1", 1 - args.beta1), Number("beta2", args.beta2),
+                                 Number("rest2", 1 - args.beta2), Number("epsilon", args.epsilon)});
   }
   MapLists(call, compute, Body("optimizer_step.cl", sgd ? "SGD" : "ADAM"), shared, rows);
 }
@@ -68,7 +67,8 @@ void Step(Call& call, TenonDtype compute, const TenonOptimizerStep& args) {
 }  // namespace
 
 void OptimizerStep(Call& call, const TenonOptimizerStep& args) {
-  for (int32_t i = 0; i < args.count; ++i) DeclineUnless(drivers::IsFloating(args.params[i]->dtype));
+  for (int32_t i = 0; i < args.count; ++i)
+    DeclineUnless(drivers::IsFloating(args.params[i]->dtype));
   for (const TenonDtype compute : {TENON_FLOAT32, TENON_FLOAT64}) Step(call, compute, args);
 }
 

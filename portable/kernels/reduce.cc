@@ -1,6 +1,7 @@
+#include "portable/general/reduce.h"
+
 #include <algorithm>
 
-#include "portable/general/reduce.h"
 #include "portable/general/views.h"
 #include "portable/kernels/kernels.h"
 

@@ -24,10 +24,11 @@ void SoftmaxBackward(Call& call, const TenonSoftmax& args) {
   const View result = args.out, grad_in = args.grad_in;
   const TenonDtype compute = std::max(Wide(result.dtype), Wide(grad_in.dtype));
   Operands operands = {In("grad", args.grad_out), In("y", result)};
-  operands.push_back(In("sum", Reduced(call, compute, result.shape, With(result.shape, args.dim, 1),
-                                       {Reducer::kSum, args.logarithm ? "grad" : "grad * y"}, operands)));
-  Compute(call, compute, grad_in, args.logarithm ? "grad - exponential(y) * sum" : "y * (grad - sum)",
-          operands);
+  operands.push_back(
+      In("sum", Reduced(call, compute, result.shape, With(result.shape, args.dim, 1),
+                        {Reducer::kSum, args.logarithm ? "grad" : "grad * y"}, operands)));
+  Compute(call, compute, grad_in,
+          args.logarithm ? "grad - exponential(y) * sum" : "y * (grad - sum)", operands);
 }
 
 }  // namespace tenon::portable

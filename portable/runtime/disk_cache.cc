@@ -32,7 +32,8 @@ std::optional<std::string> ReadCached(const fs::path& folder, std::string_view k
   const fs::path path = PathOf(folder, key);
   std::ostringstream read;
   read << std::ifstream(path, std::ios::binary).rdbuf();
-  const std::string_view file = read.view(), rest = file.substr(std::min(kDigestLength, file.size()));
+  const std::string_view file = read.view(),
+                         rest = file.substr(std::min(kDigestLength, file.size()));
   if (!file.starts_with(Digest(rest)) || !rest.starts_with(std::string(key) + '\0')) return {};
   std::error_code read_only;
   fs::last_write_time(path, fs::file_time_type::clock::now(), read_only);

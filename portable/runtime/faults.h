@@ -1,8 +1,8 @@
 // Values that a portable kernel finds to be wrong, such as an index out of range.
 //
-// The driver knows nothing of these. Each stream has a record in device memory, which a kernel fills
-// in unless it holds a fault that has not been taken. A copy to the host is queued behind every
-// kernel that may do so, and whoever has waited for the stream then looks at that copy.
+// The driver knows nothing of these. Each stream has a record in device memory, which a kernel
+// fills in unless it holds a fault that has not been taken. A copy to the host is queued behind
+// every kernel that may do so, and whoever has waited for the stream then looks at that copy.
 #ifndef TENON_PORTABLE_RUNTIME_FAULTS_H_
 #define TENON_PORTABLE_RUNTIME_FAULTS_H_
 

@@ -62,7 +62,8 @@ std::string WhyUnusable(const TenonTarget& target) {
 }
 
 std::string Expanded(const TenonTarget& target, const std::string& text) {
-  std::string source = Join("#define TENON_GROUP_SIZE ", target.group_size, "\n", target.prelude, "\n");
+  std::string source =
+      Join("#define TENON_GROUP_SIZE ", target.group_size, "\n", target.prelude, "\n");
   std::istringstream lines(text);
   for (std::string line; std::getline(lines, line);) {
     const auto* file = std::ranges::find_if(
@@ -149,12 +150,14 @@ const TenonTarget* TargetOf(int32_t device) {
     const bool given = host.compiler.target(host.context, device, &target) == TENON_OK;
     why = given ? WhyUnusable(target) : "no target: " + host.take_failure();
     // Vectors are for items that have a core to themselves.
-    target.vector_width =
-        target.group_size > 1 ? 1 : std::bit_floor(uint32_t(std::clamp(target.vector_width, 1, 16)));
+    target.vector_width = target.group_size > 1
+                              ? 1
+                              : std::bit_floor(uint32_t(std::clamp(target.vector_width, 1, 16)));
     if (why.empty()) state.target = target;
   });
   if (!why.empty()) {
-    Warn(Join("Device ", device, " cannot run portable kernels, since its driver gives ", why, "."));
+    Warn(
+        Join("Device ", device, " cannot run portable kernels, since its driver gives ", why, "."));
   }
   return state.target ? &*state.target : nullptr;
 }

@@ -1,8 +1,8 @@
 // A tile of a contraction's result, for each group.
 //
 // The group copies TILE_K terms of a and of b at a time into shared arrays. That step alone knows
-// dtypes, strides and the window. Each item then multiplies blocks of ROWS by COLUMNS, whose sums fit
-// in registers: one block on a GPU, and all of them where the item is alone.
+// dtypes, strides and the window. Each item then multiplies blocks of ROWS by COLUMNS, whose sums
+// fit in registers: one block on a GPU, and all of them where the item is alone.
 
 #if VECTOR > 1
 typedef T Vector __attribute__((vector_size(VECTOR * sizeof(T))));
@@ -27,22 +27,22 @@ TENON_FUNCTION Vector multiply_add(T a, Vector b, Vector sum) { return a * b + s
 #define IN_WINDOW 5
 
 // Adds to place[f] what element `index` of some axes has in each field f of theirs.
-#define LOCATE(place, index, first, axes, fields)                               \
-  {                                                                             \
-    i64 rest = index;                                                           \
-    UNROLL for (int d = (axes) - 1; d >= 0; --d) {                              \
-      const int word = (first) + d * (fields);                                  \
-      const i64 outer = d == 0 ? 0 : quotient(rest, W(word));                   \
-      UNROLL for (int f = 1; f < (fields); ++f) {                               \
-        place[f] += (rest - outer * W(word)) * W(word + f);                     \
-      }                                                                         \
-      rest = outer;                                                             \
-    }                                                                           \
+#define LOCATE(place, index, first, axes, fields)             \
+  {                                                           \
+    i64 rest = index;                                         \
+    UNROLL for (int d = (axes) - 1; d >= 0; --d) {            \
+      const int word = (first) + d * (fields);                \
+      const i64 outer = d == 0 ? 0 : quotient(rest, W(word)); \
+      UNROLL for (int f = 1; f < (fields); ++f) {             \
+        place[f] += (rest - outer * W(word)) * W(word + f);   \
+      }                                                       \
+      rest = outer;                                           \
+    }                                                         \
   }
 
 // The items share two nested loops, with neighbours along the inner one.
 #define SPAN (GROUP_SIZE < 16 ? GROUP_SIZE : 16)
-#define SHARE(outer, outer_count, inner, inner_count)                          \
+#define SHARE(outer, outer_count, inner, inner_count)                              \
   for (int outer = ITEM / SPAN; outer < (outer_count); outer += GROUP_SIZE / SPAN) \
     for (int inner = ITEM % SPAN; inner < (inner_count); inner += SPAN)
 
@@ -103,7 +103,8 @@ KERNEL {
   const int rows = (int)least(HEIGHT, W(M_AXIS + SIZE) - m0);
   const int columns = (int)least(TILE_N, ALL_COLUMNS - n0);
   // A block that hangs over the edge works on zeros there.
-  const int block_rows = (rows + ROWS - 1) / ROWS, block_columns = (columns + COLUMNS - 1) / COLUMNS;
+  const int block_rows = (rows + ROWS - 1) / ROWS,
+            block_columns = (columns + COLUMNS - 1) / COLUMNS;
   const int blocks = block_rows * block_columns;
 
   i64 start[5] = {0};
@@ -165,7 +166,8 @@ KERNEL {
     BARRIER();
     for (int own = 0; own < OWN_BLOCKS && own * GROUP_SIZE + ITEM < blocks; ++own) {
       const int block = own * GROUP_SIZE + ITEM;
-      // A lone item keeps its columns of b in cache. Neighbours on a GPU write neighbouring results.
+      // A lone item keeps its columns of b in cache. Neighbours on a GPU write neighbouring
+      // results.
       const int m = (SERIAL ? block % block_rows : block / block_columns) * ROWS;
       const int first = (SERIAL ? block / block_rows : block % block_columns) * VECTORS;
       Vector sums[ROWS][VECTORS];
@@ -175,8 +177,8 @@ KERNEL {
       for (i64 k = 0; k < depth; ++k) {
         UNROLL for (int r = 0; r < ROWS; ++r) {
           UNROLL for (int v = 0; v < VECTORS; ++v) {
-            sums[r][v] = multiply_add(A_TILE((i64)m + r, k), b_tile.vectors[k * B_PITCH + first + v],
-                                      sums[r][v]);
+            sums[r][v] = multiply_add(A_TILE((i64)m + r, k),
+                                      b_tile.vectors[k * B_PITCH + first + v], sums[r][v]);
           }
         }
       }

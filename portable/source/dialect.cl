@@ -68,21 +68,21 @@ TENON_FUNCTION i64 quotient(i64 a, i64 b) {
   return (a | b) >> 32 == 0 ? (i64)((u32)a / (u32)b) : a / b;
 }
 
-// Adds to at[k] the offset of element `index` of some loops, for each operand k that moves, and sets
-// `inner` to its place in the innermost. From that one outwards, each loop's words are its size and
-// then its strides. The innermost's strides are `steps` instead.
-#define DECODE(at, inner, index, rank, first, steps)                     \
-  {                                                                      \
-    i64 rest = (rank) == 1 ? 0 : quotient(index, W(first));              \
-    inner = (index) - rest * W(first);                                   \
-    UNROLL for (int k = 0; k < MOVING; ++k) at[k] += inner * steps[k];   \
-    UNROLL for (int d = 1; d < (rank); ++d) {                            \
-      const int word = (first) + 1 + (d - 1) * (MOVING + 1);             \
-      const i64 outer = d == (rank) - 1 ? 0 : quotient(rest, W(word));   \
-      const i64 place = rest - outer * W(word);                          \
+// Adds to at[k] the offset of element `index` of some loops, for each operand k that moves, and
+// sets `inner` to its place in the innermost. From that one outwards, each loop's words are its
+// size and then its strides. The innermost's strides are `steps` instead.
+#define DECODE(at, inner, index, rank, first, steps)                            \
+  {                                                                             \
+    i64 rest = (rank) == 1 ? 0 : quotient(index, W(first));                     \
+    inner = (index) - rest * W(first);                                          \
+    UNROLL for (int k = 0; k < MOVING; ++k) at[k] += inner * steps[k];          \
+    UNROLL for (int d = 1; d < (rank); ++d) {                                   \
+      const int word = (first) + 1 + (d - 1) * (MOVING + 1);                    \
+      const i64 outer = d == (rank) - 1 ? 0 : quotient(rest, W(word));          \
+      const i64 place = rest - outer * W(word);                                 \
       UNROLL for (int k = 0; k < MOVING; ++k) at[k] += place * W(word + 1 + k); \
-      rest = outer;                                                      \
-    }                                                                    \
+      rest = outer;                                                             \
+    }                                                                           \
   }
 
 typedef struct {

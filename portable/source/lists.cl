@@ -5,9 +5,9 @@
 
 #if defined(REDUCER)
 TENON_FUNCTION T term(PARAMETERS) { return TERM; }
-TENON_FUNCTION void finish(T total, i64 part, PARAMETERS) { STATEMENTS }
+TENON_FUNCTION void finish(T total, i64 part, PARAMETERS){STATEMENTS}
 #elif defined(STATEMENTS)
-BODY { STATEMENTS }
+BODY{STATEMENTS}
 #endif
 
 KERNEL {

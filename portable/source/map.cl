@@ -2,7 +2,7 @@
 // they read neighbouring memory. A lone item takes whole runs of the innermost loop instead.
 
 #if defined(STATEMENTS)
-BODY { STATEMENTS }
+BODY{STATEMENTS}
 #endif
 
 #define AT(k) (at[k] + j * steps[k])

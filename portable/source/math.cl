@@ -44,6 +44,7 @@ TENON_FUNCTION float exponential(float x) {
 TENON_FUNCTION T exponential(T x) { return exp(x); }
 #endif
 
+TENON_FUNCTION T hyperbolic_tangent(T x) { return tanh(x); }
 TENON_FUNCTION T sigmoid(T x) { return 1 / (1 + exponential(-x)); }
 
 // GELU is x times the normal distribution's function, or an approximation of that.

@@ -46,6 +46,7 @@ BODY {
   square = maximum(get(max_second, 0), square);
   put(max_second, 0, square);
 #endif
-  put(param, 0, value - rate / get(corrections, 0) * mean / (sqrt(square) / get(corrections, 1) + epsilon));
+  put(param, 0,
+      value - rate / get(corrections, 0) * mean / (sqrt(square) / get(corrections, 1) + epsilon));
 }
 #endif

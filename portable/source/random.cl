@@ -34,7 +34,8 @@ TENON_FUNCTION T random_unit(i64 seed, i64 position, u32 k) {
 
 // In (0, 1), with all its precision near 0, where a distribution's tail comes from.
 TENON_FUNCTION T random_open_unit(i64 seed, i64 position) {
-  const T unit = ((T)(i64)(random_bits(seed, position, 0) >> 1) + R(0.5)) * R(1.0842021724855044e-19);
+  const T unit =
+      ((T)(i64)(random_bits(seed, position, 0) >> 1) + R(0.5)) * R(1.0842021724855044e-19);
   return unit < 1 ? unit : nextafter((T)1, (T)0);
 }
 
@@ -46,5 +47,23 @@ TENON_FUNCTION T random_uniform(i64 seed, i64 position, T low, T high, int dtype
 TENON_FUNCTION T random_normal(i64 seed, i64 position, T mean, T deviation) {
   return mean + deviation * sqrt(-2 * log(1 - random_unit(seed, position, 0))) *
                     cos(2 * PI * random_unit(seed, position, 1));
+}
+#endif
+
+#if defined(DRAW_CATEGORY)
+// `sums` are the running sums of `p`. Their rounding must not let a category of probability 0 win.
+BODY {
+  const T drawn = random_unit(seed, offset + i, 0) * get(sums, length - 1);
+  i64 low = 0, high = length - 1;
+  while (low < high) {
+    const i64 middle = (low + high) / 2;
+    if (get(sums, middle) <= drawn) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
+  }
+  while (low > 0 && get(p, low * stride) == 0) --low;
+  put_long(out, 0, low);
 }
 #endif

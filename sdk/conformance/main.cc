@@ -73,14 +73,10 @@ std::vector<Outcome> RunAll(const Checks& checks, const Options& options) {
 }
 
 int Main(int argc, char** argv) {
-  constexpr option kFlags[] = {{"only", 1, nullptr, 'o'},
-                               {"list", 0, nullptr, 'l'},
-                               {"junit", 1, nullptr, 'j'},
-                               {"strict", 0, nullptr, 's'},
-                               {"timeout", 1, nullptr, 't'},
-                               {"cache", 1, nullptr, 'c'},
-                               {"help", 0, nullptr, 'h'},
-                               {}};
+  constexpr option kFlags[] = {{"only", 1, nullptr, 'o'},    {"list", 0, nullptr, 'l'},
+                               {"junit", 1, nullptr, 'j'},   {"strict", 0, nullptr, 's'},
+                               {"timeout", 1, nullptr, 't'}, {"cache", 1, nullptr, 'c'},
+                               {"help", 0, nullptr, 'h'},    {}};
   Options options;
   std::vector<std::string> patterns;
   std::string junit_path;

@@ -1,11 +1,12 @@
 // The compile extension, with small programs that each show one rule of its header.
+#include "tenon/ext/compile.h"
+
 #include <bit>
 #include <cmath>
 #include <numeric>
 
 #include "sdk/conformance/suites.h"
 #include "sdk/extensions.h"
-#include "tenon/ext/compile.h"
 
 namespace tenon::conformance {
 namespace {
@@ -16,7 +17,8 @@ class Compiler {
  public:
   explicit Compiler(Session& session, int32_t device = 0)
       : session_(session), launch(session.NewLaunch(device)) {
-    const auto found = FindExtension<TenonCompiler>(ExtensionsOf(session.tables), TENON_EXT_COMPILE);
+    const auto found =
+        FindExtension<TenonCompiler>(ExtensionsOf(session.tables), TENON_EXT_COMPILE);
     Need(found.has_value());
     table = *found;
     Expect(table.target && table.compile && table.load && table.launch && table.unload,
@@ -60,8 +62,14 @@ class Compiler {
   void Launch(const TenonLaunch& on, TenonProgram* program, const TenonBuffer& first,
               const TenonBuffer& second, Words words, int32_t groups) const {
     TenonMemory* memories[] = {first.memory, second.memory};
-    const TenonDispatch dispatch = {sizeof(dispatch), program, memories, words.data(), 2,
-                                    static_cast<int32_t>(words.size()), groups, target.group_size};
+    const TenonDispatch dispatch = {sizeof(dispatch),
+                                    program,
+                                    memories,
+                                    words.data(),
+                                    2,
+                                    static_cast<int32_t>(words.size()),
+                                    groups,
+                                    target.group_size};
     Require(table.launch(session_.context, &on, &dispatch), "launch");
     std::ranges::fill(words, -1);
   }
@@ -119,10 +127,10 @@ void NumbersItems(Session& session) {
 void PassesArguments(Session& session) {
   const Compiler compiler(session);
   const size_t count = std::min<uint64_t>(compiler.target.argument_bytes, 4096) / 8 - 2;
-  TenonProgram* program = compiler.Build(
-      Join("if (place() == 0) for (int i = 0; i < ", count, "; ++i) {\n",
-           "  LONGS(first)[i] = words.at[i];\n  LONGS(second)[i] += 1;\n}"),
-      count);
+  TenonProgram* program =
+      compiler.Build(Join("if (place() == 0) for (int i = 0; i < ", count, "; ++i) {\n",
+                          "  LONGS(first)[i] = words.at[i];\n  LONGS(second)[i] += 1;\n}"),
+                     count);
   Expect(compiler.Run(program, count, Ramp(count, 5), 1) == Ramp(count, 6),
          "words that fill argument_bytes, or a memory that comes twice, did not arrive");
 }
@@ -130,13 +138,12 @@ void PassesArguments(Session& session) {
 void SharesAndWaits(Session& session) {
   const Compiler compiler(session);
   constexpr int32_t kGroups = 5, kLongs = 2048;
-  TenonProgram* program = compiler.Build(Join(
-      "TENON_SHARED long cells[", kLongs, "];\nlong sum = 0;\n",
-      "for (int pass = 0; pass < words.at[0]; ++pass) {\n",
-      "  for (int i = TENON_ITEM; i < ", kLongs, "; i += TENON_GROUP_SIZE) cells[i] = TENON_GROUP + pass;\n",
-      "  TENON_BARRIER();\n",
-      "  for (int i = 0; i < ", kLongs, "; ++i) sum += cells[i];\n",
-      "  TENON_BARRIER();\n}\nLONGS(first)[place()] = sum;"));
+  TenonProgram* program = compiler.Build(
+      Join("TENON_SHARED long cells[", kLongs, "];\nlong sum = 0;\n",
+           "for (int pass = 0; pass < words.at[0]; ++pass) {\n", "  for (int i = TENON_ITEM; i < ",
+           kLongs, "; i += TENON_GROUP_SIZE) cells[i] = TENON_GROUP + pass;\n",
+           "  TENON_BARRIER();\n", "  for (int i = 0; i < ", kLongs, "; ++i) sum += cells[i];\n",
+           "  TENON_BARRIER();\n}\nLONGS(first)[place()] = sum;"));
   const int64_t size = compiler.target.group_size;
   const Words found = compiler.Run(program, kGroups * size, {3}, kGroups);
   for (int64_t i = 0; i < std::ssize(found); ++i) {

@@ -664,7 +664,7 @@ enum {
 typedef struct TenonDriver {
   size_t size;
   int32_t abi_major, abi_minor; /* TENON_ABI_MAJOR and TENON_ABI_MINOR */
-  const char* name; /* A C identifier. */
+  const char* name;             /* A C identifier. */
   const char* version;
   const TenonRuntime* runtime;
   const TenonKernels* kernels;         /* Optional. */

@@ -21,9 +21,9 @@ extern "C" {
 typedef struct TenonSupport {
   TenonExtension extension;
   /* Each entry gets the arguments of the kernel of its name, and returns TENON_OK if that kernel
-   * would take them, or TENON_DECLINED. It does no work. The launch's stream and the buffers' memory
-   * and address are NULL, since the tensors may not exist yet, so the answer must hold wherever they
-   * come to lie. For a NULL entry the core assumes TENON_OK. `named` is not read. */
+   * would take them, or TENON_DECLINED. It does no work. The launch's stream and the buffers'
+   * memory and address are NULL, since the tensors may not exist yet, so the answer must hold
+   * wherever they come to lie. For a NULL entry the core assumes TENON_OK. `named` is not read. */
   const TenonKernels* takes;
 } TenonSupport;
 
