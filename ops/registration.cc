@@ -225,9 +225,9 @@ void RegisterByName() {
                         std::ranges::count(kCompositesForCpuOnly, name) != 0;
     // A structured operator's composite kernel reaches the adapter of its out= overload.
     const bool structured = composite == DispatchKey::CompositeExplicitAutogradNonFunctional;
-    if (!adapter && (!on_cpu || (structured && adapted_families.contains(FamilyOf(name)))))
-      continue;
-    const DispatchKey next = on_cpu ? DispatchKey::CPU : composite.value_or(DispatchKey::CPU);
+    const bool by_parts = !on_cpu || (structured && adapted_families.contains(FamilyOf(name)));
+    if (!adapter && by_parts) continue;
+    const DispatchKey next = by_parts ? composite.value_or(DispatchKey::CPU) : DispatchKey::CPU;
     library.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(
                                    std::make_unique<RoutedOperator>(next, std::move(adapter))));
   }

@@ -65,10 +65,11 @@ constexpr TenonKernels kKernels = {
     .attention_backward = Guard<AttentionBackward>,
 };
 
+// It needs nothing newer than 1.0, and a driver of that minor may wrap it by copying this table.
 constexpr TenonDriver kDriver = {
-    .size = sizeof(TenonDriver),
+    .size = offsetof(TenonDriver, extensions),
     .abi_major = TENON_ABI_MAJOR,
-    .abi_minor = TENON_ABI_MINOR,
+    .abi_minor = 0,
     .name = "host",
     .version = "0.1.0",
     .runtime = &kRuntime,

@@ -95,21 +95,23 @@ constexpr const TenonExtension* kExtensions[] = {&kSupport.extension, nullptr};
 
 const TenonDriver* tenon_driver() {
   using namespace tenon::sim;
-  constexpr auto offer = [](int level) {
-    return TenonDriver{.size = sizeof(TenonDriver),
+  constexpr auto offer = [](int level, int minor) {
+    return TenonDriver{.size = minor == 0 ? offsetof(TenonDriver, extensions) : sizeof(TenonDriver),
                        .abi_major = TENON_ABI_MAJOR,
-                       .abi_minor = TENON_ABI_MINOR,
+                       .abi_minor = minor,
                        .name = "sim",
                        .version = "1.0",
                        .runtime = &kRuntime,
                        .kernels = level >= 2 ? &kKernels : nullptr,
                        .collectives = level >= 3 ? &kCollectives : nullptr,
-                       .extensions = level >= 2 ? kExtensions : nullptr};
+                       .extensions = level >= 2 && minor >= 1 ? kExtensions : nullptr};
   };
-  static constexpr TenonDriver kLevels[] = {offer(1), offer(2), offer(3)};
+  static constexpr TenonDriver kTables[][3] = {{offer(1, 0), offer(2, 0), offer(3, 0)},
+                                               {offer(1, 1), offer(2, 1), offer(3, 1)}};
   try {
-    return &kLevels[ReadSettings().level - 1];
+    const Settings settings = ReadSettings();
+    return &kTables[settings.abi_minor][settings.level - 1];
   } catch (...) {
-    return &kLevels[0];  // Only `start` can say what is wrong, and it will.
+    return &kTables[0][0];  // Only `start` can say what is wrong, and it will.
   }
 }

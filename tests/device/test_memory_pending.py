@@ -26,7 +26,6 @@ COUNTING_DRIVER = """
       static TenonRuntime runtime;
       sim = ((const TenonDriver* (*)(void))dlsym(dlopen(SIM, RTLD_NOW), "tenon_driver"))();
       driver = *sim;
-      driver.size = sizeof(driver), driver.abi_minor = TENON_ABI_MINOR;
       runtime = *sim->runtime;
       runtime.event_wait = Wait;
       driver.runtime = &runtime;

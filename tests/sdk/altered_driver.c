@@ -207,6 +207,7 @@ const TenonDriver* tenon_driver(void) {
   static TenonExtension unknown = {sizeof(unknown), "altered.unknown", 7};
   static const TenonExtension* extensions[] = {&unknown, &support.extension, NULL, NULL};
   static TenonCollectives collectives;
+  setenv("TENON_SIM_ABI_MINOR", "1", 1);
   sim = ((const TenonDriver* (*)(void))dlsym(dlopen(SIM_PATH, RTLD_NOW), "tenon_driver"))();
   driver = *sim;
   runtime = *sim->runtime;

@@ -38,6 +38,7 @@ constexpr Addition kInvented[] = {
 class OlderDriver : public testing::Test {
  protected:
   static void SetUpTestSuite() {
+    setenv("TENON_SIM_ABI_MINOR", "1", 1);
     RegisterDevice("drivers/sim/libtenon_sim.so", "");
     RegisterOperators();
   }

@@ -17,6 +17,7 @@ inline constexpr std::array<std::string_view, 4> kFaultNames = {"allocation", "c
 struct Settings {
   int device_count;
   int64_t level;
+  int64_t abi_minor;
   bool unified;
   int64_t seed;
   std::chrono::microseconds largest_delay;
