@@ -1,16 +1,17 @@
-"""Measures the host driver beside its peers. Run it on an idle machine with at least two cores."""
+"""Measures the drivers beside their peers. Run it on an idle machine with at least two cores."""
 
 import argparse
 import dataclasses
 import json
 import os
+import statistics
 import subprocess
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
 
-from benchmarks import jobs
+from benchmarks import jobs, portable
 from benchmarks.sides import Setup, race, running
 from benchmarks.sizes import COLLECTIVE_BYTES, COLLECTIVES, ROUNDS, calls_in_a_turn
 
@@ -178,8 +179,40 @@ def scaling(options: argparse.Namespace) -> Iterator[Row]:
             yield Row(name, growth["tenon"] / growth["stock"], "<= 1", detail)
 
 
+def opencl(options: argparse.Namespace) -> Iterator[Row]:
+    def tenon(job: Callable[..., jobs.Work], *arguments: object, blas: bool = False) -> Setup:
+        settings = {"TENON_DRIVER": "opencl", "TENON_STAGING": "error"}
+        settings["TENON_OPENCL_BLAS"] = str(int(blas))
+        return Setup("tenon", job, arguments, ranks=1, environment=settings)
+
+    size = jobs.Training()
+    on_opencl = {"DEV": "CL", "OPENCL_PATH": str(options.opencl)}
+    setups = {
+        "tinygrad": Setup(
+            "cpu", portable.tinygrad_step, (size, options.tools), ranks=1, environment=on_opencl
+        ),
+        "portable": tenon(portable.tenon_step, size),
+        "CLBlast": tenon(portable.tenon_step, size, blas=True),
+    }
+    with running(setups) as sides:
+        race(sides, "step", 2)  # TinyJit replays from its third call on.
+        times = race(sides, "step", 7)
+        name = "Training step on OpenCL, against tinygrad"
+        speed = {side: times["tinygrad"] / seconds for side, seconds in times.items()}
+        yield Row(f"{name}: portable kernels", speed["portable"], ">= 1.5", milliseconds(times))
+        yield Row(f"{name}: with CLBlast", speed["CLBlast"], "")
+        pairs = zip(sides["portable"].results, sides["tinygrad"].results, strict=True)
+        error = max(abs(ours / theirs - 1) for ours, theirs in pairs)
+        yield Row(f"{name}: largest relative error of the loss", error, "<= 1e-3")
+    with running({"tenon": tenon(portable.launches)}) as sides:
+        race(sides, "launch", 25)
+        seconds = statistics.median(sides["tenon"].results[1:])
+        yield Row("A cached launch on OpenCL: the caller's time in us", seconds * 1e6, "<= 20")
+
+
 SECTIONS = {
-    each.__name__: each for each in (fsdp, precisions, collectives, models, overhead, scaling)
+    each.__name__: each
+    for each in (fsdp, precisions, collectives, models, overhead, scaling, opencl)
 }
 
 
@@ -188,6 +221,7 @@ def main() -> None:
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
     parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="also draw the speed-ups")
     parser.add_argument("--tools", type=Path, required=True, help=argparse.SUPPRESS)
+    parser.add_argument("--opencl", type=Path, required=True, help=argparse.SUPPRESS)
     options = parser.parse_args()
     for unknown in set(options.sections) - set(SECTIONS):
         parser.error(f"there is no section {unknown!r}; choose from {', '.join(SECTIONS)}")
