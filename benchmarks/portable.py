@@ -44,7 +44,9 @@ def tinygrad_step(_device: str, size: Training, tools: Path) -> Work:
     model, all_tokens = _start(size)
     weights = {name: Tensor(p.detach().numpy()).realize() for name, p in model.named_parameters()}
     cos, sin = (Tensor(table.numpy()).realize() for table in (model.cos, model.sin))
-    inputs, targets = (Tensor(t.int().numpy()).realize() for t in (all_tokens[:, :-1], all_tokens[:, 1:]))
+    inputs, targets = (
+        Tensor(t.int().numpy()).realize() for t in (all_tokens[:, :-1], all_tokens[:, 1:])
+    )
     embedding = nn.Embedding(256, size.width)
     embedding.weight = weights["embedding.weight"]
     optimizer = nn.optim.AdamW(list(weights.values()), RATE)
@@ -66,7 +68,9 @@ def tinygrad_step(_device: str, size: Training, tools: Path) -> Work:
         heads = rotate(q).scaled_dot_product_attention(rotate(k), v, is_causal=True)
         x = x + linear(heads.transpose(1, 2).flatten(2), f"{name}.out")
         h = norm(x, f"{name}.mlp_norm")
-        return x + linear(linear(h, f"{name}.gate").silu() * linear(h, f"{name}.up"), f"{name}.down")
+        return x + linear(
+            linear(h, f"{name}.gate").silu() * linear(h, f"{name}.up"), f"{name}.down"
+        )
 
     def train(tokens: Any, following: Any) -> Any:
         with Context(TRAINING=1):

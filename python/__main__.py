@@ -48,8 +48,8 @@ def _operator_table() -> str:
     lines = [f"{title}, costliest first:"]
     lines.append(f"{'operator':{width}}  route    {'calls':>9} {'staged bytes':>15} {'ms':>11}")
     lines += [
-        f"{row.op:{width}}  {'portable' if row.portable else row.route:8} {row.calls:9,} {row.staged_bytes:15,} "
-        f"{row.seconds * 1e3:11,.2f}"
+        f"{row.op:{width}}  {'portable' if row.portable else row.route:8} {row.calls:9,} "
+        f"{row.staged_bytes:15,} {row.seconds * 1e3:11,.2f}"
         for row in rows
     ]
     return "\n".join(lines) + "\n"

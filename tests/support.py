@@ -20,6 +20,7 @@ DRIVERS = {
     "sim2": {"TENON_DRIVER": "sim", "TENON_SIM_LEVEL": "2"},
     "sim3": {"TENON_DRIVER": "sim", "TENON_SIM_LEVEL": "3"},
     "unified": {"TENON_DRIVER": "sim", "TENON_SIM_LEVEL": "3", "TENON_SIM_UNIFIED": "1"},
+    "opencl": {"TENON_DRIVER": "opencl", "TENON_OPENCL_BLAS": "0"},
 }
 
 # The checkout's environment has all that a wheel is built from. Elsewhere the build fetches it.

@@ -33,7 +33,7 @@ constexpr Pointwise kTable[] = {
     {"sin", "x", kListsOnly, "sin(x)"},
     {"sqrt", "x", kListsOnly, "sqrt(x)"},
     {"sub", "x y | alpha", kListsOnly, "x - alpha * y", "(T)(x - (u64)alpha * y)"},
-    {"tanh", "x", kListsOnly, "hyperbolic_tangent(x)"},
+    {"tanh", "x", kListsOnly, "tanh(x)"},
     {"zero", "x", kListsOnly | kTakesBool, "0", "0"},
 
     {"acos", "x", kMath, "acos(x)"},
@@ -114,7 +114,7 @@ constexpr Pointwise kTable[] = {
     {"hardtanh_backward", "grad x | low high", 0, "x <= low || x >= high ? 0 : grad"},
     {"leaky_relu", "x | slope", 0, "x > 0 ? x : x * slope"},
     {"leaky_relu_backward", "grad x | slope is_result", 0, "x > 0 ? grad : grad * slope", nullptr, [](const double* p) { return p[0] >= 0 || p[1] == 0; }},
-    {"mish", "x", 0, "x * hyperbolic_tangent(soft_plus(x))"},
+    {"mish", "x", 0, "x * tanh(soft_plus(x))"},
     {"mish_backward", "grad x", 0, "grad * mish_slope(x)"},
     {"native_dropout_backward", "grad mask | scale", kPromotes, "grad * mask * scale"},
     {"softplus", "x | beta limit", 0, "x * beta > limit ? x : soft_plus(x * beta) / beta"},

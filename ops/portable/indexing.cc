@@ -3,7 +3,6 @@
 
 #include <ATen/OpMathType.h>
 #include <ATen/WrapDimUtils.h>
-#include <ATen/ops/embedding_dense_backward_ops.h>
 #include <ATen/ops/gather_meta_dispatch.h>
 #include <ATen/ops/index_add_meta_dispatch.h>
 #include <ATen/ops/index_copy_meta_dispatch.h>
@@ -61,7 +60,7 @@ Maybe Take(const Tensor& self, const Tensor& index) {
 bool ScatterOver(const Tensor& out, const Tensor& self, int64_t dim, const Tensor& index,
                  const Tensor& values, Scattering how) {
   if (!Is(out, how.reducer && how.reducer != Reducer::kSum ? kReals : kAnyDtype) ||
-      values.dtype() != out.dtype() || (values.numel() > 0 && !IsIndex(index)) ||
+      (values.dtype() != out.dtype() && !how.reducer) || (values.numel() > 0 && !IsIndex(index)) ||
       (how.averages && !Is(out, kOrdered)) || !Writable(out, {index, values}) ||
       !(Apart(out, self) || SameView(out, self))) {
     return false;
@@ -101,7 +100,8 @@ bool ScatterSlices(const Tensor& out, const Tensor& self, int64_t dim, const Ten
                    const Tensor& source, const Scattering& how) {
   const Tensor values = AsLine(source);
   dim = at::maybe_wrap_dim(dim, self.dim());
-  return values.dim() == AsLine(self).dim() && values.size(dim) == index.numel() &&
+  return (values.dtype() == out.dtype() || values.dtype() == at::toOpMathType(out.scalar_type())) &&
+         values.dim() == AsLine(self).dim() && values.size(dim) == index.numel() &&
          ScatterOver(out, self, dim, Spread(index, dim, values), values, how);
 }
 
@@ -193,8 +193,8 @@ bool IndexFill(const Tensor& self, int64_t dim, const Tensor& index, const Scala
 }
 
 bool Put(const Tensor& self, const Tensor& index, const Tensor& source, bool accumulate) {
-  if (!Is(self, kAnyDtype) || index.dtype() != at::kLong || index.numel() != source.numel() ||
-      self.numel() == 0 || !Writable(self, {index, source})) {
+  if (!Is(self, kAnyDtype) || source.dtype() != self.dtype() || index.dtype() != at::kLong ||
+      index.numel() != source.numel() || self.numel() == 0 || !Writable(self, {index, source})) {
     return false;
   }
   const Tensor flat = self.reshape(-1);
@@ -206,6 +206,17 @@ bool Put(const Tensor& self, const Tensor& index, const Tensor& source, bool acc
 
 // ---- Embeddings
 
+// The rows may be wider than the result.
+Maybe SumByToken(const Tensor& rows, const Tensor& indices, int64_t count, int64_t padding,
+                 bool by_frequency, ScalarType dtype) {
+  const Tensor out = NewTensor(rows, {count, rows.size(1)}, dtype).zero_();
+  if (!ScatterSlices(out, out, 0, indices.reshape(-1), rows,
+                     Reducing(by_frequency ? "mean" : "sum", false)))
+    return {};
+  if (0 <= padding && padding < count) out[padding].zero_();
+  return out;
+}
+
 Maybe OtherEmbeddingBackward(const Tensor& grad, const Tensor& indices, int64_t count,
                              int64_t padding, bool by_frequency) {
   if (!Is(grad, kFloats) || grad.dim() == 0 || count < 1 || !IsIndex(indices) ||
@@ -213,12 +224,8 @@ Maybe OtherEmbeddingBackward(const Tensor& grad, const Tensor& indices, int64_t 
     return {};
   if (grad.numel() == 0) return grad.new_zeros({count, grad.size(-1)});
   if (!by_frequency) return {};
-  const Tensor out = grad.new_zeros({count, grad.size(-1)});
-  if (!ScatterSlices(out, out, 0, indices.reshape(-1), grad.reshape({-1, grad.size(-1)}),
-                     Reducing("mean", false)))
-    return {};
-  if (0 <= padding && padding < count) out[padding].zero_();
-  return out;
+  return SumByToken(grad.reshape({-1, grad.size(-1)}), indices, count, padding, true,
+                    grad.scalar_type());
 }
 
 bool RenormRows(const Tensor& self, const Tensor& indices, double limit, double p) {
@@ -280,14 +287,21 @@ Maybe BagsBackward(const Tensor& grad, const Tensor& indices, const Tensor& owne
   const Tensor wide = grad.to(at::toOpMathType(grad.scalar_type())),
                filled = sizes.slice(0, 0, grad.size(0)).unsqueeze(1);
   if (mode == kMaxOfBag) {
-    return wide.new_zeros({count, grad.size(1)})
-        .scatter_add_(0, winners.to(at::kLong), wide.masked_fill(filled.eq(0), 0))
-        .to(grad.dtype());
+    return grad.new_zeros({count, grad.size(1)})
+        .scatter_add_(0, winners.to(at::kLong), grad.masked_fill(filled.eq(0), 0));
   }
   Tensor rows = (mode == kMeanOfBag ? wide.div(filled.clamp_min(1)) : wide).index_select(0, owners);
   if (factors.defined()) rows.mul_(factors.unsqueeze(1));
-  return at::_ops::embedding_dense_backward::call(rows, indices, count, padding, by_frequency)
-      .to(grad.dtype());
+  return SumByToken(rows, indices, count, padding, by_frequency, grad.scalar_type());
+}
+
+Maybe AnyBagsBackward(const Tensor& grad, const Tensor& indices, const Tensor& /*offsets*/,
+                      const Tensor& owners, const Tensor& sizes, const Tensor& winners,
+                      int64_t count, bool by_frequency, int64_t mode, bool sparse,
+                      const Tensor& factors, int64_t padding) {
+  return sparse ? std::nullopt
+                : BagsBackward(grad, indices, owners, sizes, winners, count, by_frequency, mode,
+                               factors, padding);
 }
 
 Maybe BagFactorsBackward(const Tensor& grad, const Tensor& weight, const Tensor& indices,
@@ -323,6 +337,7 @@ const PortableTable kIndexing("Indexing",
                                   {"embedding_renorm_", Typed(RenormRows)},
                                   {"_embedding_bag", Typed(Bags)},
                                   {"_embedding_bag_forward_only", Typed(Bags)},
+                                  {"_embedding_bag_backward", Typed(AnyBagsBackward)},
                                   {"_embedding_bag_dense_backward", Typed(BagsBackward)},
                                   {"_embedding_bag_per_sample_weights_backward",
                                    Typed(BagFactorsBackward)},

@@ -156,9 +156,9 @@ std::optional<Two> Likelihood(const Tensor& self, const Tensor& target, const Te
   if (self.dim() != rank || !HasClasses(self, target)) return {};
   const bool each = reduction == at::Reduction::None;
   // For one row, ATen gives the total weight even with no reduction.
-  auto [loss, total] =
-      at::_ops::nll_loss_forward::call(Rows(self), target.reshape(-1), weight,
-                                       each && rank == 1 ? int64_t{at::Reduction::Sum} : reduction, ignored);
+  auto [loss, total] = at::_ops::nll_loss_forward::call(
+      Rows(self), target.reshape(-1), weight,
+      each && rank == 1 ? int64_t{at::Reduction::Sum} : reduction, ignored);
   return Two(each ? loss.view(target.sizes()) : loss, total);
 }
 

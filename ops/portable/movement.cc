@@ -150,7 +150,8 @@ struct Patches {
 
   // [..., C * kh * kw, L] as [..., C, kh, kw, rows, columns].
   View Unfolded(const Tensor& columns) const {
-    return ViewOf(columns.unflatten(-1, count).unflatten(-3, {-1, size[0], size[1]}));
+    return ViewOf(columns.unflatten(-1, count).unflatten(
+        -3, {columns.size(-2) / (size[0] * size[1]), size[0], size[1]}));
   }
 
   Integers size, dilation, padding, stride, count;
@@ -158,7 +159,7 @@ struct Patches {
 
 Maybe ImageToColumns(const Tensor& self, const Integers& size, const Integers& dilation,
                      const Integers& padding, const Integers& stride) {
-  if (!Is(self, kFloats) || self.dim() < 3 || self.dim() > 4 || self.numel() == 0) return {};
+  if (!Is(self, kFloats) || self.dim() < 3 || self.dim() > 4 || self.size(-3) == 0) return {};
   const auto patches =
       Patches::Of(self.sizes().slice(self.dim() - 2), size, dilation, padding, stride);
   if (!patches) return {};
@@ -186,7 +187,7 @@ Maybe ImageToColumns(const Tensor& self, const Integers& size, const Integers& d
 
 Maybe ColumnsToImage(const Tensor& self, const Integers& image, const Integers& size,
                      const Integers& dilation, const Integers& padding, const Integers& stride) {
-  if (!Is(self, kFloats) || self.dim() < 2 || self.dim() > 3 || self.numel() == 0 ||
+  if (!Is(self, kFloats) || self.dim() < 2 || self.dim() > 3 || self.size(-2) == 0 ||
       image.size() != 2)
     return {};
   const auto patches = Patches::Of(image, size, dilation, padding, stride);

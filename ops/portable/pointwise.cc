@@ -52,11 +52,8 @@ class Formulated {
         !Accepts(arguments, *common)) {
       return {};
     }
-    if (given.defined() && given.dtype() != result && !(row_.traits & kToBool) &&
-        !(floating && given.is_floating_point() && names_.operands > 1 && row_.traits & kPromotes &&
-          !at::isReducedFloatingType(result))) {
-      return {};
-    }
+    // Which conversions of a result ATen allows differs from one operator to the next.
+    if (given.defined() && given.dtype() != result) return {};
     c10::SmallVector<Tensor, 3> tensors;
     for (const c10::IValue& value : arguments) {
       if (value.isTensor() && value.toTensor().defined()) tensors.push_back(value.toTensor());

@@ -104,7 +104,7 @@ std::optional<Two> Largest(const MaybePool& pool) {
 Maybe Gradient(const MaybePool& pool, std::string_view body, const Tensor& grad,
                const std::function<Operands()>& more) {
   if (!pool || !IsAbsentOr(grad, pool->PooledShape(), pool->self.scalar_type()) ||
-      grad.numel() == 0)
+      std::ranges::count(pool->pooled, 0) != 0)
     return {};
   const Tensor out = NewTensor(pool->self, pool->self.sizes(), pool->format);
   return Made(out, [&](Call& call) { pool->Run(call, body, out, grad, more()); });

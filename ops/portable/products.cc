@@ -1,5 +1,6 @@
 // Products of vectors, products with nothing to add up, and transposed convolutions.
 #include <ATen/ExpandUtils.h>
+#include <ATen/WrapDimUtils.h>
 
 #include <array>
 
@@ -16,6 +17,24 @@ Maybe Dot(const Tensor& self, const Tensor& other) {
   return Made(out, [&](Call& call) {
     Reduce(call, Wide(self), {self.numel()}, {1}, {Reducer::kSum, "x * y"},
            {In("x", self), In("y", other), Ref("out", out)});
+  });
+}
+
+Maybe Cross(const Tensor& self, const Tensor& other, int64_t dim) {
+  if (!Is(self, kFloats) || !Is(other, kFloats) || other.dtype() != self.dtype() ||
+      self.dim() == 0 || other.dim() != self.dim() || self.size(dim) != 3 || other.size(dim) != 3 ||
+      !at::are_expandable(self.sizes(), other.sizes())) {
+    return {};
+  }
+  dim = at::maybe_wrap_dim(dim, self.dim());
+  const Tensor out = self.new_empty(at::infer_size(self.sizes(), other.sizes()));
+  return Made(out, [&](Call& call) {
+    Compute(call, Wide(self), ViewOf(out),
+            "get(a, (i + 1) % 3 * da) * get(b, (i + 2) % 3 * db) - get(a, (i + 2) % 3 * da) * "
+            "get(b, (i + 1) % 3 * db)",
+            {Ref("a", Starts(ViewOf(self), dim)), Ref("b", Starts(ViewOf(other), dim)),
+             Coordinate("i", DimsOf(out.sizes()), dim), Long("da", self.stride(dim)),
+             Long("db", other.stride(dim))});
   });
 }
 
@@ -138,6 +157,7 @@ const PortableTable kProducts("Products",
                               {
                                   {"dot", Typed(Dot)},
                                   {"vdot", Typed(Dot)},
+                                  {"linalg_cross", Typed(Cross)},
                                   {"trace", Typed(Trace)},
                                   {"addmv", Typed(AddMatrixVector)},
                                   {"addr", Typed(AddOuter)},

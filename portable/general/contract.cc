@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <functional>
 #include <span>
 
 #include "portable/general/map.h"
 #include "portable/general/program.h"
+#include "portable/general/reduce.h"
 
 namespace tenon::portable {
 namespace {
@@ -111,6 +113,44 @@ bool CoordinatesFit(const Contraction& c) {
   return true;
 }
 
+// With one row, as in a depthwise convolution or a step of decoding, nothing in a tile would be
+// used twice. So this is a plain reduction.
+void ContractOneRow(Call& call, const Contraction& c) {
+  std::vector<Axis> axes(c.batch.begin(), c.batch.end());
+  axes.insert(axes.end(), c.n.begin(), c.n.end());
+  const size_t result_axes = axes.size();
+  axes.insert(axes.end(), c.k.begin(), c.k.end());
+  const auto listed = [&](auto field) {
+    Dims numbers;
+    for (const Axis& axis : axes) numbers.push_back(std::invoke(field, axis));
+    return numbers;
+  };
+  const Dims shape = listed(&Axis::size);
+  Dims kept = shape;
+  std::fill(kept.begin() + result_axes, kept.end(), 1);
+  Operands operands = {Ref("b", c.b.As(shape, listed(&Axis::b))),
+                       In("a", c.a.As(shape, listed(&Axis::a))),
+                       Ref("out", c.out.As(kept, listed(&Axis::out))),
+                       InOr("bias", c.beta != 0 ? c.bias.As(kept, listed(&Axis::bias)) : View(), 0),
+                       Number("alpha", c.alpha),
+                       Number("beta", c.beta)};
+  Reduction sum = {Reducer::kSum, "a * get(b, 0)", "put(out, 0, alpha * total + beta * bias);"};
+  if (c.window) {
+    for (int d = 0; const char* name : {"z", "y", "x"}) {
+      operands.push_back(
+          Position(name, shape, listed([&](const Axis& axis) { return axis.window[d]; })));
+      ++d;
+    }
+    operands.insert(operands.end(),
+                    {Longs("origin", c.window->origin), Longs("extent", c.window->extent)});
+    sum.term =
+        "a * (((u32)(z + origin.at[0]) < (u32)extent.at[0]) & ((u32)(y + origin.at[1]) < "
+        "(u32)extent.at[1]) & "
+        "((u32)(x + origin.at[2]) < (u32)extent.at[2]) ? get(b, 0) : 0)";
+  }
+  Reduce(call, Wide(c.a.dtype), shape, kept, sum, operands);
+}
+
 }  // namespace
 
 void Contract(Call& call, const Contraction& c) {
@@ -120,6 +160,7 @@ void Contract(Call& call, const Contraction& c) {
   DeclineUnless(!c.window || CoordinatesFit(c));
   const TenonDtype compute = Wide(c.a.dtype);
   const bool specialised = depth >= 64 * kWorthSpecialising / results;
+  if (specialised && c.m.size == 1) return ContractOneRow(call, c);
   const Tiling tiling(call.target(), compute, specialised);
 
   // Where there are few tiles, make them lower, and then share out the terms of each.

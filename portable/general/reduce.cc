@@ -31,7 +31,7 @@ struct Plan {
     for (size_t k = 0; specialised && k < kept.strides.size(); ++k) {
       const int64_t across = kept.strides[k].back(), along = reduced.strides[k].back();
       if (across == 0 || along == 0) continue;
-      by_columns = std::abs(across) < std::abs(along) && kept.sizes.back() >= 8;
+      by_columns = std::abs(across) <= std::abs(along) && kept.sizes.back() >= 8;
       break;
     }
     const int64_t group = call.target().group_size;

@@ -25,7 +25,7 @@ constexpr Formulas kFormulas[] = {
     {TENON_LOG, "log(x)"},
     {TENON_SIN, "sin(x)"},
     {TENON_COS, "cos(x)"},
-    {TENON_TANH, "hyperbolic_tangent(x)"},
+    {TENON_TANH, "tanh(x)"},
     {TENON_SIGMOID, "sigmoid(x)"},
     {TENON_SILU, "x * sigmoid(x)"},
     {TENON_GELU, "x * normal_cdf(x)"},
@@ -84,6 +84,9 @@ void Elementwise(Call& call, const TenonElementwise& args) {
   if (!complex) {
     const char* formula = drivers::IsFloating(args.compute) ? formulas->floating : formulas->whole;
     DeclineUnless(formula != nullptr && !split);
+    // GPT-2's GELU takes a cube, for which pow is many times as slow.
+    if (args.op == TENON_POW && args.y->constant != nullptr && args.y->constant->real == 3)
+      formula = "x * x * x";
     return Map(call, args.compute, out.shape, Formula(formula), operands);
   }
   DeclineUnless(formulas->real != nullptr && split == (formulas->imaginary != nullptr));

@@ -6,7 +6,7 @@ TENON_FUNCTION T log_odds(T p) { return log(p / (1 - p)); }
 TENON_FUNCTION T soft_plus(T x) { return maximum(x, 0) + log1p(exponential(-fabs(x))); }
 
 TENON_FUNCTION T mish_slope(T x) {
-  const T gate = hyperbolic_tangent(soft_plus(x));
+  const T gate = tanh(soft_plus(x));
   return gate + x * sigmoid(x) * (1 - gate * gate);
 }
 

@@ -23,8 +23,9 @@ TENON_FUNCTION T rounded(T value, int dtype) {
 }
 
 #if T_DTYPE == DT_FLOAT32 && VECTOR_WIDTH > 1
-// A CPU's library has branches or calls in these, which keep a loop from being vectorised. Each is
-// within two units in the last place.
+// A CPU's library has branches or calls in these, which keep a loop from being vectorised.
+
+// It is within two units in the last place.
 TENON_FUNCTION float exponential(float x) {
   const float bounded = x < -104.0f ? -104.0f : x > 89.0f ? 89.0f : x;
   const float shifted = bounded * 1.44269504f + 12582912.0f, whole = shifted - 12582912.0f;
@@ -40,17 +41,33 @@ TENON_FUNCTION float exponential(float x) {
   return (series * r * r + r + 1.0f) * float_of_bits((u32)(some + 127) << 23) *
          float_of_bits((u32)(power - some + 127) << 23);
 }
+
+// erfc(z) is exp(-z^2) t p(t) for t = 2 / (2 + z), where p is a least-squares fit that is within
+// 6e-8 of the truth up to z = 12. Past that, the result underflows.
+TENON_FUNCTION float normal_cdf(float x) {
+  const float t = 2 / (2 + fabs(x) * 0.70710678f), u = t - 0.5f;
+  float p = -0.0601963699f;
+  p = p * u + 0.049079803f;
+  p = p * u + 0.0954757766f;
+  p = p * u - 0.103154658f;
+  p = p * u - 0.171870265f;
+  p = p * u + 0.145750044f;
+  p = p * u + 0.558939102f;
+  p = p * u + 0.687160835f;
+  p = p * u + 0.510791372f;
+  const float tail = exponential(x * x / -2) * t * p / 2;
+  return x < 0 ? tail : 1 - tail;
+}
 #else
 TENON_FUNCTION T exponential(T x) { return exp(x); }
+TENON_FUNCTION T normal_cdf(T x) { return erfc(x * R(-0.70710678118654752440)) / 2; }
 #endif
 
-TENON_FUNCTION T hyperbolic_tangent(T x) { return tanh(x); }
 TENON_FUNCTION T sigmoid(T x) { return 1 / (1 + exponential(-x)); }
 
-// GELU is x times the normal distribution's function, or an approximation of that.
-TENON_FUNCTION T normal_cdf(T x) { return erfc(x * R(-0.70710678118654752440)) / 2; }
 TENON_FUNCTION T normal_pdf(T x) { return exponential(x * x / -2) * R(0.39894228040143267794); }
 
+// GELU is x times normal_cdf, or times this approximation of it.
 #define GELU_LINEAR R(1.59576912160573071176)
 #define GELU_CUBIC (GELU_LINEAR * R(0.044715))
 TENON_FUNCTION T tanh_gate(T x) { return sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x)); }

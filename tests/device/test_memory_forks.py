@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from tests.support import ON_CUDA, put, ramp
+from tests.support import DRIVER, ON_CUDA, put, ramp
 
 MIB = 1 << 20
 
@@ -36,7 +36,9 @@ def anonymous_bytes():
     return int(re.search(r"^Anonymous: +(\d+) kB", rollup, re.MULTILINE)[1]) << 10
 
 
-@pytest.mark.skipif(ON_CUDA, reason="CUDA decides what a child gets of its memory")
+@pytest.mark.skipif(
+    ON_CUDA or DRIVER == "opencl", reason="the runtime decides what a child gets of its memory"
+)
 @pytest.mark.parametrize("kind", ["device", "pinned"])
 def test_a_worker_keeps_none_of_the_cache(kind):
     source = torch.ones(96 * MIB, dtype=torch.uint8)

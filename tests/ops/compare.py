@@ -9,7 +9,9 @@ from torch.utils import _pytree as pytree
 
 from tests.support import DRIVER, ON_CUDA
 
-HAS_KERNELS = ON_CUDA or (DRIVER == "sim" and os.environ.get("TENON_SIM_LEVEL") != "1")
+PORTABLE = DRIVER == "opencl"
+HAS_OWN_KERNELS = ON_CUDA or (DRIVER == "sim" and os.environ.get("TENON_SIM_LEVEL") != "1")
+HAS_KERNELS = HAS_OWN_KERNELS or PORTABLE
 needs_kernels = pytest.mark.skipif(
     not HAS_KERNELS,
     reason="needs the whole kernel table; test_other_drivers.py runs it on sim",

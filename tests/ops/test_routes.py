@@ -13,11 +13,11 @@ def routes():
 def test_stats_count_calls_and_staged_bytes_costliest_first():
     x = put(ramp(10, 100))
     torch.tenon.reset_op_stats()
-    x[2:4].lgamma()
-    x[2:4].lgamma()
-    x[0].erfinv_()
+    x[2:4].i0()
+    x[2:4].i0()
+    x[0].polygamma_(1)
     borrows = torch.tenon.get_device_properties().host_addressable
-    row = routes()["aten::lgamma", "borrowed" if borrows else "staged"]
+    row = routes()["aten::i0", "borrowed" if borrows else "staged"]
     assert row.calls == 2
     assert row.staged_bytes == (0 if borrows else 2 * 2 * 800)
     seconds = [row.seconds for row in torch.tenon.op_stats()]
@@ -26,15 +26,15 @@ def test_stats_count_calls_and_staged_bytes_costliest_first():
 
 
 def test_staging_fetches_a_pointwise_out_only_if_it_is_an_input_too():
-    values = ramp(2, 100).abs() + 1
+    values = ramp(2, 100) / 100
     x, out = put(values), put(values)
     torch.tenon.reset_op_stats()
-    torch.lgamma(x, out=out)
+    torch.i0(x, out=out)
     [row] = torch.tenon.op_stats()
     assert row.staged_bytes == (0 if row.route == "borrowed" else 2 * 800)
-    torch.lgamma(x[0], out=x[0])
-    torch.testing.assert_close(out.cpu(), values.lgamma())
-    torch.testing.assert_close(x.cpu(), torch.stack([values[0].lgamma(), values[1]]))
+    torch.i0(x[0], out=x[0])
+    torch.testing.assert_close(out.cpu(), values.i0())
+    torch.testing.assert_close(x.cpu(), torch.stack([values[0].i0(), values[1]]))
 
 
 @once
@@ -146,7 +146,7 @@ def test_deterministic_mode_fills_new_memory():
         torch.use_deterministic_algorithms(False)
 
 
-def test_deterministic_mode_keeps_duplicate_indices_from_the_driver():
+def test_deterministic_mode_keeps_duplicate_indices_from_the_drivers_own_kernel():
     table, index, values = torch.zeros(3, 4), torch.tensor([2, 0, 2, 2]), ramp(4, 4)
     on_device = [put(each) for each in (table, index, values)]
     torch.tenon.reset_op_stats()
@@ -155,7 +155,8 @@ def test_deterministic_mode_keeps_duplicate_indices_from_the_driver():
         got = on_device[0].index_add(0, *on_device[1:])
     finally:
         torch.use_deterministic_algorithms(False)
-    assert not [op for op, route in routes() if "index_add" in op and route == "driver"]
+    rows = [row for row in torch.tenon.op_stats() if "index_add" in row.op]
+    assert [row.portable or row.route != "driver" for row in rows] == [True]
     assert_matches(got, table.index_add(0, index, values))
 
 

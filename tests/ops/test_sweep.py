@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from tests.ops.compare import (
-    HAS_KERNELS,
+    HAS_OWN_KERNELS,
     TOLERANCES,
     OnCpu,
     assert_same,
@@ -212,7 +212,7 @@ def test_pytorchs_samples_match_the_cpu(dtype, every, count):
             failures.append(f"{name}: {' '.join(str(error).split())[:200]}")
     assert not failures, "\n".join(failures)
     assert compared > 300
-    if HAS_KERNELS and dtype == torch.float32:
+    if HAS_OWN_KERNELS and dtype == torch.float32:
         launches = _C.ops.kernel_launches()
         assert [kernel for kernel in launches if launches[kernel] == launches_before[kernel]] == []
 
