@@ -1,4 +1,4 @@
-"""The host driver hides stream and pointer mistakes, so the device's tests run on sim as well."""
+"""The host driver hides stream and pointer mistakes, so the device's tests run on others too."""
 
 import re
 from pathlib import Path
@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.inner_run import run_pytest
+from tests.portable.opencl import needs_pocl
 from tests.support import DRIVERS, child_environment, once
 
 pytestmark = once
@@ -31,6 +32,9 @@ FILES = [
     "patches/test_dlpack.py",
 ]
 PATHS = [f"tests/{file}" for file in FILES]
+PORTABLE_PATHS = [
+    f"tests/portable/{file}" for file in ("ops", "test_kernels.py", "test_training.py")
+]
 
 # The reasons for which a test may be skipped, as patterns. First, what each driver lacks:
 LACKS = {
@@ -38,6 +42,7 @@ LACKS = {
     "sim2": [],
     "sim3": [],
     "unified": [],
+    "opencl": ["^needs sim with", "^the runtime decides what a child gets"],
 }
 RUNS_WITH_HOST = re.escape(once.kwargs["reason"])
 # On the checkout's own torch, nothing may be skipped for the sake of torch's version.
@@ -45,9 +50,9 @@ RUNS_WITH_HOST = re.escape(once.kwargs["reason"])
 OTHER_TORCH = [] if torch.__version__.split("+")[0] == PINNED_TORCH else ["(this|checkout's) torch"]
 
 
-def run_on(driver, *arguments):
-    settings = {**DRIVERS[driver], "TENON_STAGING": "quiet"}
-    if driver != "host":
+def run_on(driver, *arguments, **settings):
+    settings |= {**DRIVERS[driver], "TENON_STAGING": "quiet"}
+    if settings["TENON_DRIVER"] == "sim":
         settings["TENON_SIM_SLOW_PRIORITY_MS"] = "100"
     return run_pytest(*arguments, folder=ROOT, environment=child_environment(**settings))
 
@@ -64,6 +69,20 @@ def test_the_device_on(driver, marks, request):
     run.require_only_skips([*LACKS[driver], RUNS_WITH_HOST, *OTHER_TORCH])
     if marks != "sweep":  # Few files have a sweep.
         run.require_each_to_run(PATHS, excuses=LACKS[driver])
+
+
+@needs_pocl
+@pytest.mark.timeout(2400)
+@pytest.mark.parametrize("marks", ["not sweep", pytest.param("sweep", marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("paths", [PATHS, PORTABLE_PATHS], ids=["device", "portable"])
+@pytest.mark.parametrize("group_size", ["1", pytest.param("256", marks=pytest.mark.sweep)])
+def test_the_device_on_opencl(group_size, paths, marks, request):
+    run = run_on("opencl", "-m", marks, *paths, TENON_OPENCL_GROUP_SIZE=group_size)
+    run.show_in_summary(request)
+    run.require_success()
+    run.require_only_skips([*LACKS["opencl"], RUNS_WITH_HOST, *OTHER_TORCH])
+    if marks != "sweep":
+        run.require_each_to_run(paths, excuses=LACKS["opencl"])
 
 
 def test_what_the_host_skips_runs_on_sim():

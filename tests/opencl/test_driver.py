@@ -7,16 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from tests.sdk.vendor import SIM, conformance, run, verdicts
+from tests.portable.opencl import OPENCL, needs_pocl
+from tests.sdk.vendor import conformance, run, verdicts
 from tests.support import once
 from torch_tenon import _doctor
 
-pytestmark = [
-    once,
-    pytest.mark.skipif("POCL_CACHE_DIR" not in os.environ, reason="needs the PoCL of ./dev test"),
-]
+pytestmark = [once, needs_pocl]
 
-OPENCL = SIM.with_name("libtenon_opencl.so")
 CASES = Path(__file__).with_name("cases.py")
 TWO_DEVICES = {"POCL_DEVICES": "cpu basic"}
 

@@ -35,6 +35,16 @@ def test_the_table_of_kernels_is_current():
     assert_current("kernels.md", "kernels", table("Kernel", served))
 
 
+def test_the_table_of_portable_operators_is_current():
+    rows = ["| Subject | Operators |", "|---|---|"]
+    for subject, overloads in _C.ops.portable_operators().items():
+        # Python's operators, such as __lshift__, have named twins.
+        names = {name.partition(".")[0].rstrip("_") for name in overloads if name[:2] != "__"}
+        forward = sorted(name for name in names if "_backward" not in name)
+        rows.append(f"| {subject} | {', '.join(f'`{name}`' for name in forward)} |")
+    assert_current("kernels.md", "portable", "\n".join(rows))
+
+
 def test_the_table_of_composed_operators_is_current():
     composed = defaultdict(set)
     for name in torch._C._dispatch_get_all_op_names():
@@ -46,7 +56,7 @@ def test_the_table_of_composed_operators_is_current():
 
 
 @pytest.mark.parametrize(
-    "folder", ["ops", "sdk/conformance", "drivers/sim", "drivers/cuda"], ids=str
+    "folder", ["ops", "portable", "sdk/conformance", "drivers/sim", "drivers/cuda"], ids=str
 )
 def test_each_kernel_has_a_file_of_its_name(folder):
     files = {path.stem for path in (ROOT / folder / "kernels").glob("*.c[cu]")}

@@ -10,7 +10,7 @@ from torch import nn
 
 from examples import train_fsdp
 from tests import ranks
-from tests.ops.compare import needs_kernels, only_on_the_driver
+from tests.ops.compare import PORTABLE, needs_kernels, only_on_the_driver
 
 pytestmark = needs_kernels
 
@@ -162,9 +162,11 @@ def run_the_demo(rank, world, *options):
 
 
 def test_the_demo_trains_with_fsdp_on_two_ranks(tmp_path):
+    driver = "opencl" if PORTABLE else "sim3"
+
     def loss(*options):
         folder = f"--checkpoint-dir={tmp_path}"
-        return ranks.run(run_the_demo, folder, *options, world=2, driver="sim3")[0]
+        return ranks.run(run_the_demo, folder, *options, world=2, driver=driver)[0]
 
     want = loss("--device=cpu")
     assert loss() == pytest.approx(want, rel=1e-5)

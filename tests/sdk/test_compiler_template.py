@@ -53,4 +53,4 @@ def test_it_computes_with_no_kernel_of_its_own(settings):
 
 @pytest.mark.sweep
 def test_it_trains_with_no_kernel_of_its_own(settings):
-    run_python((SDK / "examples/train.py").read_text().replace("LeakyReLU", "Tanh"), **settings)
+    run_python((SDK / "examples/train.py").read_text(), **settings)

@@ -46,7 +46,7 @@ def run_forking(altered_driver, *parts):
     return run_python(code, LIBRARY=str(altered_driver))
 
 
-def run(*command, check=True, cwd=None, input=None, **settings):
+def run(*command, check=True, cwd=None, input=None, timeout=280, **settings):
     done = subprocess.run(
         [*map(str, command)],
         env=child_environment(**settings),
@@ -54,7 +54,7 @@ def run(*command, check=True, cwd=None, input=None, **settings):
         input=input,
         capture_output=True,
         text=True,
-        timeout=280,
+        timeout=timeout,
     )
     assert not check or done.returncode == 0, f"exit {done.returncode}\n{done.stdout}{done.stderr}"
     return done

@@ -135,19 +135,21 @@ void PassesArguments(Session& session) {
          "words that fill argument_bytes, or a memory that comes twice, did not arrive");
 }
 
+// It has no loop, at which a CPU's compiler might put a barrier of its own.
 void SharesAndWaits(Session& session) {
   const Compiler compiler(session);
-  constexpr int32_t kGroups = 5, kLongs = 2048;
+  constexpr int32_t kGroups = 5;
   TenonProgram* program = compiler.Build(
-      Join("TENON_SHARED long cells[", kLongs, "];\nlong sum = 0;\n",
-           "for (int pass = 0; pass < words.at[0]; ++pass) {\n", "  for (int i = TENON_ITEM; i < ",
-           kLongs, "; i += TENON_GROUP_SIZE) cells[i] = TENON_GROUP + pass;\n",
-           "  TENON_BARRIER();\n", "  for (int i = 0; i < ", kLongs, "; ++i) sum += cells[i];\n",
-           "  TENON_BARRIER();\n}\nLONGS(first)[place()] = sum;"));
+      "TENON_SHARED long cells[2048];\n"
+      "const int own = 2047 - TENON_ITEM, next = 2047 - (TENON_ITEM + 1) % TENON_GROUP_SIZE;\n"
+      "cells[own] = place();\nTENON_BARRIER();\n"
+      "const long first_seen = cells[next];\nTENON_BARRIER();\n"
+      "cells[own] = words.at[0] * place();\nTENON_BARRIER();\n"
+      "LONGS(first)[place()] = first_seen + cells[next];");
   const int64_t size = compiler.target.group_size;
   const Words found = compiler.Run(program, kGroups * size, {3}, kGroups);
   for (int64_t i = 0; i < std::ssize(found); ++i) {
-    Expect(found[i] == kLongs * (3 * (i / size) + 3),
+    Expect(found[i] == 4 * (i / size * size + (i + 1) % size),
            "a TENON_SHARED array is not each group's own, or TENON_BARRIER() does not wait");
   }
 }

@@ -1,0 +1,84 @@
+/* The OpenCL driver at OPENCL_PATH, with its compiler changed as ALTERATION says. */
+#define _GNU_SOURCE
+#define TENON_ABI_MINOR 1
+
+#include <dlfcn.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <tenon/ext/compile.h>
+#include <unistd.h>
+
+typedef void (*Emit)(void*, const void*, size_t);
+
+static const TenonDriver* opencl;
+static const TenonCompiler* real;
+static const TenonCore* core;
+
+static int Is(const char* name) {
+  const char* chosen = getenv("ALTERATION");
+  return chosen != NULL && strcmp(chosen, name) == 0;
+}
+
+static TenonStatus Start(const TenonCore* lent, TenonContext** context, int32_t* count) {
+  core = lent;
+  return opencl->runtime->start(lent, context, count);
+}
+
+static TenonStatus Target(TenonContext* context, int32_t device, TenonTarget* target) {
+  const TenonStatus status = real->target(context, device, target);
+  const char* added = Is("barrier_does_nothing") ? "#undef TENON_BARRIER\n#define TENON_BARRIER()"
+                      : Is("groups_have_16_bits")
+                          ? "#undef TENON_GROUP\n#define TENON_GROUP (ushort)get_group_id(0)"
+                      : Is("sums_are_reordered") ? "#pragma float_control(precise, off)"
+                                                 : "";
+  char* prelude = NULL;
+  if (asprintf(&prelude, "%s\n%s\n", target->prelude, added) < 0) abort();
+  target->prelude = prelude;
+  if (Is("group_size_is_odd")) target->group_size = 48;
+  if (Is("is_another_device")) target->identity = "another";
+  return status;
+}
+
+/* A source that holds the text in REFUSED gets a mistake. */
+static TenonStatus Compile(TenonContext* context, int32_t device, const char* source, Emit emit,
+                           void* sink) {
+  const char* refused = getenv("REFUSED");
+  if (refused != NULL && strstr(source, refused) != NULL) source = "int planted_mistake = ;";
+  const TenonStatus status = real->compile(context, device, source, emit, sink);
+  return status != TENON_OK && Is("log_is_lost") ? core->fail(status, "it failed") : status;
+}
+
+static TenonStatus Load(TenonContext* context, int32_t device, const void* binary, size_t bytes,
+                        TenonProgram** program) {
+  static int loads;
+  if (Is("first_load_fails") && loads++ == 0) return core->fail(TENON_INVALID, "a stale binary");
+  return real->load(context, device, binary, bytes, program);
+}
+
+static TenonStatus Launch(TenonContext* context, const TenonLaunch* launch,
+                          const TenonDispatch* given) {
+  static int64_t words[2];
+  TenonDispatch dispatch = *given;
+  if (Is("threads_share_arguments")) {
+    dispatch.words = memcpy(words, given->words, sizeof(words));
+    usleep(20);
+  }
+  return real->launch(context, launch, &dispatch);
+}
+
+const TenonDriver* tenon_driver(void) {
+  static TenonDriver driver;
+  static TenonRuntime runtime;
+  static TenonCompiler compiler;
+  static const TenonExtension* extensions[] = {&compiler.extension, NULL};
+  opencl = ((const TenonDriver* (*)(void))dlsym(dlopen(OPENCL_PATH, RTLD_NOW), "tenon_driver"))();
+  real = (const TenonCompiler*)opencl->extensions[0];
+  driver = *opencl, runtime = *opencl->runtime, compiler = *real;
+  driver.runtime = &runtime, driver.extensions = extensions;
+  runtime.start = Start;
+  compiler.target = Target, compiler.compile = Compile, compiler.load = Load;
+  compiler.launch = Launch;
+  if (Is("is_another_version")) driver.version = "another";
+  return &driver;
+}
