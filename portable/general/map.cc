@@ -6,6 +6,8 @@
 
 namespace tenon::portable {
 
+constexpr int64_t kMostItems = 1 << 30;  // Well within what Call::Add takes.
+
 void Map(Call& call, TenonDtype compute, const Dims& shape, const Code& code,
          const Operands& operands, int64_t cost) {
   const int64_t count = drivers::CountOf(shape);
@@ -14,7 +16,8 @@ void Map(Call& call, TenonDtype compute, const Dims& shape, const Code& code,
   const std::vector<Dims> strides = BroadcastStrides(shape, operands);
   Program program(call, compute, count >= kWorthSpecialising / cost);
   // A core needs some microseconds of work to be worth waking, and a GPU's item a few loads.
-  const int64_t chunk = call.target().group_size * CeilDiv(call.serial() ? 16384 : 4, cost);
+  const int64_t each = CeilDiv(call.serial() ? 16384 : 4, cost);
+  const int64_t chunk = call.target().group_size * std::max(each, CeilDiv(count, kMostItems));
   program.Argument("COUNT", count);
   program.Argument("CHUNK", chunk);
   Loops(shape, strides).Describe(program, "LOOP", 4);

@@ -22,8 +22,8 @@ Operand Number(std::string_view name, const TenonScalar& value) {
 }
 
 Operand Fault(Call& call, TenonStatus status, std::string_view message) {
-  const FaultSite site = call.NewFaultSite(status, message);
-  return {Operand::kFault, "fault", {}, 0, {site.ticket, site.taken, site.kind}, site.record};
+  const FaultSite site = call.faults().NewSite(status, message);
+  return {Operand::kFault, "fault", {}, 0, {site.offset, site.stamp, site.kind}, site.memory};
 }
 
 Operand BadIndex(Call& call) {

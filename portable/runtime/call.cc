@@ -30,12 +30,15 @@ TenonStatus Call::Run(const TenonLaunch& launch, const std::function<void(Call&)
                                    .group_count = step.groups,
                                    .group_size = target->group_size};
       const TenonStatus status = host.compiler.launch(host.context, &launch, &dispatch);
-      // Earlier steps may have written results, so no other route can take over.
-      CheckCore(status == TENON_DECLINED ? host.core->fail(TENON_FAILED, "it declined a launch")
-                                         : status);
+      // Earlier steps may have written results, so neither another route nor another try will do.
+      if (status == TENON_DECLINED) return host.core->fail(TENON_FAILED, "it declined a launch");
+      if (status == TENON_OUT_OF_MEMORY && &step != call.steps_.data()) {
+        return host.core->fail(TENON_FAILED, "%s", host.take_failure().c_str());
+      }
+      CheckCore(status);
       CountLaunch();
     }
-    if (call.may_fault_) FetchFault(launch);
+    call.faults_.Fetch();
     return TENON_OK;
   } catch (const drivers::CoreFailure& failure) {
     return failure.status;
@@ -67,14 +70,10 @@ void Call::Release(const View& scratch) {
   }
 }
 
-FaultSite Call::NewFaultSite(TenonStatus status, std::string_view message) {
-  may_fault_ = true;
-  return portable::NewFaultSite(launch_, status, message);
-}
-
 void Call::Add(const std::string& text, std::vector<TenonMemory*> memories,
                std::vector<int64_t> words, int64_t groups) {
-  DeclineUnless(groups <= INT32_MAX &&
+  // Some runtimes count a launch's items in 32 bits.
+  DeclineUnless(groups <= std::min<int64_t>(INT32_MAX, UINT32_MAX / target_.group_size) &&
                 8 * (memories.size() + words.size()) <= target_.argument_bytes);
   TenonProgram* program = ProgramFor(launch_, text);
   DeclineUnless(program != nullptr);

@@ -47,7 +47,7 @@ class Call {
   // Lets launches that are added later have the memory of a view that Scratch gave.
   void Release(const View& scratch);
 
-  FaultSite NewFaultSite(TenonStatus status, std::string_view message);
+  Faults& faults() { return faults_; }
   void Add(const std::string& text, std::vector<TenonMemory*> memories, std::vector<int64_t> words,
            int64_t groups);
 
@@ -64,13 +64,14 @@ class Call {
     bool free;
   };
 
-  Call(const TenonLaunch& launch, const TenonTarget& target) : launch_(launch), target_(target) {}
+  Call(const TenonLaunch& launch, const TenonTarget& target)
+      : launch_(launch), target_(target), faults_(launch) {}
 
   const TenonLaunch& launch_;
   const TenonTarget& target_;
   std::vector<Step> steps_;
   std::vector<Block> scratch_;
-  bool may_fault_ = false;
+  Faults faults_;
 };
 
 }  // namespace tenon::portable

@@ -4,7 +4,9 @@
 #include <atomic>
 #include <bit>
 #include <chrono>
+#include <condition_variable>
 #include <cstdio>
+#include <exception>
 #include <mutex>
 #include <optional>
 #include <sstream>
@@ -28,15 +30,20 @@ constexpr std::pair<std::string_view, std::string_view> kSources[] = {
 constexpr uint64_t kCacheBytes = uint64_t{1} << 30;
 constexpr double kFirstReportSeconds = 3, kReportSeconds = 10;
 
+// A thread waits no longer for another's compilation, and then compiles the program too. It may
+// hold what the other needs to end: a driver that polls for Ctrl-C takes Python's lock.
+constexpr std::chrono::seconds kPatience(10);
+
 struct Entry {
-  std::mutex mutex;  // Held while it compiles, so that other programs need not wait.
+  int builders = 0;
   std::optional<TenonProgram*> program;
 };
 
 struct Device {
   std::once_flag asked;
   std::optional<TenonTarget> target;
-  std::mutex mutex;
+  std::mutex mutex;  // Not held while a program compiles.
+  std::condition_variable built;
   std::unordered_map<std::string, Entry> programs;
 };
 
@@ -117,15 +124,21 @@ TenonProgram* Build(const TenonLaunch& launch, const std::string& text) {
   }
 
   const auto start = std::chrono::steady_clock::now();
-  std::string binary;
+  std::optional<std::string> binary = "";
+  // No exception may cross the driver.
   const auto emit = [](void* sink, const void* bytes, size_t count) {
-    static_cast<std::string*>(sink)->assign(static_cast<const char*>(bytes), count);
+    try {
+      static_cast<decltype(binary)*>(sink)->emplace(static_cast<const char*>(bytes), count);
+    } catch (const std::exception&) {
+      static_cast<decltype(binary)*>(sink)->reset();
+    }
   };
   TenonStatus status =
       host.compiler.compile(host.context, launch.device, source.c_str(), emit, &binary);
-  if (status == TENON_OK) status = load(binary);
+  if (!binary) throw std::bad_alloc();
+  if (status == TENON_OK) status = load(*binary);
   if (status == TENON_OK) {
-    if (!host.cache.empty()) Keep(key, binary);
+    if (!host.cache.empty()) Keep(key, *binary);
     const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
     CountCompiled(launch.device, taken.count());
     return program;
@@ -166,10 +179,24 @@ TenonProgram* ProgramFor(const TenonLaunch& launch, const std::string& text) {
   Device& device = DeviceAt(launch.device);
   std::unique_lock lock(device.mutex);
   Entry& entry = device.programs[text];
+  if (entry.program) return *entry.program;
+  device.built.wait_for(lock, kPatience, [&] { return entry.program || entry.builders == 0; });
+  if (entry.program) return *entry.program;
+  ++entry.builders;
   lock.unlock();
-  const std::scoped_lock building(entry.mutex);
-  if (!entry.program) entry.program = Build(launch, text);
-  return *entry.program;
+  TenonProgram* program = nullptr;
+  std::exception_ptr error;
+  try {
+    program = Build(launch, text);
+  } catch (...) {
+    error = std::current_exception();
+  }
+  lock.lock();
+  --entry.builders;
+  device.built.notify_all();
+  if (error) std::rethrow_exception(error);
+  entry.program = program;
+  return program;
 }
 
 void CountLaunch() {

@@ -234,21 +234,21 @@ TENON_FUNCTION void put(Ref r, i64 i, T value) {
 
 typedef struct {
   TENON_GLOBAL i64* record;
-  i64 ticket, taken, kind;
+  i64 stamp, kind;
 } Fault;
 
-TENON_FUNCTION Fault fault_site(TENON_GLOBAL char* record, i64 ticket, i64 taken, i64 kind) {
-  const Fault made = {(TENON_GLOBAL i64*)record, ticket, taken, kind};
+TENON_FUNCTION Fault fault_site(TENON_GLOBAL char* memory, i64 offset, i64 stamp, i64 kind) {
+  const Fault made = {(TENON_GLOBAL i64*)(memory + offset), stamp, kind};
   return made;
 }
 
 // Items that race here differ only in their numbers, and any of theirs will do.
 TENON_FUNCTION void report(Fault fault, i64 first, i64 second) {
-  if (fault.record[0] > fault.taken) return;
+  if (fault.record[0] == fault.stamp) return;
   fault.record[1] = fault.kind;
   fault.record[2] = first;
   fault.record[3] = second;
-  fault.record[0] = fault.ticket;
+  fault.record[0] = fault.stamp;
 }
 
 // The index, counted from the start. One that is out of range is reported, and gives -1.
