@@ -25,8 +25,18 @@ KERNEL {
   TENON_GLOBAL char* row_base[ROW_WORDS];
   UNROLL for (int k = 0; k < ROW_WORDS; ++k) {
     row[k] = W(first + k);
-    const u64 slot = (u64)row[k] >> SLOT_SHIFT;
-    row_base[k] = slots[slot < SLOT_COUNT ? slot : 0] + (row[k] & (((i64)1 << SLOT_SHIFT) - 1));
+    const u32 slot = (u32)((u64)row[k] >> SLOT_SHIFT);
+#if SERIAL
+    row_base[k] = slots[slot < SLOT_COUNT ? slot : 0];
+#else
+    // To index the array, every item of a GPU would first write it to memory.
+    row_base[k] = slots[0];
+    UNROLL for (u32 s = 1; s < SLOT_COUNT; ++s) {
+      TENON_GLOBAL char* const other = slots[s];
+      row_base[k] = slot == s ? other : row_base[k];
+    }
+#endif
+    row_base[k] += row[k] & (((i64)1 << SLOT_SHIFT) - 1);
   }
   const i64 end = least(row[0], (part + 1) * chunk);
   i64 done = part * chunk;
