@@ -66,6 +66,7 @@ TenonStatus Start(const TenonCore* core, TenonContext** context, int32_t* device
     drivers::IntegerSetting("TENON_OPENCL_BLAS", 0, 1);  // Only here can a bad value be reported.
     // Otherwise PoCL generates a kernel's code again at its first launch, even from a binary.
     setenv("POCL_WORK_GROUP_SPECIALIZATION", "0", /*replace=*/0);
+    setenv("POCL_PREGION_VALUE_REMAT", "0", 0);  // PoCL 7.1 would repeat a load after a barrier.
     std::vector<Device> devices;
     std::vector<cl_device_id> ids;
     for (cl_device_id id : ChooseDevices()) {

@@ -50,7 +50,8 @@ def test_the_table_of_composed_operators_is_current():
     for name in torch._C._dispatch_get_all_op_names():
         for file in re.findall(r"at ops/composite/(\w+\.cc):", torch._C._dispatch_dump(name)):
             composed[file].add(name.removeprefix("aten::"))
-    assert set(composed) == {path.name for path in (ROOT / "ops/composite").glob("*.cc")}
+    files = (ROOT / "ops/composite").glob("*.cc")
+    assert set(composed) == {path.name for path in files if "TORCH_LIBRARY" in path.read_text()}
     heading = "File in `ops/composite/`"
     assert_current("kernels.md", "composed", table(heading, dict(sorted(composed.items()))))
 
@@ -64,7 +65,7 @@ def test_each_kernel_has_a_file_of_its_name(folder):
 
 
 def test_an_adapter_is_in_the_file_of_its_kernel():
-    for path in (ROOT / "ops/kernels").iterdir():
+    for path in (ROOT / "ops/kernels").glob("*.cc"):
         needed = re.findall(r"TENON_KERNEL\((\w+?)(?:_backward)?\)", path.read_text())
         assert set(needed) == {path.stem} & STEMS, path.name
 

@@ -56,7 +56,7 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_faulty_compiler_fails(altered_compiler, fault):
     check, complaint = FAULTS[fault]
-    settings = {"ALTERATION": fault, "REFUSED": "#define SCAN", "TENON_OPENCL_GROUP_SIZE": "4"}
+    settings = {"ALTERATION": fault, "REFUSED": "#define SCAN", "TENON_OPENCL_GROUP_SIZE": "64"}
     done = conformance("--only", check, altered_compiler, check=False, **settings)
     assert (done.returncode, verdicts(done.stdout)[check]) == (1, "FAILED"), done.stdout
     assert re.search(complaint, done.stdout)
