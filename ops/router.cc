@@ -1,6 +1,7 @@
 #include "ops/router.h"
 
 #include <c10/core/DeviceGuard.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <algorithm>
 #include <utility>
@@ -12,6 +13,23 @@
 #include "ops/kernel_call.h"
 
 namespace tenon {
+namespace {
+
+// A CPU tensor that is not in a list stands for numbers.
+bool SpansDevices(std::span<const c10::IValue> arguments) {
+  std::optional<c10::Device> first;
+  bool spans = false;
+  for (const c10::IValue& argument : arguments) {
+    ForEachTensor(argument, [&](const at::Tensor& tensor) {
+      if (argument.isTensor() && tensor.is_cpu()) return;
+      if (!first) first = tensor.device();
+      spans |= tensor.device() != *first;
+    });
+  }
+  return spans;
+}
+
+}  // namespace
 
 Router::Router(const c10::OperatorHandle& op, c10::DispatchKey next, Adapter adapter)
     : signature_(op.schema()),
@@ -27,6 +45,12 @@ Router::Router(const c10::OperatorHandle& op, c10::DispatchKey next, Adapter ada
 void Router::Run(const c10::OperatorHandle& op, Stack& stack) const {
   if (signature_.BringValueToSelf(signature_.ArgumentsOn(stack))) {
     op.callBoxed(stack);
+    return;
+  }
+  // As on CUDA, lists may span devices, and then run tensor by tensor.
+  if (c10::isAliasDispatchKey(next_) && signature_.family.starts_with("_foreach_") &&
+      SpansDevices(signature_.ArgumentsOn(stack))) {
+    op.callBoxedForDispatchKey(next_, stack);
     return;
   }
   const c10::Device device = signature_.DeviceOf(signature_.ArgumentsOn(stack));
@@ -50,6 +74,8 @@ bool Router::RunAdapter(Stack& stack) const {
   const std::span<c10::IValue> arguments = signature_.ArgumentsOn(stack);
   Stack results;
   const PortableWatch watch;
+  // Autocast has had its say about this call, and must not change the dtypes of its parts.
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::DispatchKey::AutocastPrivateUse1);
   if (!adapter_(arguments, results)) return false;
   if (results.empty()) {
     for (const int argument : signature_.results) {
