@@ -96,8 +96,9 @@ bool Takes(const Pointwise& row, const std::vector<Column>& columns, const Tenso
     if (!column.tensors.empty())
       return IsPlain(column.tensors[i]) && Alike(column.tensors[i], leader);
     const Scalar& number = column.numbers[std::min(i, column.numbers.size() - 1)];
+    // A negative number fits uint8 by wrapping, which a comparison would not see.
     return !number.isBoolean() && (floating || number.isIntegral(/*includeBool=*/false)) &&
-           Fits(number, dtype);
+           Fits(number, dtype) && (dtype != at::kByte || number.toLong() >= 0);
   });
 }
 

@@ -1,4 +1,4 @@
-// The index and scatter family beyond the table's adapters, and embeddings.
+// The index and scatter family beyond the table's adapters.
 #include "ops/kernels/indexing.h"
 
 #include <ATen/OpMathType.h>
@@ -60,7 +60,7 @@ Maybe Take(const Tensor& self, const Tensor& index) {
 bool ScatterOver(const Tensor& out, const Tensor& self, int64_t dim, const Tensor& index,
                  const Tensor& values, Scattering how) {
   if (!Is(out, how.reducer && how.reducer != Reducer::kSum ? kReals : kAnyDtype) ||
-      (values.dtype() != out.dtype() && !how.reducer) || (values.numel() > 0 && !IsIndex(index)) ||
+      values.dtype() != out.dtype() || (values.numel() > 0 && !IsIndex(index)) ||
       (how.averages && !Is(out, kOrdered)) || !Writable(out, {index, values}) ||
       !(Apart(out, self) || SameView(out, self))) {
     return false;
@@ -100,8 +100,8 @@ bool ScatterSlices(const Tensor& out, const Tensor& self, int64_t dim, const Ten
                    const Tensor& source, const Scattering& how) {
   const Tensor values = AsLine(source);
   dim = at::maybe_wrap_dim(dim, self.dim());
-  return (values.dtype() == out.dtype() || values.dtype() == at::toOpMathType(out.scalar_type())) &&
-         values.dim() == AsLine(self).dim() && values.size(dim) == index.numel() &&
+  return values.dtype() == out.dtype() && values.dim() == AsLine(self).dim() &&
+         values.size(dim) == index.numel() &&
          ScatterOver(out, self, dim, Spread(index, dim, values), values, how);
 }
 
@@ -179,11 +179,12 @@ bool IndexFillWith(const Tensor& self, int64_t dim, const Tensor& index, const T
       (value.is_complex() && !self.is_complex())) {
     return false;
   }
+  // A value that needs converting may overflow, which only the host can refuse.
+  if (value.is_cpu() || value.dtype() != self.dtype())
+    return self.index_fill_(dim, index, value.item()).defined();
   at::DimVector shape(AsLine(self).sizes());
   shape[at::maybe_wrap_dim(dim, self.dim())] = index.numel();
-  if (value.is_cpu() && !Fits(value.item(), self.scalar_type())) return false;
-  const Tensor own = value.is_cpu() ? self.new_full({}, value.item())
-                                    : value.to(self.dtype(), false, /*copy=*/true);
+  const Tensor own = Apart(self, value) ? value : value.clone();
   return ScatterSlices(self, self, dim, index, own.expand(shape), {.wrap = true});
 }
 
@@ -204,118 +205,6 @@ bool Put(const Tensor& self, const Tensor& index, const Tensor& source, bool acc
   return flat.is_alias_of(self) || self.copy_(flat.view(self.sizes())).defined();
 }
 
-// ---- Embeddings
-
-// The rows may be wider than the result.
-Maybe SumByToken(const Tensor& rows, const Tensor& indices, int64_t count, int64_t padding,
-                 bool by_frequency, ScalarType dtype) {
-  const Tensor out = NewTensor(rows, {count, rows.size(1)}, dtype).zero_();
-  if (!ScatterSlices(out, out, 0, indices.reshape(-1), rows,
-                     Reducing(by_frequency ? "mean" : "sum", false)))
-    return {};
-  if (0 <= padding && padding < count) out[padding].zero_();
-  return out;
-}
-
-Maybe OtherEmbeddingBackward(const Tensor& grad, const Tensor& indices, int64_t count,
-                             int64_t padding, bool by_frequency) {
-  if (!Is(grad, kFloats) || grad.dim() == 0 || count < 1 || !IsIndex(indices) ||
-      grad.numel() != indices.numel() * grad.size(-1))
-    return {};
-  if (grad.numel() == 0) return grad.new_zeros({count, grad.size(-1)});
-  if (!by_frequency) return {};
-  return SumByToken(grad.reshape({-1, grad.size(-1)}), indices, count, padding, true,
-                    grad.scalar_type());
-}
-
-bool RenormRows(const Tensor& self, const Tensor& indices, double limit, double p) {
-  if (!Is(self, kFloats) || self.dim() != 2 || self.numel() == 0 || !IsIndex(indices) || !(p > 0) ||
-      !(limit >= 0))
-    return false;
-  const IndexList rows({indices.reshape(-1)});
-  return self.index_put_(rows, self.index(rows).renorm(p, 0, limit)).defined();
-}
-
-enum BagMode : int64_t { kSumOfBag, kMeanOfBag, kMaxOfBag };
-
-std::optional<std::tuple<Tensor, Tensor, Tensor, Tensor>> Bags(
-    const Tensor& weight, const Tensor& indices, const Tensor& offsets, bool /*by_frequency*/,
-    int64_t mode, bool /*sparse*/, const Tensor& factors, bool has_last_offset, int64_t padding) {
-  const int64_t bags = offsets.numel() - has_last_offset;
-  if (!Is(weight, kFloats) || weight.dim() != 2 || !IsIndex(indices) || indices.dim() != 1 ||
-      !IsIndex(offsets) || offsets.dim() != 1 || bags < 1 || mode < kSumOfBag || mode > kMaxOfBag ||
-      (factors.defined() &&
-       (mode != kSumOfBag || !IsAbsentOr(factors, indices.sizes(), weight.scalar_type())))) {
-    return {};
-  }
-  const ScalarType whole = at::promoteTypes(indices.scalar_type(), offsets.scalar_type());
-  const Tensor out = weight.new_empty({bags, weight.size(1)}),
-               sizes = NewTensor(weight, {bags}, whole);
-  const Tensor owners = NewTensor(weight, indices.sizes(), whole);
-  const Tensor winners = NewTensor(weight, mode == kMaxOfBag ? out.sizes() : sizes.sizes(), whole);
-  const Tensor tokens = indices.contiguous(), starts = offsets.contiguous(),
-               scales = factors.defined() ? factors.contiguous() : factors;
-  return Made(std::tuple(out, owners, sizes, winners), [&](Call& call) {
-    const auto first = [](const Tensor& line) { return ViewOf(line).As({}, {}); };
-    const Dims shape = DimsOf(out.sizes()), line = {tokens.numel()};
-    Map(call, TENON_INT64, line,
-        Formula("greatest(rank_in(starts, 1, bags, i, 1) - 1, 0)", "search.cl"),
-        {Ref("out", owners), Ref("starts", first(starts)), Position("i", line), Long("bags", bags)},
-        16);
-    Zero(call, ViewOf(winners));
-    Map(call, Wide(weight), shape, Body("embedding_bag.cl", "EMBEDDING_BAG"),
-        {Ref("out", out), Ref("sizes", Unsqueezed(ViewOf(sizes), 1)),
-         Ref("winners", mode == kMaxOfBag ? winners : out),
-         Ref("column", ViewOf(weight).Selected(0, 0)), Ref("tokens", first(tokens)),
-         Ref("starts", first(starts)), Ref("scales", first(scales.defined() ? scales : weight)),
-         Coordinate("bag", shape, 0), Coordinate("place", shape, 1),
-         Long("stride", weight.stride(0)), Long("rows", weight.size(0)),
-         Long("offsets", starts.numel()), Long("token_count", tokens.numel()),
-         Long("padding", padding), Long("scaled", scales.defined()), Define("MODE", mode),
-         BadIndex(call)},
-        CeilDiv(tokens.numel(), bags));
-  });
-}
-
-Maybe BagsBackward(const Tensor& grad, const Tensor& indices, const Tensor& owners,
-                   const Tensor& sizes, const Tensor& winners, int64_t count, bool by_frequency,
-                   int64_t mode, const Tensor& factors, int64_t padding) {
-  if (!Is(grad, kFloats) || grad.dim() != 2 || count < 1 || sizes.dim() != 1 ||
-      sizes.size(0) < grad.size(0) || (mode != kMaxOfBag && owners.sizes() != indices.sizes())) {
-    return {};
-  }
-  const Tensor wide = grad.to(at::toOpMathType(grad.scalar_type())),
-               filled = sizes.slice(0, 0, grad.size(0)).unsqueeze(1);
-  if (mode == kMaxOfBag) {
-    return grad.new_zeros({count, grad.size(1)})
-        .scatter_add_(0, winners.to(at::kLong), grad.masked_fill(filled.eq(0), 0));
-  }
-  Tensor rows = (mode == kMeanOfBag ? wide.div(filled.clamp_min(1)) : wide).index_select(0, owners);
-  if (factors.defined()) rows.mul_(factors.unsqueeze(1));
-  return SumByToken(rows, indices, count, padding, by_frequency, grad.scalar_type());
-}
-
-Maybe AnyBagsBackward(const Tensor& grad, const Tensor& indices, const Tensor& /*offsets*/,
-                      const Tensor& owners, const Tensor& sizes, const Tensor& winners,
-                      int64_t count, bool by_frequency, int64_t mode, bool sparse,
-                      const Tensor& factors, int64_t padding) {
-  return sparse ? std::nullopt
-                : BagsBackward(grad, indices, owners, sizes, winners, count, by_frequency, mode,
-                               factors, padding);
-}
-
-Maybe BagFactorsBackward(const Tensor& grad, const Tensor& weight, const Tensor& indices,
-                         const Tensor& /*offsets*/, const Tensor& owners, int64_t mode,
-                         int64_t padding) {
-  if (!Is(grad, kFloats) || mode != kSumOfBag || grad.dim() != 2 ||
-      owners.sizes() != indices.sizes())
-    return {};
-  const ScalarType wide = at::toOpMathType(grad.scalar_type());
-  const Tensor dots =
-      grad.index_select(0, owners).to(wide).mul(weight.index_select(0, indices)).sum(1);
-  return dots.masked_fill_(indices.eq(padding), 0).to(grad.dtype());
-}
-
 const PortableTable kIndexing("Indexing",
                               {
                                   {"gather", Typed(ShortGather)},
@@ -333,14 +222,6 @@ const PortableTable kIndexing("Indexing",
                                   {"index_reduce.out", Typed(IndexReduce)},
                                   {"index_fill_.int_Scalar", Typed(IndexFill)},
                                   {"index_fill_.int_Tensor", Typed(IndexFillWith)},
-                                  {"embedding_dense_backward", Typed(OtherEmbeddingBackward)},
-                                  {"embedding_renorm_", Typed(RenormRows)},
-                                  {"_embedding_bag", Typed(Bags)},
-                                  {"_embedding_bag_forward_only", Typed(Bags)},
-                                  {"_embedding_bag_backward", Typed(AnyBagsBackward)},
-                                  {"_embedding_bag_dense_backward", Typed(BagsBackward)},
-                                  {"_embedding_bag_per_sample_weights_backward",
-                                   Typed(BagFactorsBackward)},
                               });
 
 }  // namespace

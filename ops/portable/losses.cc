@@ -53,7 +53,7 @@ struct Loss {
   }
 
   bool Slope(std::string_view formula, const Tensor& grad, const Tensor& out) const {
-    if (!IsValid() || target.dtype() != self.dtype() || grad.dtype() != self.dtype() ||
+    if (!IsValid() || !IsIn(grad.scalar_type(), kFloats) ||
         !at::is_expandable_to(grad.sizes(), Shape()) || out.dtype() != self.dtype() ||
         !Writable(out, {grad, self, target, weight})) {
       return false;
@@ -63,7 +63,7 @@ struct Loss {
     return Run({out}, [&](Call& call) {
       Operands operands = Named();
       operands.push_back(In("grad", grad));
-      Compute(call, Wide(self), ViewOf(out),
+      Compute(call, std::max(Wide(self), Wide(target)), ViewOf(out),
               std::string("grad / count * (").append(formula).append(")"), operands);
     });
   }

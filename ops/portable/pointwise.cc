@@ -208,8 +208,8 @@ Maybe EluBackward(const Tensor& grad, const Scalar& alpha, const Scalar& scale,
                   const Scalar& input_scale, bool is_result, const Tensor& x) {
   if (is_result && alpha.toDouble() < 0) return {};
   return Apply({"", "grad x | alpha scale input_scale is_result", 0,
-                "x > 0 ? grad * scale : grad * input_scale * (is_result != 0 ? x + alpha * scale : "
-                "alpha * scale * exponential(x * input_scale))"},
+                "x <= 0 ? grad * input_scale * (is_result != 0 ? x + alpha * scale : "
+                "alpha * scale * exponential(x * input_scale)) : grad * scale"},
                {grad, x, alpha, scale, input_scale, is_result});
 }
 
@@ -267,8 +267,10 @@ bool FillMaskedWithTensor(const Tensor& self, const Tensor& mask, const Tensor& 
       !at::is_expandable_to(mask.sizes(), self.sizes()) || !Apart(self, mask)) {
     return false;
   }
-  if (value.is_cpu()) return self.masked_fill_(mask, value.item()).defined();
-  return tenon::Map(TENON_WHERE, self.scalar_type(), self, {mask, value.to(self.dtype()), self});
+  // A value that needs converting may overflow, which only the host can refuse.
+  if (value.is_cpu() || value.dtype() != self.dtype())
+    return self.masked_fill_(mask, value.item()).defined();
+  return tenon::Map(TENON_WHERE, self.scalar_type(), self, {mask, value, self});
 }
 
 template <bool polar>
@@ -286,12 +288,25 @@ bool MakeComplex(const Tensor& a, const Tensor& b, Tensor out) {
   });
 }
 
-bool AssertNonzero(const Tensor& self, const std::string& message) {
+Maybe Modulus(const Tensor& self) {
+  if (!Is(self, kComplexes)) return {};
+  const Tensor out = at::empty_like(self, at::toRealValueType(self.scalar_type()));
+  return Made(out, [&](Call& call) {
+    Compute(call, Wide(out), ViewOf(out), "hypot(x, y)",
+            {In("x", ViewOf(self).Part(0)), In("y", ViewOf(self).Part(1))});
+  });
+}
+
+bool AssertWithMessage(const Tensor& self, const std::string& message) {
   return self.numel() == 1 && Is(self, kReals) && Run({}, [&](Call& call) {
            Map(call, Wide(self), DimsOf(self.sizes()), {"if (x == 0) report(fault, 0, 0);"},
                {In("x", self),
                 Fault(call, TENON_INVALID, message.empty() ? "Assertion is failed" : message)});
          });
+}
+
+bool Assert(const Tensor& self) {
+  return AssertWithMessage(self, "Expected Tensor with single nonzero value, but got zero");
 }
 
 const PortableTable kFormulas("Elementwise", Families(), FromTable);
@@ -311,7 +326,9 @@ const PortableTable kOthers("Elementwise",
                                 {"masked_fill_.Tensor", Typed(FillMaskedWithTensor)},
                                 {"complex.out", Typed(MakeComplex<false>)},
                                 {"polar.out", Typed(MakeComplex<true>)},
-                                {"_assert_async.msg", Typed(AssertNonzero)},
+                                {"abs", Typed(Modulus)},
+                                {"_assert_async", Typed(Assert)},
+                                {"_assert_async.msg", Typed(AssertWithMessage)},
                             });
 
 }  // namespace

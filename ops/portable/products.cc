@@ -1,6 +1,7 @@
 // Products of vectors, products with nothing to add up, and transposed convolutions.
 #include <ATen/ExpandUtils.h>
 #include <ATen/WrapDimUtils.h>
+#include <ATen/ops/empty_like.h>
 
 #include <array>
 
@@ -61,7 +62,13 @@ Maybe AddOuter(const Tensor& bias, const Tensor& x, const Tensor& y, const Scala
       beta.isBoolean() || alpha.isBoolean() || !AddsTo(bias, x, {x.size(0), y.size(0)})) {
     return {};
   }
-  return bias.addmm(x.unsqueeze(1), y.unsqueeze(0), beta, alpha);
+  const Integers shape = {x.size(0), y.size(0)};
+  const Tensor out = bias.sizes() == shape ? at::empty_like(bias) : x.new_empty(shape);
+  return Made(out, [&](Call& call) {
+    Compute(call, Wide(x), ViewOf(out), "(beta == 0 ? 0 : beta * bias) + alpha * x * y",
+            {In("bias", bias), In("x", x.unsqueeze(1)), In("y", y), Number("beta", beta),
+             Number("alpha", alpha)});
+  });
 }
 
 // The batch joins the dimension that is summed over.

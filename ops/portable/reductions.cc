@@ -154,10 +154,14 @@ std::optional<Two> SpreadAndMean(const Tensor& self, MaybeDims dims,
   const Tensor spread = over.NewResult(self.scalar_type()),
                mean = over.NewResult(self.scalar_type());
   return Made(Two(spread, mean), [&](Call& call) {
-    const View exact =
-        Reduced(call, Wide(self), DimsOf(self.sizes()), over.kept(),
-                {Reducer::kSum, "x", "put(out, 0, total / count); put(mean, 0, total / count);"},
-                {In("x", self), Ref("mean", over.Kept(mean)), Number("count", double(over.terms))});
+    // Measured from the first term, equal terms have their own mean, and so no spread at all.
+    const View in = ViewOf(self), first = over.terms > 0 ? in.As(over.kept(), in.strides) : View();
+    const View exact = Reduced(call, Wide(self), in.shape, over.kept(),
+                               {Reducer::kSum, "x - (fabs(first) < INF ? first : 0)",
+                                "const T centre = (fabs(first) < INF ? first : 0) + total / count; "
+                                "put(out, 0, centre); put(mean, 0, centre);"},
+                               {In("x", in), InOr("first", first, 0), Ref("mean", over.Kept(mean)),
+                                Number("count", double(over.terms))});
     over.Reduce(call, Wide(self),
                 {Reducer::kSum, "(x - mean) * (x - mean)",
                  takes_root ? "put(out, 0, sqrt(total / count));" : "put(out, 0, total / count);"},
@@ -236,7 +240,13 @@ Maybe ShortRunningSum(const Tensor& self, int64_t dim, MaybeDtype dtype) {
 }
 
 Maybe RunningLogSumExp(const Tensor& self, int64_t dim) {
-  return Is(self, kFloats) ? Running<Reducer::kLogSumExp>(self, dim, {}) : std::nullopt;
+  if (!Is(self, kFloats)) return {};
+  const Tensor out = self.new_empty(self.sizes());
+  return Made(out, [&](Call& call) {
+    // The gradient takes the exponential of these, so their absolute error matters.
+    Scan(call, call.has_float64() ? TENON_FLOAT64 : Wide(out), Reducer::kLogSumExp, LineOf(out),
+         LineOf(self), at::maybe_wrap_dim(dim, self.dim()));
+  });
 }
 
 // The index is that of the latest element that was the extreme so far, or NaN.

@@ -121,7 +121,11 @@ bool Interpolate(Arguments arguments, std::vector<c10::IValue>& results) {
                                      : double(from) / double(to);
     passes.push_back({2 + d, from, to, 0, scale});
   }
-  const Maybe out = Resample(method, backward, in, passes, corners, in.suggest_memory_format());
+  // ATen's other gradients are contiguous.
+  const bool keeps_format = !backward || method == kLinear || (method < kLinear && dims == 2);
+  const Maybe out =
+      Resample(method, backward, in, passes, corners,
+               keeps_format ? in.suggest_memory_format() : at::MemoryFormat::Contiguous);
   if (out) results.emplace_back(*out);
   return out.has_value();
 }

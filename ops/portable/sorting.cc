@@ -242,6 +242,10 @@ Maybe Histogram(const Tensor& self, int64_t bins, const Scalar& from, const Scal
   if (!(low < high) || !std::isfinite(high - low)) return {};
   const Tensor line = self.reshape(-1), out = self.new_empty({bins});
   const bool whole = !self.is_floating_point();
+  // The kernel's own arithmetic must tell the bounds apart, and not overflow.
+  const float width = static_cast<float>(high) - static_cast<float>(low);
+  if (!whole && self.dtype() != at::kDouble && !std::isnormal(width * static_cast<float>(bins)))
+    return {};
   if (whole && (low != std::trunc(low) || high != std::trunc(high) ||
                 (std::abs(low) + std::abs(high)) * bins > 0x1p52))
     return {};

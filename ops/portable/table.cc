@@ -1,10 +1,10 @@
 #include "ops/portable/table.h"
 
-#include <ATen/MemoryOverlap.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include <algorithm>
 
+#include "ops/kernels/common.h"
 #include "ops/signature.h"
 
 namespace tenon {
@@ -32,23 +32,37 @@ bool IsOutOverloadOf(const c10::FunctionSchema& schema, const c10::FunctionSchem
   };
   const std::span all(schema.arguments());
   const size_t inputs = functional.arguments().size();
-  return !functional.is_mutable() && all.size() == inputs + functional.returns().size() &&
+  // WithOut may decline after the functional overload has run, so that must write nothing.
+  return all.size() == inputs + functional.returns().size() &&
          std::ranges::equal(all.first(inputs), functional.arguments(), same) &&
-         std::ranges::all_of(all.subspan(inputs), &c10::Argument::is_out);
+         std::ranges::all_of(all.subspan(inputs), &c10::Argument::is_out) &&
+         std::ranges::none_of(Signature(functional).parameters, &Parameter::written);
+}
+
+// Which overlaps ATen allows differs from one operator to the next. A structured operator's
+// in-place form has its first argument as `out`.
+bool MayReceive(const at::Tensor& out, std::span<const c10::IValue> inputs) {
+  bool apart = Writable(out);
+  for (const c10::IValue& input : inputs) {
+    ForEachTensor(input, [&](const at::Tensor& in) {
+      apart &= Apart(out, in) || (&input == inputs.data() && SameView(out, in));
+    });
+  }
+  return apart;
 }
 
 Adapter WithOut(Adapter functional, size_t inputs) {
   return [functional = std::move(functional), inputs](std::span<const c10::IValue> arguments,
                                                       std::vector<c10::IValue>& /*results*/) {
+    const auto given = arguments.first(inputs), outs = arguments.subspan(inputs);
+    const auto receives = [&](const c10::IValue& out) { return MayReceive(out.toTensor(), given); };
     std::vector<c10::IValue> made;
-    if (!functional(arguments.first(inputs), made)) return false;
-    const auto outs = arguments.subspan(inputs);
+    if (!std::ranges::all_of(outs, receives) || !functional(given, made)) return false;
     for (size_t i = 0; i < outs.size(); ++i) {
       if (!made[i].toTensor().defined()) continue;
       const at::Tensor &out = outs[i].toTensor(), &result = made[i].toTensor();
       // The CPU's kernel knows which conversions to allow, and warns as it resizes.
-      if (out.dtype() != result.dtype() || (out.numel() > 0 && out.sizes() != result.sizes()) ||
-          at::has_internal_overlap(out) == at::MemOverlap::Yes) {
+      if (out.dtype() != result.dtype() || (out.numel() > 0 && out.sizes() != result.sizes())) {
         return false;
       }
     }

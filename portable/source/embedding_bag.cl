@@ -2,12 +2,12 @@
 
 #if defined(EMBEDDING_BAG)
 BODY {
-  const i64 begin = checked(fault, get_long(starts, bag), token_count + 1, 0);
-  const i64 end = bag + 1 < offsets ? checked(fault, get_long(starts, bag + 1), token_count + 1, 0)
-                                    : token_count;
+  // An earlier launch reports bad offsets. As in ATen, the last bag takes all that are left.
+  const i64 begin = greatest(get_long(starts, bag), 0);
+  const i64 end = bag + 1 < bags ? least(get_long(starts, bag + 1), token_count) : token_count;
   T total = 0;
   i64 size = 0, winner = 0;
-  for (i64 i = begin; i >= 0 && i < end; ++i) {
+  for (i64 i = begin; i < end; ++i) {
     const i64 token = checked(fault, get_long(tokens, i), rows, 0);
     if (token < 0 || token == padding) continue;
     const T value = get(column, token * stride);

@@ -5,9 +5,15 @@
 TENON_FUNCTION T log_odds(T p) { return log(p / (1 - p)); }
 TENON_FUNCTION T soft_plus(T x) { return maximum(x, 0) + log1p(exponential(-fabs(x))); }
 
+// tanh(soft_plus(x)) as a ratio. A library's tanh may never reach 1, and x magnifies the gap.
+TENON_FUNCTION T mish_gate(T x) {
+  const T e = exponential(minimum(x, 20)), n = e * (e + 2);
+  return n / (n + 2);
+}
+
 TENON_FUNCTION T mish_slope(T x) {
-  const T gate = tanh(soft_plus(x));
-  return gate + x * sigmoid(x) * (1 - gate * gate);
+  const T e = exponential(minimum(x, 20)), d = e * (e + 2) + 2;
+  return mish_gate(x) + x * (x > 20 ? 0 : 4 * (e / d) * ((e + 1) / d));
 }
 
 TENON_FUNCTION T largest(int dtype) {
