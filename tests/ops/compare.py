@@ -16,6 +16,9 @@ needs_kernels = pytest.mark.skipif(
     not HAS_KERNELS,
     reason="needs the whole kernel table; test_other_drivers.py runs it on sim",
 )
+needs_compiler = pytest.mark.skipif(
+    not PORTABLE, reason="needs a driver that compiles; test_other_drivers.py runs it on OpenCL"
+)
 
 TOLERANCES = {
     torch.float16: 1e-2,

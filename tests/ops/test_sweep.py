@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from tests.ops.compare import (
     HAS_OWN_KERNELS,
+    PORTABLE,
     TOLERANCES,
     OnCpu,
     assert_same,
@@ -31,6 +32,7 @@ ALWAYS = {
 }
 # The CPU rounds x ** -0.5 twice in bfloat16, and this gradient is a difference of such terms.
 LOOSER = {("nn.functional.normalize", torch.bfloat16): 0.1}
+SORTS = {"sort", "argsort", "msort", "topk", "kthvalue"}
 RETURN_STATISTICS = {
     "native_batch_norm",
     "native_group_norm",
@@ -48,6 +50,31 @@ class DrawWatch(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         self.drew |= torch.Tag.nondeterministic_seeded in op.tags and "attention" not in op.name()
         return op(*args, **(kwargs or {}))
+
+
+class StableTies(TorchDispatchMode):
+    """Has the CPU order equal elements as the portable kernels do. torch leaves that open."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        results, name = op(*args, **(kwargs or {})), op.overloadpacket.__name__
+        if name in ("sort", "topk", "kthvalue") and args[0].is_cpu and args[0].dim() > 0:
+            names = (argument.name for argument in op._schema.arguments)
+            given = dict(zip(names, args, strict=False)) | (kwargs or {})
+            dim = given.get("dim", -1)
+            descending = given.get("descending", given.get("largest", name == "topk"))
+            order = args[0].argsort(stable=True, dim=dim, descending=descending)
+            count = given.get("k", order.size(dim))
+            first = count - 1 if name == "kthvalue" else 0
+            results[1].copy_(order.narrow(dim, first, count - first).reshape(results[1].shape))
+        return results
+
+
+def with_stable_ties(function):
+    def call(*args, **kwargs):
+        with StableTies():
+            return function(*args, **kwargs)
+
+    return call
 
 
 def matches_float64(name, run, got, want, tolerance):
@@ -108,8 +135,9 @@ def operator_runs(info, dtype, count):
     if not info.supports_dtype(dtype, "cpu"):
         return
     differentiable = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
-    variants = [(info.op, differentiable)]
-    variants += [(with_out(info.op), False)] * info.supports_out
+    op = with_stable_ties(info.op) if PORTABLE and info.name in SORTS else info.op
+    variants = [(op, differentiable)]
+    variants += [(with_out(op), False)] * info.supports_out
     variants += [(info.inplace_variant, False)] * (info.inplace_variant is not None)
     for function, requires_grad in variants:
         samples = info.sample_inputs("cpu", dtype, requires_grad=requires_grad)
