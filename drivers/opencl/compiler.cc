@@ -80,11 +80,14 @@ void Load(TenonContext* context, int32_t index, const void* binary, size_t bytes
           TenonProgram** loaded) {
   const Device& device = context->devices.at(index);
   const auto compiling = HoldOffExit();
-  const auto* data = static_cast<const unsigned char*>(binary);
-  auto* made =
-      CL_MAKE(clCreateProgramWithBinary, context->cl, 1, &device.id, &bytes, &data, nullptr);
+  const auto* at = static_cast<const unsigned char*>(binary);
+  auto* made = CL_MAKE(clCreateProgramWithBinary, context->cl, 1, &device.id, &bytes, &at, nullptr);
   cl_kernel kernel = CL_MAKE(clCreateKernel, Build(device, made).get(), "tenon_main");
-  *loaded = new TenonProgram{{kernel, CL(clReleaseKernel)}};
+  std::shared_ptr<_cl_kernel> owned(kernel, CL(clReleaseKernel));
+  const auto most =  // A GPU that lacks the registers would otherwise fail at each launch.
+      Info<int64_t>(CL(clGetKernelWorkGroupInfo), kernel, device.id, CL_KERNEL_WORK_GROUP_SIZE);
+  if (most < device.group_size) throw Error(TENON_FAILED, "lower TENON_OPENCL_GROUP_SIZE");
+  *loaded = new TenonProgram{owned};
 }
 
 void Launch(TenonContext* context, const TenonLaunch* launch, const TenonDispatch* call) {

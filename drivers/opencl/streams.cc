@@ -49,6 +49,7 @@ TenonStatus Wait(TenonContext* context, StreamOrEvent* awaited, uint64_t timeout
     if (spent > 0 && context->core->interrupted()) throw Error(TENON_INTERRUPTED, "interrupted");
     end.wait_for(std::chrono::nanoseconds(std::min(timeout_ns - spent, kSlice)));
   }
+  if (cl_event done = command.get()) CL(clWaitForEvents)(1, &done);  // Makes its writes visible.
   const std::lock_guard lock(context->mutex);
   for (auto& [stream, commands] : context->pending) Reap(context, commands);
   if (!context->failure.empty()) throw Error(TENON_FAILED, context->failure);

@@ -37,12 +37,17 @@ static TenonStatus Target(TenonContext* context, int32_t device, TenonTarget* ta
   target->prelude = prelude;
   if (Is("group_size_is_odd")) target->group_size = 48;
   if (Is("is_another_device")) target->identity = "another";
+  if (Is("has_the_least_limits")) target->shared_bytes = 16384, target->argument_bytes = 1024;
+  if (getenv("VECTOR_WIDTH") != NULL) target->vector_width = atoi(getenv("VECTOR_WIDTH"));
   return status;
 }
 
 /* A source that holds the text in REFUSED gets a mistake. */
 static TenonStatus Compile(TenonContext* context, int32_t device, const char* source, Emit emit,
                            void* sink) {
+  static _Atomic int begun;
+  ++begun;
+  while (Is("compilation_awaits_another") && begun < 2) usleep(1000);
   const char* refused = getenv("REFUSED");
   if (refused != NULL && strstr(source, refused) != NULL) source = "int planted_mistake = ;";
   const TenonStatus status = real->compile(context, device, source, emit, sink);
@@ -59,6 +64,8 @@ static TenonStatus Load(TenonContext* context, int32_t device, const void* binar
 static TenonStatus Launch(TenonContext* context, const TenonLaunch* launch,
                           const TenonDispatch* given) {
   static int64_t words[2];
+  static int launches;
+  if (Is("second_launch_fails") && ++launches == 2) return core->fail(TENON_OUT_OF_MEMORY, "full");
   TenonDispatch dispatch = *given;
   if (Is("threads_share_arguments")) {
     dispatch.words = memcpy(words, given->words, sizeof(words));
