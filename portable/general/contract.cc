@@ -180,6 +180,7 @@ void Contract(Call& call, const Contraction& c) {
   const int64_t slice = CeilDiv(depth, parts * tiling.k) * tiling.k;
   Contraction partial = c;
   std::vector<Axis*> axes;
+  axes.reserve(partial.batch.size() + 1 + partial.n.size());
   for (Axis& axis : partial.batch) axes.push_back(&axis);
   axes.push_back(&partial.m);
   for (Axis& axis : partial.n) axes.push_back(&axis);

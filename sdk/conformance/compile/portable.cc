@@ -14,6 +14,7 @@ void StartPortable(Session& session) {
       FindExtension<TenonCompiler>(ExtensionsOf(session.tables), TENON_EXT_COMPILE);
   Need(compiler.has_value(), "needs the compile extension");
   std::vector<TenonDeviceInfo> devices;
+  devices.reserve(session.device_count);
   for (int32_t device = 0; device < session.device_count; ++device) {
     devices.push_back(session.Info(device));
   }
