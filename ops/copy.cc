@@ -5,6 +5,7 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/empty_strided.h>
+#include <ATen/ops/imag.h>
 #include <torch/library.h>
 
 #include "device/memory/pinned_memory.h"
@@ -36,6 +37,12 @@ bool HasCastKernel() { return UseDriver().kernels.cast != nullptr || HasCompiler
 bool TryCastKernel(const at::Tensor& to, const at::Tensor& from) {
   // ATen warns when it drops an imaginary part.
   if (!HasCastKernel() || (from.is_complex() && !to.is_complex())) return false;
+  // The gradient of a complex product, as in a rotary embedding, reads a conjugate view.
+  if (from.is_conj() && !to.is_conj() && !to.is_alias_of(from)) {
+    if (!TryCastKernel(to, from.conj())) return false;
+    at::imag(to).neg_();
+    return true;
+  }
   const LaunchLabel label(kLabel);
   KernelCall call(to.device());
   return call.Run(&TenonKernels::cast, {.out = call.Out(to), .in = call.In(from)});

@@ -5,7 +5,6 @@ import torch
 
 from tests.ops.compare import assert_like_cpu, needs_compiler
 from tests.portable.ops.cases import (
-    FLOATS,
     INF,
     NAN,
     assert_covers,
@@ -62,7 +61,10 @@ CASES = [
 ]
 
 
-@FLOATS
+# A list's program is made for its dtype.
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.sweep)], ids=str
+)
 @each(CASES)
 def test_matches_float64(call, dtype):
     call.check(dtype)

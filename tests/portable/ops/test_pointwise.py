@@ -15,6 +15,7 @@ from tests.portable.ops.cases import (
     aten,
     case,
     channels_last,
+    check,
     each,
     leaf,
     on_the_device,
@@ -83,7 +84,9 @@ SIZES = pytest.mark.parametrize("repeats", [1, pytest.param(80, marks=pytest.mar
 
 
 def operator(family):
-    return getattr(aten, family + "_" * family.startswith("__"))
+    packet = getattr(aten, family + "_" * family.startswith("__"))
+    # Trying their other overloads first would print the tensors, on the device.
+    return packet.Tensor if family.startswith("clamp") else packet
 
 
 def all_pairs(values, count, repeats):
@@ -186,10 +189,18 @@ def test_complex_numbers():
     x, y = X.detach(), Y.detach()
     with on_the_device("complex.out", "polar.out", "abs"):
         made = torch.complex(x.to("tenon"), y.to("tenon"))
-        turned, size = torch.polar(x.to("tenon"), y.to("tenon")), (made * 1e30).abs()
+        turned, size = torch.polar(x.to("tenon"), y.to("tenon")), (made * 1e30).conj().abs()
     assert_near(made, torch.complex(x, y))
     assert_near(turned, torch.polar(x, y))
     assert_near(size, x.double().hypot(y.double()) * 1e30)
+
+
+def test_a_complex_rotary_embedding():
+    def rotated(x, angles):
+        turns = torch.polar(torch.ones_like(angles), angles)
+        return torch.view_as_real(torch.view_as_complex(x) * turns)
+
+    check(rotated, leaf(3, 4, 2), real(4))
 
 
 def test_assertions_wait_for_nothing_and_fail_later():
