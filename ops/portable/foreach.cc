@@ -202,7 +202,8 @@ std::optional<Tensors> ReduceAll(const Tensors& inputs, const Reduction& reducti
     }
     outs.push_back(NewTensor(in, {}, result));
   }
-  const bool ran = !outs.empty() && Run(outs, [&](Call& call) {
+  if (outs.empty()) return {};
+  const bool ran = Run(outs, [&](Call& call) {
     std::map<TenonDtype, std::pair<std::vector<View>, std::vector<View>>> groups;
     for (size_t i = 0; i < outs.size(); ++i) {
       auto& [ins, results] = groups[Wide(outs[i])];
@@ -221,12 +222,11 @@ std::optional<Tensors> Norms(const Tensors& inputs, const Scalar& order,
                              std::optional<ScalarType> dtype) {
   const double p = order.isComplex() ? 0 : order.toDouble();
   if (!(p > 0) || (std::isinf(p) && !takes_root)) return {};
-  Reduction reduction = {std::isinf(p) ? Reducer::kMax : Reducer::kSum, p == 2 ? "x * x"
-                                                                        : p == 1 || std::isinf(p)
-                                                                            ? "fabs(x)"
-                                                                            : "pow(fabs(x), p)"};
-  if (takes_root && p != 1 && !std::isinf(p)) {
-    reduction.finish = p == 2 ? "put(out, 0, sqrt(total));" : "put(out, 0, pow(total, 1 / p));";
+  Reduction reduction = {std::isinf(p) ? Reducer::kMax : Reducer::kSum, "fabs(x)"};
+  if (p != 1 && !std::isinf(p)) {
+    reduction.term = p == 2 ? "x * x" : "pow(fabs(x), p)";
+    if (takes_root)
+      reduction.finish = p == 2 ? "put(out, 0, sqrt(total));" : "put(out, 0, pow(total, 1 / p));";
   }
   return ReduceAll(inputs, reduction, p, dtype, kFloats);
 }

@@ -28,7 +28,7 @@ bool Degenerate(std::initializer_list<Tensor> tensors) {
 
 Maybe ShortGather(const Tensor& self, int64_t dim, const Tensor& index, bool sparse_grad) {
   if (!Degenerate({self, index}) || !Is(self, kAnyDtype) || index.is_cpu()) return {};
-  const Tensor out = NewAs(self, meta::gather(self, dim, index, sparse_grad));
+  Tensor out = NewAs(self, meta::gather(self, dim, index, sparse_grad));
   if (out.numel() == 0) return out;
   return tenon::Gather(AsLine(self), at::maybe_wrap_dim(dim, self.dim()), AsLine(index),
                        AsLine(out))

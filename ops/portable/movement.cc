@@ -61,7 +61,7 @@ Maybe ShufflePixels(const Tensor& self, int64_t r) {
   int64_t* last = &shape.back();
   last[-2] = widens ? last[-2] / (r * r) : last[-2] * r * r;
   for (const int d : {-1, 0}) last[d] = widens ? last[d] * r : last[d] / r;
-  const Tensor out = NewTensor(self, shape, self.suggest_memory_format());
+  Tensor out = NewTensor(self, shape, self.suggest_memory_format());
   const auto [deep, wide] = widens ? PixelViews(self, out, r) : PixelViews(out, self, r);
   (widens ? wide : deep).copy_(widens ? deep : wide);
   return out;
@@ -71,7 +71,7 @@ Maybe ShuffleChannels(const Tensor& self, int64_t groups) {
   if (!Is(self, kAnyDtype) || self.dim() < 3 || groups < 1 || self.numel() == 0 ||
       self.size(1) % groups != 0)
     return {};
-  const Tensor out = NewTensor(self, self.sizes(), self.suggest_memory_format());
+  Tensor out = NewTensor(self, self.sizes(), self.suggest_memory_format());
   out.unflatten(1, {-1, groups}).copy_(self.unflatten(1, {groups, -1}).transpose(1, 2));
   return out;
 }

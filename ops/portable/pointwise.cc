@@ -178,7 +178,7 @@ Maybe Apply(const Pointwise& row, std::initializer_list<c10::IValue> arguments,
 }
 
 bool DivideAndRound(const Tensor& self, const Tensor& other, const std::optional<std::string>& mode,
-                    Tensor out) {
+                    const Tensor& out) {
   if (!mode)
     return Apply({"", "x y", kPromotes | kToFloat, "x / y"}, {self, other}, out).has_value();
   const bool floors = mode == "floor";
@@ -190,7 +190,7 @@ bool DivideAndRound(const Tensor& self, const Tensor& other, const std::optional
 
 // Floats are the elementwise kernel's.
 template <typename Base, typename Exponent>
-bool WholePower(const Base& base, const Exponent& exponent, Tensor out) {
+bool WholePower(const Base& base, const Exponent& exponent, const Tensor& out) {
   if constexpr (std::is_same_v<Exponent, Scalar>) {
     if (!exponent.isIntegral(/*includeBool=*/false) || exponent.toDouble() < 0) return false;
   }
@@ -274,7 +274,7 @@ bool FillMaskedWithTensor(const Tensor& self, const Tensor& mask, const Tensor& 
 }
 
 template <bool polar>
-bool MakeComplex(const Tensor& a, const Tensor& b, Tensor out) {
+bool MakeComplex(const Tensor& a, const Tensor& b, const Tensor& out) {
   if (!Is(a, kFloats) || !Is(b, kFloats) || a.dtype() != b.dtype() || !Is(out, kComplexes) ||
       at::toRealValueType(out.scalar_type()) != a.scalar_type() || !Apart(out, a) ||
       !Apart(out, b)) {

@@ -108,7 +108,8 @@ Maybe NanSum(const Tensor& self, MaybeDims dims, bool keepdim, MaybeDtype dtype)
 }
 
 // The calls that the table's adapter leaves: with no terms, or a 16-bit result of wider terms.
-bool OtherMean(const Tensor& self, MaybeDims dims, bool keepdim, MaybeDtype dtype, Tensor out) {
+bool OtherMean(const Tensor& self, MaybeDims dims, bool keepdim, MaybeDtype dtype,
+               const Tensor& out) {
   const bool narrows = at::isReducedFloatingType(out.scalar_type()) && self.dtype() != out.dtype();
   if ((self.numel() > 0 && !narrows) || !Is(self, dtype ? kReals : kFloats) || !Is(out, kFloats) ||
       out.dtype() != dtype.value_or(self.scalar_type())) {

@@ -226,8 +226,11 @@ std::optional<Two> SampleGridBackward(const Tensor& given, const Tensor& input, 
   });
 }
 
+// The name of a template cannot be put in parentheses.
+// NOLINTBEGIN(bugprone-macro-parentheses)
 #define TENON_BOTH_WAYS(name, function, method, dims) \
   {name, function<method, dims, false>}, { name "_backward", function<method, dims, true> }
+// NOLINTEND(bugprone-macro-parentheses)
 
 const PortableTable kResampling(
     "Padding and resampling",

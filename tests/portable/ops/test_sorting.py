@@ -87,6 +87,11 @@ def test_integers_keep_all_their_bits():
     check(torch.sort, 2**62 + whole(-9, 9, 40), stable=True)
 
 
+def test_the_median_of_an_expanded_dimension():
+    row = real(5).to("tenon")
+    assert torch.equal(row.expand(4, 5).median(0).values, row)
+
+
 def test_weights_are_counted():
     weights = real(40)
     with on_the_device("bincount"):
