@@ -213,6 +213,13 @@ void ScaledByFrequency(const Signature& signature, Stack& stack, c10::function_r
   grad.div_(indices.reshape(-1).bincount({}, grad.size(0)).clamp_min_(1).unsqueeze(1));
 }
 
+// Along an expanded dimension, the kernel gives some lines the median of others.
+void WithoutExpansion(const Signature& signature, Stack& stack, c10::function_ref<void()> run) {
+  c10::IValue& self = signature.ArgumentsOn(stack)[0];
+  if (std::ranges::count(self.toTensor().strides(), 0) != 0) self = self.toTensor().contiguous();
+  run();
+}
+
 // There is no complex kernel, but the sum of what is not NaN is an ordinary one.
 void ComplexNansum(const Signature& signature, Stack& stack, c10::function_ref<void()> run) {
   const std::span<c10::IValue> given = signature.ArgumentsOn(stack);
@@ -250,6 +257,8 @@ constexpr WorkaroundRow kWorkarounds[] = {
     {"aten::_embedding_bag_backward", ScaledByFrequency},
     {"aten::_embedding_bag_dense_backward", ScaledByFrequency},
     {"aten::nansum", ComplexNansum},
+    {"aten::median", WithoutExpansion},
+    {"aten::nanmedian", WithoutExpansion},
 };
 
 }  // namespace

@@ -33,7 +33,7 @@ constexpr Pointwise kTable[] = {
     {"sin", "x", kListsOnly, "sin(x)"},
     {"sqrt", "x", kListsOnly, "sqrt(x)"},
     {"sub", "x y | alpha", kListsOnly, "x - alpha * y", "(T)(x - (u64)alpha * y)"},
-    {"tanh", "x", kListsOnly, "tanh(x)"},
+    {"tanh", "x", kListsOnly, "hyperbolic_tangent(x)"},
     {"zero", "x", kListsOnly | kTakesBool, "0", "0"},
 
     {"acos", "x", kMath, "acos(x)"},

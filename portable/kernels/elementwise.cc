@@ -25,7 +25,7 @@ constexpr Formulas kFormulas[] = {
     {TENON_LOG, "log(x)"},
     {TENON_SIN, "sin(x)"},
     {TENON_COS, "cos(x)"},
-    {TENON_TANH, "tanh(x)"},
+    {TENON_TANH, "hyperbolic_tangent(x)"},
     {TENON_SIGMOID, "sigmoid(x)"},
     {TENON_SILU, "x * sigmoid(x)"},
     {TENON_GELU, "x * normal_cdf(x)"},

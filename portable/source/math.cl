@@ -63,6 +63,11 @@ TENON_FUNCTION T exponential(T x) { return exp(x); }
 TENON_FUNCTION T normal_cdf(T x) { return erfc(x * R(-0.70710678118654752440)) / 2; }
 #endif
 
+// A library's may stop one step short of 1. GELU multiplies what is left by x, however large.
+TENON_FUNCTION T hyperbolic_tangent(T x) {
+  return fabs(x) > (T_DTYPE == DT_FLOAT32 ? R(9.011) : R(19.062)) ? copysign((T)1, x) : tanh(x);
+}
+
 TENON_FUNCTION T sigmoid(T x) { return 1 / (1 + exponential(-x)); }
 
 TENON_FUNCTION T normal_pdf(T x) { return exponential(x * x / -2) * R(0.39894228040143267794); }

@@ -128,3 +128,9 @@ def test_embedding_bag_scales_each_row_by_its_own_frequency(mode, rows, dtype):
     want = torch.zeros(rows, 2, dtype=dtype)
     want[[0, 2, 5]] = 1 if mode == "sum" else 1 / 4
     assert_matches(table.grad, want)
+
+
+@pytest.mark.parametrize("median", [torch.median, torch.nanmedian])
+def test_the_median_along_an_expanded_dimension(median):
+    row = torch.arange(5.0)
+    assert_matches(median(put(row).expand(5, 5), 0).values, row)

@@ -310,3 +310,9 @@ def test_each_stream_reports_its_own_bad_indices():
 
     with concurrent.futures.ThreadPoolExecutor() as pool:
         list(pool.map(work, (100, 200, 300)))
+
+
+@pytest.mark.parametrize("count", [1, 1000])
+def test_tanh_reaches_one(count):
+    x = torch.tensor([-torch.inf, -1e4, -10, 10, torch.inf]).repeat(count)
+    assert torch.equal(x.to("tenon").tanh().cpu(), x.sign())

@@ -97,7 +97,7 @@ def test_the_cache_drops_its_oldest_entries_and_nothing_else(check):
 def test_a_source_that_fails_gives_its_log_once_and_takes_the_next_route(check):
     check("""
         log = r"(?s)aten::tanh.*next route.*error.*expected expression"
-        run(settings={"REFUSED": "narrow(tanh(x)"}, warns=[log], failed=1, launches=2)
+        run(settings={"REFUSED": "narrow(hyperbolic_tangent(x)"}, warns=[log], failed=1, launches=2)
         run("group_size_is_odd", warns=["group size 48"], launches=0)
     """)
 
