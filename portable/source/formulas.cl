@@ -5,7 +5,7 @@
 TENON_FUNCTION T log_odds(T p) { return log(p / (1 - p)); }
 TENON_FUNCTION T soft_plus(T x) { return maximum(x, 0) + log1p(exponential(-fabs(x))); }
 
-// hyperbolic_tangent(soft_plus(x)) as a ratio. A library's tanh may never reach 1, and x magnifies
+// tanh(soft_plus(x)) as a ratio. A library's tanh may never reach 1, and x magnifies
 // the gap.
 TENON_FUNCTION T mish_gate(T x) {
   const T e = exponential(minimum(x, 20)), n = e * (e + 2);
