@@ -7,7 +7,8 @@ import pytest
 from tests import ranks
 
 _DRIVERS = ("host", "sim1", "sim3")
-_SEVERAL = [*((driver, world) for driver in _DRIVERS for world in (2, 3, 4)), ("unified", 2)]
+_SEVERAL = [(driver, world) for driver in _DRIVERS for world in (2, 3, 4)]
+_SEVERAL += [("unified", 2), ("opencl", 2)]
 _name = "{0[0]}-{0[1]}".format
 
 
