@@ -52,6 +52,17 @@ def _import_extension(torch_version: str) -> Any:
         ) from None
 
 
+def _load_triton_first() -> None:
+    """A runtime's compiler, such as PoCL's, may make its LLVM's symbols global as it starts.
+
+    Triton, which PyPI's torch brings and imports with any optimizer, has another LLVM. Loaded after
+    that, it would bind to the runtime's and crash.
+    """
+    from torch.utils._triton import has_triton_package
+
+    has_triton_package()
+
+
 @functools.cache
 def load() -> None:
     """A driver that cannot be used leaves the device unavailable, and its first use says why."""
@@ -80,6 +91,8 @@ def load() -> None:
     reason = refusal.encode(errors="surrogateescape") or extension.read_settings()
     torch.utils.rename_privateuse1_backend("tenon")
     extension.device.register(os.fsencode(path), reason)
+    if extension.device.awaits_start():
+        _load_triton_first()
     extension.ops.register()
     extension.register_profiler()
     from torch_tenon import _register  # noqa: F401

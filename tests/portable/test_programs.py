@@ -144,6 +144,20 @@ def test_op_stats_shows_the_route_and_float64_takes_the_next_only_where_it_must(
     """)
 
 
+def test_triton_is_loaded_before_the_runtime_can_lend_it_another_llvm(check, tmp_path):
+    (tmp_path / "triton.py").write_text("__version__ = '3.5.0'")
+    check("""
+        import sys
+        sys.path.insert(0, str(kernels.parent))
+
+        def body():
+            assert "triton" not in sys.modules
+            load("")
+            assert "triton" in sys.modules and not torch.tenon.is_initialized()
+        join(fork(body))
+    """)
+
+
 @pytest.mark.sweep
 def test_a_long_compilation_shows_its_progress(check):
     done = check("""
