@@ -171,9 +171,11 @@ std::optional<Tensor> SiluBackward(const Tensor& grad, const Tensor& self) {
 
 bool Bound(const Tensor& self, MaybeScalar low, MaybeScalar high, const Tensor& out) {
   const ScalarType dtype = out.scalar_type();
-  if (!IsIn(dtype, kOrdered) || (low && !Fits(*low, dtype)) || (high && !Fits(*high, dtype))) {
-    return false;
-  }
+  // Whether a negative bound wraps around for uint8 depends on the version of torch.
+  const auto plain = [&](MaybeScalar bound) {
+    return !bound || (Fits(*bound, dtype) && (dtype != at::kByte || bound->toDouble() >= 0));
+  };
+  if (!IsIn(dtype, kOrdered) || !plain(low) || !plain(high)) return false;
   if (!high) return Map(TENON_MAXIMUM, dtype, out, {self, *low});
   const Tensor raised =
       low ? Mapped(TENON_MAXIMUM, dtype, out.new_empty(out.sizes()), {self, *low}) : self;

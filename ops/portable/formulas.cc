@@ -38,7 +38,6 @@ constexpr Pointwise kTable[] = {
 
     {"acos", "x", kMath, "acos(x)"},
     {"acosh", "x", kMath, "acosh(x)"},
-    {"angle", "x", kMath, "x != x ? x : x < 0 ? PI : 0"},
     {"asin", "x", kMath, "asin(x)"},
     {"asinh", "x", kMath, "asinh(x)"},
     {"atan", "x", kMath, "atan(x)"},

@@ -126,6 +126,10 @@ class Formulated {
       const c10::IValue& value = arguments[i];
       if (value.isTensor()) continue;
       if (!value.isNone() && !value.isBool() && !Fits(value.toScalar(), common)) return false;
+      // Whether a negative bound wraps around for uint8 depends on the version of torch.
+      if (common == at::kByte && row_.family.starts_with("clamp") && !value.isNone() &&
+          value.toScalar().toDouble() < 0)
+        return false;
       if (i < names_.operands) continue;
       if (value.isDouble() && !at::isFloatingType(common)) return false;
       parameters.push_back(value.isNone() ? NAN : value.toScalar().toDouble());

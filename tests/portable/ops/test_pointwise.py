@@ -28,7 +28,7 @@ pytestmark = needs_compiler
 
 SPECIAL = [0, -0.0, 0.5, -0.5, 1, -1, 2.5, -3, 3, 6, 1e-3, 20, -20, 100, -100, 1e20, INF, -INF, NAN]
 UNARY = """
-    acos acosh angle asin asinh atan atanh ceil cosh digamma erf erfc erfinv exp2 expm1 floor frac
+    acos acosh asin asinh atan atanh ceil cosh digamma erf erfc erfinv exp2 expm1 floor frac
     hardsigmoid hardswish isneginf isposinf lgamma log10 log1p log2 mish round sgn sign signbit
     sinc sinh special_entr tan trunc
 """
