@@ -29,6 +29,7 @@
 namespace tenon::opencl {
 
 using drivers::Error, drivers::Guard, drivers::Join, std::chrono_literals::operator""s;
+using Command = std::shared_ptr<_cl_event>;
 
 inline void RefuseForkedChild() {
   static bool forked = pthread_atfork(nullptr, nullptr, [] { forked = true; }) != 0;
@@ -88,8 +89,6 @@ std::string Text(auto query, auto... question) {
   Check(query(question..., bytes, text.data(), nullptr));
   return text.substr(0, text.find('\0'));
 }
-
-using Command = std::shared_ptr<_cl_event>;
 
 struct Device {
   // Every number that OpenCL gives fits, on a little-endian host.

@@ -6,9 +6,9 @@ namespace tenon::opencl {
 namespace {
 
 using drivers::Tensor;
-
 constexpr char kLibrary[] = "libclblast.so.1", kSgemm[] = "CLBlastSgemmStridedBatched";
 constexpr int kRowMajor = 101, kPlain = 111, kTransposed = 112;
+std::mutex clblast;  // It fills its tables at first use, with no lock of its own.
 
 // How CLBlast finds a batch of matrices. `pitch` is 0 if it cannot.
 struct Matrix {
@@ -46,6 +46,7 @@ TenonStatus Multiply(TenonContext* context, const TenonLaunch* launch, const Ten
     if (out.shape[i] > 1 && bias.strides[i] != stride) return TENON_DECLINED;
   }
   const auto compiling = HoldOffExit();
+  const std::lock_guard lock(clblast);
   Enqueue(context, launch->stream, launch->label, [&](cl_command_queue queue, cl_event* done) {
     for (size_t at = 0; spreads && at < total; at += std::max(at, run)) {
       const Tensor& from = at == 0 ? bias : out;

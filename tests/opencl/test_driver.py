@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.portable.opencl import OPENCL, needs_pocl
-from tests.sdk.vendor import conformance, run, verdicts
+from tests.sdk.vendor import compile_driver, conformance, run, verdicts
 from tests.support import once
 from torch_tenon import _doctor
 
@@ -122,7 +122,13 @@ def test_doctor_notes_that_clblast_is_missing(tmp_path, monkeypatch):
     assert re.match(r"(?s)usable: .*\nkernels: portable\n.*\nnote: found no CLBlast.*apt", report)
 
 
-def test_through_torch():
+def test_through_torch(tmp_path):
     """In one process, since each would spend seconds on importing torch and building CLBlast."""
-    done = run(sys.executable, CASES, TENON_DRIVER="opencl")
+    path = os.environ["LD_LIBRARY_PATH"]
+    real = Path(path.rpartition(":")[2], "libclblast.so.1")
+    compile_driver(
+        tmp_path / real.name, CASES.with_name("watched_clblast.c"), f'-DCLBLAST="{real}"'
+    )
+    settings = {"TENON_DRIVER": "opencl", "LD_LIBRARY_PATH": f"{tmp_path}:{path}"}
+    done = run(sys.executable, "-u", "-Xfaulthandler", CASES, **settings)
     assert (done.stdout.split()[-1], done.stderr) == ("a_failure_is_reported", "")
