@@ -4,18 +4,26 @@
 # show_progress DOING PROGRAM: reads the program's output, and reports on stderr. A terminal gets
 # one line that is rewritten, and a pipe a new line every 15 s.
 show_progress() {
-  local doing=$1 step=working line text columns='' interval=15 start=$SECONDS due=0 shown=''
+  local doing=$1 step=working line='' part text columns='' interval=15 start=$SECONDS due=0 shown=''
   # Scripts use `./dev python`, so Bazel gets no report until it has something to build or wait for.
   [[ $2 != bazel ]] || step=''
   local working='^\[[0-9,]+ / [0-9,]+\] (Compiling|Linking) [^; ]+|^Another command'
+  local waiting='waiting for another build'
   if [[ -t 2 && ${TERM:-dumb} != dumb ]]; then
     columns=$(stty size <&2 | cut -d' ' -f2) || true
     ((columns > 0)) || columns=80
     interval=1
   fi
-  # A read that times out gives a status above 128, and keeps the clock going.
-  while IFS= read -r -t 1 line || (($? > 128)); do
-    [[ ! $line =~ $working ]] || step=${BASH_REMATCH[0]/#Another command/waiting for another build}
+  while true; do
+    if IFS= read -r -t 1 part; then
+      [[ $line$part =~ $working ]] && step=${BASH_REMATCH[0]/#Another command/$waiting}
+      line=''
+    elif (($? > 128)); then
+      # The timeout keeps the clock going, but may fall in the middle of a line.
+      line+=$part
+    else
+      break
+    fi
     [[ -n $step && $SECONDS -ge $due ]] || continue
     text="dev: $doing, $((SECONDS - start)) s: $step"
     if [[ -n $columns ]]; then printf '\r\e[K%s' "${text:0:columns-1}"; else echo "$text"; fi >&2

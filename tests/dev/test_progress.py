@@ -39,32 +39,63 @@ def build(body, **options):
     return shell(f"bazel() {{ {body}; }}; quietly building bazel build; echo built", **options)
 
 
+def until_shown(word, screen):
+    """A command that waits for a report, since no sleep is long enough on a busy machine."""
+    return f"timeout 60 sh -c 'until grep -q {word} {screen}; do sleep 0.1; done'"
+
+
+def on_a_terminal(body, screen):
+    """Builds with a terminal of 50 columns, which is copied to `screen`. Gives its lines."""
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 50))
+    with (
+        open(ours) as terminal,
+        screen.open("w") as copy,
+        subprocess.Popen("cat", stdin=terminal, stdout=copy),
+        open(theirs),  # Closing it ends cat.
+    ):
+        done = build(body, stderr=theirs)
+    first, *lines, last = screen.read_bytes().decode().split("\r\x1b[K")
+    assert (done.returncode, done.stdout, first, last) == (0, "built\n", "", "")
+    return lines
+
+
+@pytest.fixture
+def screen(tmp_path):
+    return tmp_path / "screen"
+
+
 def test_a_slow_build_with_nothing_to_do_is_silent():
     done = build(f"echo '{UP_TO_DATE}' >&2; sleep 2")
     assert (done.returncode, done.stdout, done.stderr) == (0, "built\n", "")
 
 
-def test_a_pipe_gets_a_line_at_once_and_then_every_15_s():
-    done = build(f"echo '{COMPILING}' >&2; echo '{LINKING}' >&2; sleep 18")
+def test_a_pipe_gets_a_line_at_once_and_then_every_15_s(screen):
+    with screen.open("w") as stderr:
+        body = f"echo '{COMPILING}' >&2; echo '{LINKING}' >&2; {until_shown('Linking', screen)}"
+        done = build(body, stderr=stderr)
     assert (done.returncode, done.stdout) == (0, "built\n")
     assert re.fullmatch(
         r"dev: building, \d s: \[5 / 1,039\] Compiling device/driver.cc\n"
         r"dev: building, [12]\d s: \[1,038 / 1,039\] Linking python/_C.so\n",
-        done.stderr,
+        screen.read_text(),
     )
 
 
-def test_a_terminal_gets_one_line_that_fits_and_is_erased():
-    ours, theirs = pty.openpty()
-    termios.tcsetwinsize(theirs, (24, 50))
-    done = build(f"echo '{COMPILING}'; sleep 2; echo '{LINKING}'; sleep 2", stderr=theirs)
-    os.write(theirs, b"\n")
-    with open(ours, newline="\n") as terminal, open(theirs):
-        first, *lines, last = terminal.readline().removesuffix("\r\n").split("\r\x1b[K")
-    assert (done.returncode, done.stdout, first, last) == (0, "built\n", "", "")
+def test_a_terminal_gets_one_line_that_fits_and_is_erased(screen):
+    lines = on_a_terminal(
+        f"echo '{COMPILING}'; {until_shown('Compiling', screen)}; "
+        f"echo '{LINKING}'; {until_shown('Linking', screen)}",
+        screen,
+    )
     assert "Compiling" in lines[0]
     assert "Linking" in lines[-1]
     assert max(map(len, lines)) == 49
+
+
+def test_a_line_that_arrives_in_parts_is_shown_whole():
+    done = build(f"printf '{LINKING[:31]}'; sleep 2; echo '{LINKING[31:]}'")
+    assert done.stderr.endswith(" s: [1,038 / 1,039] Linking python/_C.so\n")
 
 
 def test_a_wait_for_another_build_is_shown():
@@ -81,10 +112,11 @@ def test_a_failure_is_shown_in_full():
     )
 
 
-def test_an_installation_shows_that_it_is_working():
-    done = shell("quietly installing sleep 2")
+def test_an_installation_shows_that_it_is_working(screen):
+    with screen.open("w") as stderr:
+        done = shell(f"quietly installing {until_shown('working', screen)}", stderr=stderr)
     assert (done.returncode, done.stdout) == (0, "")
-    assert re.fullmatch(r"dev: installing, \d s: working\n", done.stderr)
+    assert re.fullmatch(r"dev: installing, \d s: working\n", screen.read_text())
 
 
 def test_the_jvm_gives_no_warnings(tmp_path):
