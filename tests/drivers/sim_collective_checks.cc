@@ -102,6 +102,16 @@ TEST(SimCollectives, AbortFailsPendingAndLaterWorkOnEveryRank) {
   }
 }
 
+TEST(SimCollectives, TellALateRankTheFirstCause) {
+  Driver driver;
+  const auto ranks = Group(driver, 3);
+  ASSERT_TRUE(Ok(driver.collectives->abort(driver.context, ranks[1]->comm, "enough")));
+  // Rank 2 turns to rank 0 first, whose sockets are closed by then.
+  for (const int r : {0, 2}) {
+    EXPECT_TRUE(Fails(ranks[r]->Run(Request{}), TENON_FAILED, {"rank 1 has left", "enough"}));
+  }
+}
+
 TEST(SimCollectives, TimeOutNamingTheLateRank) {
   Driver driver;
   const auto ranks = Group(driver, 2, 1'000'000);

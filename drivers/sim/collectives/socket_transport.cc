@@ -8,6 +8,7 @@
 #include <cerrno>
 #include <chrono>
 #include <random>
+#include <string_view>
 #include <system_error>
 
 namespace tenon::sim {
@@ -161,8 +162,7 @@ bool SocketTransport::Advance(int socket, const Message& message, Progress& prog
     const ssize_t moved =
         message.is_send ? send(socket, next, left, MSG_NOSIGNAL) : recv(socket, next, left, 0);
     if (moved < 0 && (errno == EAGAIN || errno == EINTR)) return false;
-    if (moved <= 0)
-      throw Error(TENON_FAILED, "rank ", message.peer, " has exited, failed or aborted");
+    if (moved <= 0) ThrowPeerLost(message.peer);
     progress.moved += moved;
     if (progress.moved == kHeader && progress.length != message.bytes) {
       throw Error(TENON_FAILED, "rank ", message.peer, " sent ", progress.length, " bytes where ",
@@ -172,10 +172,22 @@ bool SocketTransport::Advance(int socket, const Message& message, Progress& prog
   return true;
 }
 
+void SocketTransport::ThrowPeerLost(int peer) {
+  char cause[1024];
+  const ssize_t length =
+      recv(connection(kCauseChannel, peer).socket.get(), cause, sizeof(cause), MSG_PEEK);
+  if (length <= 0) throw Error(TENON_FAILED, "rank ", peer, " has exited or was killed");
+  throw Error(TENON_FAILED, "rank ", peer, " has left: ", std::string(cause, length));
+}
+
 void SocketTransport::Fail(const Error& error) {
   const std::lock_guard lock(mutex_);
   if (failure_) return;
   failure_ = error;
+  const std::string_view cause = error.what();
+  for (size_t i = kCauseChannel; i < connections_.size(); i += kChannelCount) {
+    send(connections_[i].socket.get(), cause.data(), cause.size(), MSG_NOSIGNAL);
+  }
   for (const Connection& each : connections_) shutdown(each.socket.get(), SHUT_RDWR);
 }
 

@@ -19,8 +19,9 @@ namespace tenon::sim {
 
 using Socket = drivers::FileDescriptor;
 
-// Separate sockets, so that neither kind of work holds up the other.
-enum Channel { kCollectiveChannel, kExchangeChannel, kChannelCount };
+// Separate sockets, so that neither kind of work holds up the other. On the last, a rank that fails
+// says why, or a late rank would blame it for the death of a third.
+enum Channel { kCollectiveChannel, kExchangeChannel, kCauseChannel, kChannelCount };
 
 struct Message {
   int peer;
@@ -57,6 +58,7 @@ class SocketTransport {
   std::string Connect(const std::vector<std::string>& addresses, int rank);
   void Accept(const Socket& listener, int rank, int world);
   bool Advance(int socket, const Message& message, Progress& progress);
+  [[noreturn]] void ThrowPeerLost(int peer);
 
   const int64_t timeout_ns_;
   std::vector<Connection> connections_;

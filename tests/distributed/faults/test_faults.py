@@ -65,7 +65,7 @@ def test_a_dead_rank_is_named_on_every_living_one(driver):
         first, _, *others = group.run(rank_1_dies, "all_reduce", ignoring=[1])
     for message in (first, *others):
         assert re.search(r"all_reduce #2 on group 0.*rank 1\b", message), message
-        assert driver != "host" or "rank 1 has exited or was killed" in message
+        assert driver == "sim1" or "rank 1 has exited or was killed" in message
 
 
 def rank_1_stalls(rank, world, wait):
