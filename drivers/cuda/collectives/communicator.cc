@@ -162,7 +162,7 @@ void Communicator::Fail(const Error& error) {
 
 void Communicator::ThrowIfFailed() {
   const std::lock_guard lock(mutex_);
-  if (!failure_ && static_cast<volatile Fault*>(fault)->ticket != 0) failure_ = ErrorOf(*fault);
+  if (!failure_ && fault->LoadTicket() != 0) failure_ = ErrorOf(*fault);
   if (failure_) throw Error(*failure_);
 }
 

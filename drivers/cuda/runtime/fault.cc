@@ -22,9 +22,9 @@ Reporter Failures::ReporterFor(uint64_t ticket, const char* label) {
 
 void Failures::Report(uint64_t ticket) {
   const std::lock_guard lock(mutex_);
-  if (const uint64_t holder = fault_->ticket; holder != 0 && holder <= ticket) {
+  if (const uint64_t holder = fault_->LoadTicket(); holder != 0 && holder <= ticket) {
     log_.Post(holder, ErrorOf(*fault_));
-    fault_->ticket = 0;
+    fault_->StoreTicket(0);
   }
   log_.Report(ticket);
 }

@@ -23,6 +23,24 @@ namespace tenon::cuda {
 struct Fault {
   enum Kind : int64_t { kIndex, kMessageLength };
 
+  // The host may look while a kernel still runs, so the ticket orders the other fields.
+  __host__ __device__ uint64_t LoadTicket() const volatile {
+#ifdef __CUDA_ARCH__
+    return ticket;
+#else
+    return __atomic_load_n(&ticket, __ATOMIC_ACQUIRE);
+#endif
+  }
+
+  __host__ __device__ void StoreTicket(uint64_t value) volatile {
+#ifdef __CUDA_ARCH__
+    __threadfence_system();
+    ticket = value;
+#else
+    __atomic_store_n(&ticket, value, __ATOMIC_RELEASE);
+#endif
+  }
+
   uint64_t ticket;  // 0: none. Until it is reported, later work leaves the fault alone.
   const char* label;
   Kind kind;
@@ -36,16 +54,12 @@ Error ErrorOf(const volatile Fault& fault);
 struct Reporter {
   // Threads that race here differ only in `found`, and any one of theirs will do.
   __device__ void Post(Fault::Kind kind, int64_t found, int64_t limit) const {
-    const uint64_t holder = fault->ticket;
-    if (holder != 0) return;
+    if (fault->LoadTicket() != 0) return;
     fault->label = label;
     fault->kind = kind;
     fault->found = found;
     fault->limit = limit;
-#ifdef __CUDA_ARCH__
-    __threadfence_system();  // The host may look while the kernel still runs.
-#endif
-    fault->ticket = ticket;
+    fault->StoreTicket(ticket);
   }
 
   volatile Fault* fault;
