@@ -46,13 +46,13 @@ TenonStatus Multiply(TenonContext* context, const TenonLaunch* launch, const Ten
     if (out.shape[i] > 1 && bias.strides[i] != stride) return TENON_DECLINED;
   }
   const auto compiling = HoldOffExit();
-  const std::lock_guard lock(clblast);
   Enqueue(context, launch->stream, launch->label, [&](cl_command_queue queue, cl_event* done) {
     for (size_t at = 0; spreads && at < total; at += std::max(at, run)) {
       const Tensor& from = at == 0 ? bias : out;
       CL_CALL(clEnqueueCopyBuffer, queue, Buffer(from.memory), c.buffer, from.offset,
               out.offset + at, std::min(std::max(at, run), total - at), 0, nullptr, nullptr);
     }
+    const std::lock_guard lock(clblast);
     Check(
         gemm(kRowMajor, a.form, b.form, out.shape[1], out.shape[2], call.a->shape[2], call.alpha,
              a.buffer, a.first, a.pitch, a.step, b.buffer, b.first, b.pitch, b.step,
