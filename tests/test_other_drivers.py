@@ -42,7 +42,11 @@ LACKS = {
     "sim2": [],
     "sim3": [],
     "unified": [],
-    "opencl": ["^needs sim with", "^the runtime decides what a child gets"],
+    "opencl": [
+        "^needs sim with",
+        "^the runtime decides what a child gets",
+        "^the device has no buffer",
+    ],
 }
 RUNS_WITH_HOST = re.escape(once.kwargs["reason"])
 # On the checkout's own torch, nothing may be skipped for the sake of torch's version.

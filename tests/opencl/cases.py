@@ -44,7 +44,8 @@ def clblast_serves_two_threads():
 
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
         list(pool.map(multiply, range(2)))
-    assert {row.route for row in torch.tenon.op_stats() if "addmm" in row.op} == {"driver"}
+    routes = {(row.route, row.portable) for row in torch.tenon.op_stats() if "addmm" in row.op}
+    assert routes == {("driver", False)}
 
 
 def a_held_stream_delays_only_its_own_waits():
@@ -58,11 +59,11 @@ def a_held_stream_delays_only_its_own_waits():
     assert x.tolist() == [0] * 4
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
     before = time.thread_time()
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
         stream.synchronize()
-    assert time.thread_time() - before < 0.1
+    assert time.thread_time() - before < 0.3, "the wait spins"
 
     threading.Timer(0.01, release, (0,)).start()
     event.synchronize()

@@ -213,10 +213,10 @@ def subjects(every):
 
 
 def whole(dtype):
-    marks = [pytest.mark.sweep, pytest.mark.timeout(1200)]
-    return pytest.param(dtype, 1, 6, marks=marks, id=f"whole-{dtype}")
+    return pytest.param(dtype, 1, 6, marks=pytest.mark.sweep, id=f"whole-{dtype}")
 
 
+@pytest.mark.timeout(1200)
 @pytest.mark.parametrize(
     ("dtype", "every", "count"),
     [

@@ -46,7 +46,7 @@ static TenonStatus Target(TenonContext* context, int32_t device, TenonTarget* ta
 static TenonStatus Compile(TenonContext* context, int32_t device, const char* source, Emit emit,
                            void* sink) {
   static _Atomic int begun;
-  ++begun;
+  if (++begun == 1 && Is("first_compilation_is_slow")) usleep(3100000);
   while (Is("compilation_awaits_another") && begun < 2) usleep(1000);
   const char* refused = getenv("REFUSED");
   if (refused != NULL && strstr(source, refused) != NULL) source = "int planted_mistake = ;";

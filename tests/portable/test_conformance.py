@@ -25,6 +25,7 @@ def run_checks(patterns, **settings):
     return found
 
 
+@pytest.mark.timeout(1600)
 @pytest.mark.parametrize("group_size", ["1", "64"])
 def test_a_sample_conforms(group_size):
     patterns = ["compile.describes*", "compile.shares*", *(f"portable.{name}" for name in SAMPLE)]

@@ -158,15 +158,6 @@ def test_triton_is_loaded_before_the_runtime_can_lend_it_another_llvm(check, tmp
     """)
 
 
-@pytest.mark.sweep
 def test_a_long_compilation_shows_its_progress(check):
-    done = check("""
-        def body():
-            load("")
-            x = torch.ones(64, 64, 64, device="tenon")
-            for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
-                for a, b in [(x, x), (x.mT, x), (x, x.mT), (x.mT, x.mT)]:
-                    assert (a.to(dtype) @ b.to(dtype)).eq(64).all()
-        join(fork(body))
-    """)
+    done = check('run("first_compilation_is_slow")')
     assert re.search(r"tenon: compiling kernels for .*: \d+ so far", done.stderr)
