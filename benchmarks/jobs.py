@@ -13,11 +13,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn import functional as F
 
-from benchmarks.sides import Work
-from benchmarks.sizes import COLLECTIVE_BYTES
+from benchmarks.turns import Work
 from demo.model import Llama
 from demo.text import python_manual
 
+RATE = 3e-4
 # The first pattern that matches an operator's name gives its part of a step.
 STEP_PARTS = {
     "Matrix products": r"^aten::(add|b)?mm$",
@@ -36,6 +36,7 @@ class Training:
     batch: int = 2
     length: int = 128
     dtype: torch.dtype = torch.float32
+    compiled: bool = False
 
     def product_operations(self) -> int:
         """Of the matrix products in one rank's step. Causal attention needs half of its square."""
@@ -61,20 +62,32 @@ def seconds_by_part(step: Callable[[], Any], steps: int = 5) -> dict[str, float]
     return {**parts, "Python, autograd and the profiler": whole - sum(parts.values())}
 
 
+def losses(model: Llama, device: str, size: Training) -> Callable[[], torch.Tensor]:
+    """Each call gives the loss on this rank's next batch of text."""
+    windows = torch.tensor(list(python_manual().encode())).unfold(0, size.length + 1, 1)
+    picks = torch.Generator().manual_seed(dist.get_rank())
+
+    def next_loss() -> torch.Tensor:
+        tokens = windows[torch.randint(len(windows), (size.batch,), generator=picks)].to(device)
+        return F.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+
+    return next_loss
+
+
 def fsdp(device: str, size: Training) -> Work:
     torch.manual_seed(0)
     model = Llama(size.width, size.layers, size.length).to(device)
     mesh = init_device_mesh(device, (dist.get_world_size(),))
     policy = MixedPrecisionPolicy(size.dtype, reduce_dtype=torch.float32)
     for module in (*model.blocks, model):
+        if size.compiled and module is not model:
+            module.compile()
         fully_shard(module, mesh=mesh, mp_policy=policy)
-    optimizer = torch.optim.AdamW(model.parameters(), 3e-4, fused=True)
-    windows = torch.tensor(list(python_manual().encode())).unfold(0, size.length + 1, 1)
-    picks = torch.Generator().manual_seed(dist.get_rank())
+    optimizer = torch.optim.AdamW(model.parameters(), RATE, fused=True)
+    next_loss = losses(model, device, size)
 
     def backward() -> torch.Tensor:
-        tokens = windows[torch.randint(len(windows), (size.batch,), generator=picks)].to(device)
-        loss = F.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+        loss = next_loss()
         optimizer.zero_grad()
         loss.backward()
         return loss
@@ -96,28 +109,30 @@ def fsdp(device: str, size: Training) -> Work:
     }
 
 
-def collectives(device: str) -> Work:
-    def at(size: int) -> dict[str, Callable[[], Any]]:
-        rank, count = dist.get_rank(), size // 4
-        whole, gathered = (torch.full((count,), rank + 1.0, device=device) for _ in range(2))
-        part = torch.empty(count // 2, device=device)
-        calls: dict[str, Callable[[], Any]] = {
-            "reduce_scatter": lambda: dist.reduce_scatter_single(part, whole),
-            "all_gather": lambda: dist.all_gather_single(gathered, part),
-            "all_reduce": lambda: dist.all_reduce(whole),
-        }
-        for call in calls.values():
-            call()
-        if not all(bool((each == 3).all()) for each in (part, gathered, whole)):
-            raise RuntimeError(f"wrong result at {size} bytes on {device}")
-        whole.zero_()  # Anything else would double with every sum, until it overflowed.
-        return calls
+def sharded_and_whole(device: str, size: Training) -> Work:
+    """FSDP's step, and the same step with no sharding and no communication.
 
-    return {
-        f"{name} {label}": call
-        for label, size in COLLECTIVE_BYTES.items()
-        for name, call in at(size).items()
-    }
+    The second updates only this rank's part of each parameter, as FSDP does, so it is what FSDP
+    would take if moving data were free.
+    """
+    torch.manual_seed(0)
+    model = Llama(size.width, size.layers, size.length).to(device)
+    ranks, rank = dist.get_world_size(), dist.get_rank()
+    parts = {whole: whole.detach().chunk(ranks)[rank] for whole in model.parameters()}
+    optimizer = torch.optim.AdamW(parts.values(), RATE, fused=True)
+    next_loss = losses(model, device, size)
+
+    def step() -> float:
+        loss = next_loss()
+        optimizer.zero_grad()
+        loss.backward()
+        for whole, part in parts.items():
+            assert whole.grad is not None
+            part.grad, whole.grad = whole.grad.chunk(ranks)[rank], None
+        optimizer.step()
+        return loss.item()
+
+    return {"sharded": fsdp(device, size)["step"], "unsharded": step}
 
 
 def published_model(device: str, name: str) -> Work:

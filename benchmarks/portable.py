@@ -1,18 +1,21 @@
-"""The work that times the portable kernels on OpenCL, and the same step in tinygrad."""
+"""The portable kernels on OpenCL, beside the same step in tinygrad."""
 
+import argparse
+import statistics
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.nn import functional as F
 
-from benchmarks.jobs import Training
-from benchmarks.sides import Work
+from benchmarks.jobs import RATE, Training
+from benchmarks.report import Row, largest_error, milliseconds
+from benchmarks.sides import Job, Setup, race, running
+from benchmarks.turns import Work
 from demo.model import HEAD_SIZE, Llama
-
-RATE = 3e-4
 
 
 def _start(size: Training) -> tuple[Llama, torch.Tensor]:
@@ -98,3 +101,33 @@ def launches(device: str) -> Work:
         return (time.perf_counter() - start) / count
 
     return {"launch": queue}
+
+
+def opencl(options: argparse.Namespace) -> Iterator[Row]:
+    def tenon(job: Job, *arguments: object, blas: bool = False) -> Setup:
+        settings = {"TENON_DRIVER": "opencl", "TENON_STAGING": "error"}
+        settings["TENON_OPENCL_BLAS"] = str(int(blas))
+        return Setup("tenon", job, arguments, ranks=1, environment=settings)
+
+    size = Training()
+    on_opencl = {"DEV": "CL", "OPENCL_PATH": str(options.opencl)}
+    setups = {
+        "tinygrad": Setup(
+            "cpu", tinygrad_step, (size, options.tools), ranks=1, environment=on_opencl
+        ),
+        "portable": tenon(tenon_step, size),
+        "CLBlast": tenon(tenon_step, size, blas=True),
+    }
+    with running(setups) as sides:
+        race(sides, "step", 2)  # TinyJit replays from its third call on.
+        times = race(sides, "step", 7)
+        name = "Training step on OpenCL, against tinygrad"
+        speed = {side: times["tinygrad"] / seconds for side, seconds in times.items()}
+        yield Row(f"{name}: portable kernels", speed["portable"], ">= 1.5", milliseconds(times))
+        yield Row(f"{name}: with CLBlast", speed["CLBlast"], "")
+        error = largest_error(sides["portable"].results, sides["tinygrad"].results)
+        yield Row(f"{name}: largest relative error of the loss", error, "<= 1e-3")
+    with running({"tenon": tenon(launches)}) as sides:
+        race(sides, "launch", 25)
+        seconds = statistics.median(sides["tenon"].results[1:])
+        yield Row("A cached launch on OpenCL: the caller's time in us", seconds * 1e6, "<= 20")

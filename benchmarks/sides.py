@@ -4,11 +4,10 @@ import contextlib
 import dataclasses
 import multiprocessing
 import os
-import resource
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 from unittest import mock
@@ -16,7 +15,11 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-Work = Mapping[str, Callable[[], Any]]
+from benchmarks.turns import Work, serve
+
+WITHOUT_SINGLE_COPY = {"TENON_HOST_SINGLE_COPY": "0"}
+"""As where the kernel forbids `process_vm_readv`."""
+
 Job = Callable[..., Work]
 """Takes the device and the side's arguments, and returns what can be timed, by name."""
 
@@ -29,9 +32,13 @@ class Setup:
     ranks: int = 2
     threads: int = 1
     environment: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    cores: Sequence[set[int]] = ()
+    """What to bind each rank to, if anything."""
 
 
 def _serve(setup: Setup, rank: int, store: str, parent: Connection) -> None:
+    if setup.cores:
+        os.sched_setaffinity(0, setup.cores[rank])
     torch.set_num_threads(setup.threads)
     if setup.device == "tenon":
         import torch_tenon  # noqa: F401
@@ -41,17 +48,8 @@ def _serve(setup: Setup, rank: int, store: str, parent: Connection) -> None:
         backend = "gloo" if setup.device == "cpu" else "tenon"
         dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=setup.ranks)
     work = setup.job(setup.device, *setup.arguments)
-    parent.send(None)
-    for name, calls in iter(parent.recv, None):
-        if setup.ranks > 1:
-            dist.barrier()
-        call, start = work[name], time.perf_counter()
-        for _ in range(calls):
-            result = call()
-        torch.get_device_module(setup.device).synchronize()
-        seconds = (time.perf_counter() - start) / calls
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        parent.send((seconds, None if torch.is_tensor(result) else result, peak))
+    barrier = dist.barrier if setup.ranks > 1 else lambda: None
+    serve(parent, work, barrier, torch.get_device_module(setup.device).synchronize)
     if setup.ranks > 1:
         dist.destroy_process_group()
 
@@ -66,12 +64,13 @@ class Side:
         self.peak_bytes = 0
 
     def turn(self, name: str, calls: int = 1) -> float:
-        """Seconds a call."""
+        """Seconds a call, on the slowest rank."""
         for pipe in self._pipes:
             pipe.send((name, calls))
-        seconds, result, self.peak_bytes = [pipe.recv() for pipe in self._pipes][0]  # noqa: RUF015
+        replies = [pipe.recv() for pipe in self._pipes]
+        _, result, self.peak_bytes = replies[0]
         self.results.append(result)
-        return float(seconds)
+        return float(max(seconds for seconds, _, _ in replies))
 
 
 @contextlib.contextmanager
@@ -114,3 +113,9 @@ def race(
             time.sleep(pause)
             times[side].append(each.turn(name, calls))
     return {side: statistics.median(each[1:]) for side, each in times.items()}
+
+
+def once(sides: Mapping[str, Side], name: str) -> None:
+    """A turn for its results, not its time."""
+    for side in sides.values():
+        side.turn(name)
