@@ -1,8 +1,9 @@
-// Checks a driver's file before dlopen, which maps past the end of a short file and dies of SIGBUS.
-// The core and the conformance tool share it. It is no part of the kit that vendors get.
+// Opening a driver's library, for the core and the conformance tool. It is no part of the kit that
+// vendors get.
 #ifndef TENON_SDK_LIBRARY_FILE_H_
 #define TENON_SDK_LIBRARY_FILE_H_
 
+#include <dlfcn.h>
 #include <elf.h>
 
 #include <algorithm>
@@ -15,8 +16,19 @@
 
 namespace tenon {
 
-// Says so if the file is shorter than its ELF headers describe. Every other fault is dlopen's to
-// report, and gives an empty string.
+// The function that gives the library's tables, or null. dlsym also searches the libraries that it
+// links to, and the newest tables of a driver that it wraps would bypass it.
+inline void* FindEntryPoint(void* library) {
+  void* entry = dlsym(library, "tenon_driver");
+  void* latest = dlsym(library, "tenon_driver_latest");
+  Dl_info of_entry{}, of_latest{};
+  const bool together = dladdr(entry, &of_entry) != 0 && dladdr(latest, &of_latest) != 0 &&
+                        of_entry.dli_fbase == of_latest.dli_fbase;
+  return together ? latest : entry;
+}
+
+// Says so if the file is shorter than its ELF headers describe, since dlopen would die of SIGBUS.
+// Every other fault is dlopen's to report, and gives an empty string.
 inline std::string WhyTruncated(const std::string& path) {
   std::error_code error;
   const uint64_t size = std::filesystem::file_size(path, error);

@@ -82,7 +82,7 @@ const TenonDriver& OpenLibrary(const std::string& path) {
   TORCH_CHECK(library, dlerror(),
               ". Check that it is a shared library for this machine, and install any library that "
               "it needs or add that library's folder to LD_LIBRARY_PATH");
-  auto entry = reinterpret_cast<decltype(&tenon_driver)>(dlsym(library, "tenon_driver"));
+  auto entry = reinterpret_cast<decltype(&tenon_driver)>(FindEntryPoint(library));
   TORCH_CHECK(entry, "it is not a Tenon driver: it exports no tenon_driver(). Set TENON_DRIVER to ",
               "a driver");
   const TenonDriver* tables = entry();

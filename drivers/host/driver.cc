@@ -65,19 +65,27 @@ constexpr TenonKernels kKernels = {
     .attention_backward = Guard<AttentionBackward>,
 };
 
-// It needs nothing newer than 1.0, and a driver of that minor may wrap it by copying this table.
-constexpr TenonDriver kDriver = {
-    .size = offsetof(TenonDriver, extensions),
-    .abi_major = TENON_ABI_MAJOR,
-    .abi_minor = 0,
-    .name = "host",
-    .version = "0.1.0",
-    .runtime = &kRuntime,
-    .kernels = &kKernels,
-    .collectives = &kCollectives,
-};
+constexpr const TenonExtension* kExtensions[] = {&kBatches.extension, nullptr};
+
+constexpr TenonDriver TablesOf(int32_t minor) {
+  return {.size = minor == 0 ? offsetof(TenonDriver, extensions) : sizeof(TenonDriver),
+          .abi_major = TENON_ABI_MAJOR,
+          .abi_minor = minor,
+          .name = "host",
+          .version = "0.1.0",
+          .runtime = &kRuntime,
+          .kernels = &kKernels,
+          .collectives = &kCollectives,
+          .extensions = minor == 0 ? nullptr : kExtensions};
+}
+
+constexpr TenonDriver kFirst = TablesOf(0), kLatest = TablesOf(TENON_ABI_MINOR);
 
 }  // namespace
 }  // namespace tenon::host
 
-const TenonDriver* tenon_driver() { return &tenon::host::kDriver; }
+// A driver of minor 0 may wrap this one by copying these tables, with their size and minor.
+const TenonDriver* tenon_driver() { return &tenon::host::kFirst; }
+extern "C" __attribute__((visibility("default"))) const TenonDriver* tenon_driver_latest() {
+  return &tenon::host::kLatest;
+}

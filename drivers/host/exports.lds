@@ -1,1 +1,1 @@
-{ global: tenon_driver; local: *; };
+{ global: tenon_driver; tenon_driver_latest; local: *; };

@@ -88,7 +88,8 @@ const TenonKernels kTakes = {
     .attention_backward = Guard<TakesAttention>,
 };
 constexpr TenonSupport kSupport = {{sizeof(TenonSupport), TENON_EXT_SUPPORT, 1}, &kTakes};
-constexpr const TenonExtension* kExtensions[] = {&kSupport.extension, nullptr};
+constexpr const TenonExtension* kExtensionsByLevel[][3] = {
+    {}, {&kSupport.extension}, {&kSupport.extension, &kBatches.extension}};
 
 }  // namespace
 }  // namespace tenon::sim
@@ -96,15 +97,16 @@ constexpr const TenonExtension* kExtensions[] = {&kSupport.extension, nullptr};
 const TenonDriver* tenon_driver() {
   using namespace tenon::sim;
   constexpr auto offer = [](int level, int minor) {
-    return TenonDriver{.size = minor == 0 ? offsetof(TenonDriver, extensions) : sizeof(TenonDriver),
-                       .abi_major = TENON_ABI_MAJOR,
-                       .abi_minor = minor,
-                       .name = "sim",
-                       .version = "1.0",
-                       .runtime = &kRuntime,
-                       .kernels = level >= 2 ? &kKernels : nullptr,
-                       .collectives = level >= 3 ? &kCollectives : nullptr,
-                       .extensions = level >= 2 && minor >= 1 ? kExtensions : nullptr};
+    return TenonDriver{
+        .size = minor == 0 ? offsetof(TenonDriver, extensions) : sizeof(TenonDriver),
+        .abi_major = TENON_ABI_MAJOR,
+        .abi_minor = minor,
+        .name = "sim",
+        .version = "1.0",
+        .runtime = &kRuntime,
+        .kernels = level >= 2 ? &kKernels : nullptr,
+        .collectives = level >= 3 ? &kCollectives : nullptr,
+        .extensions = level >= 2 && minor >= 1 ? kExtensionsByLevel[level - 1] : nullptr};
   };
   static constexpr TenonDriver kTables[][3] = {{offer(1, 0), offer(2, 0), offer(3, 0)},
                                                {offer(1, 1), offer(2, 1), offer(3, 1)}};

@@ -127,7 +127,7 @@ const TenonDriver& OpenDriver(const std::string& path) {
   }
   void* library = dlopen(std::filesystem::absolute(path).c_str(), RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) throw std::runtime_error(dlerror());
-  const auto entry = reinterpret_cast<decltype(&tenon_driver)>(dlsym(library, "tenon_driver"));
+  const auto entry = reinterpret_cast<decltype(&tenon_driver)>(FindEntryPoint(library));
   if (entry == nullptr) throw std::runtime_error(path + " exports no tenon_driver()");
   const TenonDriver* tables = entry();
   if (tables == nullptr) throw std::runtime_error("tenon_driver() returned NULL");

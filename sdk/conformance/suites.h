@@ -39,6 +39,7 @@ Checks PortableChecks(const Checks& others);
 // Level 3, in collectives/.
 Checks ReductionChecks();
 Checks MovementChecks();
+Checks BatchChecks();
 Checks OrderingChecks();
 Checks FailureChecks();
 Checks ExchangeChecks();
@@ -49,8 +50,8 @@ inline constexpr Checks (*kSuites[])() = {
     ThreadChecks,        CastChecks,      FillChecks,      RandomChecks,   ElementwiseChecks,
     ReduceChecks,        ScanChecks,      SoftmaxChecks,   NormChecks,     MatmulChecks,
     ConvolutionChecks,   AttentionChecks, GatherChecks,    ScatterChecks,  LossChecks,
-    OptimizerStepChecks, UnscaleChecks,   ReductionChecks, MovementChecks, OrderingChecks,
-    FailureChecks,       ExchangeChecks};
+    OptimizerStepChecks, UnscaleChecks,   ReductionChecks, MovementChecks, BatchChecks,
+    OrderingChecks,      FailureChecks,   ExchangeChecks};
 
 }  // namespace tenon::conformance
 

@@ -1,31 +1,28 @@
 #include "drivers/host/collectives/collective_runner.h"
 
 #include <algorithm>
-#include <cstddef>
 #include <cstring>
-#include <string>
-#include <type_traits>
+#include <exception>
+#include <mutex>
 
 #include "drivers/common/dtypes.h"
+#include "drivers/host/runtime/parallel.h"
 
 namespace tenon::host {
 namespace {
 
 using drivers::ElementSize;
-using drivers::Join;
+using enum Collective::Kind;
 
-static_assert(sizeof(Collective) <= SharedMemory::kCallRecordBytes);
-static_assert(std::has_unique_object_representations_v<CallName>);
-
-constexpr uint64_t kCacheLine = 64;
 // Up to this much from all peers, an all-reduce is cheaper done whole by every rank, in one step.
 constexpr uint64_t kAtOnceBytes = 16 << 10;
-// From this much a rank, a copy saved is worth a system call and a further barrier.
+// From this much a rank and entry, a copy saved is worth a system call and a further barrier.
 constexpr uint64_t kSingleCopyBytes = 32 << 10;
 // An all-reduce saves less, since its data crosses between the cores twice either way.
 constexpr uint64_t kSingleCopyAllReduceBytes = 1 << 20;
 // Ranks that gather piece by piece find each other's piece still in the cache.
 constexpr uint64_t kGatherPiece = 256 << 10;
+constexpr uint64_t kBytesPerTask = 1 << 19;
 
 void CopyBytes(char* to, const char* from, uint64_t bytes) {
   if (bytes != 0 && to != from) std::memcpy(to, from, bytes);
@@ -39,268 +36,225 @@ uint64_t PieceBytes(int32_t world) {
 // Where `other` comes among the peers of `rank`.
 uint64_t PeerIndex(int32_t rank, int32_t other) { return other < rank ? other : other - 1; }
 
-std::string Describe(const Collective& collective, bool in_full) {
-  const CallName& name = collective.name;
-  std::string call =
-      Join(name.collective, " #", name.sequence, *name.detail ? " " : "", name.detail);
-  if (!in_full) return call;
-  return Join(call, " (operation ", collective.kind, ", count ", collective.count, ", dtype ",
-              collective.dtype, ", reduction ", collective.reduction, ", root ", collective.root,
-              ")");
-}
-
 }  // namespace
 
-Collective Collective::Of(Kind kind, const TenonCollective& call, int32_t world) {
-  const bool reduces = kind == kAllReduce || kind == kReduceScatter;
-  if (reduces ? !CanReduce(call.dtype, call.reduction) : ElementSize(call.dtype) == 0) {
-    throw Error(TENON_INVALID, call.call->collective, " cannot take dtype ", call.dtype,
-                " with reduction ", call.reduction);
-  }
-  if (kind == kBroadcast && (call.root < 0 || call.root >= world)) {
-    throw Error(TENON_INVALID, call.call->collective, " has root ", call.root,
-                ", which is no rank of a group of ", world);
-  }
-  const bool has_input = call.count != 0 && kind != kBroadcast;
-  return {CallName::Of(*call.call),
-          kind,
-          call.dtype,
-          reduces ? call.reduction : 0,
-          kind == kBroadcast ? call.root : 0,
-          call.count,
-          call.count != 0 ? static_cast<char*>(call.out->address) : nullptr,
-          has_input ? static_cast<const char*>(call.in->address) : nullptr,
-          call.premultiplier};
-}
-
-uint64_t CollectiveRunner::Parts::Begin(int32_t rank, uint64_t at) const {
-  return std::min(rank * stride + std::min(at, stride), total);
-}
-
-uint64_t CollectiveRunner::Parts::Length(int32_t rank, uint64_t at, uint64_t limit) const {
-  return std::min(Begin(rank + 1) - Begin(rank, at), limit);
-}
-
-void CollectiveRunner::Run(const Collective& collective, int32_t (*interrupted)()) {
-  mine_ = &collective;
-  interrupted_ = interrupted;
-  compared_ = false;
-  std::memcpy(shared_.call_record(shared_.rank(), ++collectives_), &collective, sizeof(collective));
-
-  const uint64_t bytes = collective.count * ElementSize(collective.dtype), world = shared_.world();
-  if (bytes == 0) return Barrier();
-  Parts parts = {bytes, bytes * world};
-  uint64_t large = kSingleCopyBytes;
-  if (collective.kind == Collective::kAllReduce) {
-    if (bytes * std::max<uint64_t>(world - 1, 1) <= kAtOnceBytes) return AllReduceAtOnce(bytes);
-    parts = {(bytes / world / kCacheLine + 1) * kCacheLine, bytes};
-    large = kSingleCopyAllReduceBytes;
-  }
-  if (shared_.single_copy() && parts.stride >= large) return RunWithSingleCopy(parts);
-  RunThroughSlots(parts);
-}
-
-void CollectiveRunner::RunThroughSlots(const Parts& parts) {
-  const Collective::Kind kind = mine_->kind;
-  const bool one_piece_a_slot = kind == Collective::kBroadcast || kind == Collective::kAllGather;
-  const uint64_t piece = one_piece_a_slot ? SharedMemory::kSlotBytes : PieceBytes(shared_.world());
-  const int32_t rank = shared_.rank();
-  for (uint64_t at = 0; at < parts.stride; at += piece) {
-    const uint64_t length = parts.Length(rank, at, piece);
-    switch (kind) {
-      case Collective::kBroadcast:
-        BroadcastStep(at, length);
-        break;
-      case Collective::kAllGather:
-        GatherStep(mine_->in + at, parts, at, piece);
-        break;
-      case Collective::kReduceScatter:
-        ScatterStep(parts, at, piece);
-        ReduceInputs(mine_->out + at, length);
-        break;
-      case Collective::kAllReduce:
-        ScatterStep(parts, at, piece);
-        ReduceInputs(mine_->out + parts.Begin(rank, at), length);
-        GatherStep(mine_->out + parts.Begin(rank, at), parts, at, piece);
-        break;
-      case Collective::kAllToAll:
-        ScatterStep(parts, at, piece);
-        for (int32_t peer = 0; peer < shared_.world(); ++peer) {
-          CopyBytes(mine_->out + parts.Begin(peer, at), inputs_[peer].values, length);
-        }
-        break;
-    }
+template <typename Visit>
+void CollectiveRunner::ForEachPiece(uint64_t begin, uint64_t length, Visit visit) const {
+  const std::vector<Entry>& entries = mine_->entries;
+  const uint64_t end = begin + length;
+  auto entry = std::ranges::upper_bound(entries, begin, {}, &Entry::start) - 1;
+  for (; entry != entries.end() && entry->start < end; ++entry) {
+    const uint64_t from = std::max(begin, entry->start);
+    const uint64_t to = std::min(end, entry->start + entry->stride);
+    visit(Piece{static_cast<size_t>(entry - entries.begin()), *entry, from - entry->start,
+                to - from, from - begin});
   }
 }
 
-void CollectiveRunner::AllReduceAtOnce(uint64_t bytes) {
-  CopyBytes(shared_.slot(shared_.rank(), steps_ + 1), mine_->in, bytes);
-  Barrier();
-  for (int32_t rank = 0; rank < shared_.world(); ++rank) {
-    inputs_[rank].values = shared_.slot(rank, steps_);
-  }
-  ReduceInputs(mine_->out, bytes);
-}
-
-void CollectiveRunner::BroadcastStep(uint64_t at, uint64_t length) {
-  char* slot = shared_.slot(mine_->root, steps_ + 1);
-  if (shared_.rank() == mine_->root) CopyBytes(slot, mine_->out + at, length);
-  Barrier();
-  if (shared_.rank() != mine_->root) CopyBytes(mine_->out + at, slot, length);
-}
-
-void CollectiveRunner::ScatterStep(const Parts& parts, uint64_t at, uint64_t piece) {
-  const int32_t rank = shared_.rank();
-  // Packed, so that small collectives touch few pages.
-  const uint64_t pitch = std::min(piece, (parts.stride + kCacheLine - 1) / kCacheLine * kCacheLine);
-  for (int32_t peer = 0; peer < shared_.world(); ++peer) {
-    if (peer == rank) continue;
-    CopyBytes(shared_.slot(rank, steps_ + 1) + PeerIndex(rank, peer) * pitch,
-              mine_->in + parts.Begin(peer, at), parts.Length(peer, at, piece));
-  }
-  Barrier();
-  for (int32_t peer = 0; peer < shared_.world(); ++peer) {
-    inputs_[peer].values = peer == rank
-                               ? mine_->in + parts.Begin(rank, at)
-                               : shared_.slot(peer, steps_) + PeerIndex(peer, rank) * pitch;
-  }
-}
-
-void CollectiveRunner::GatherStep(const char* mine, const Parts& parts, uint64_t at,
-                                  uint64_t piece) {
-  const int32_t rank = shared_.rank();
-  CopyBytes(shared_.slot(rank, steps_ + 1), mine, parts.Length(rank, at, piece));
-  CopyBytes(mine_->out + parts.Begin(rank, at), mine, parts.Length(rank, at, piece));
-  Barrier();
-  for (int32_t peer = 0; peer < shared_.world(); ++peer) {
-    if (peer == rank) continue;
-    CopyBytes(mine_->out + parts.Begin(peer, at), shared_.slot(peer, steps_),
-              parts.Length(peer, at, piece));
-  }
-}
-
-void CollectiveRunner::RunWithSingleCopy(const Parts& parts) {
-  const int32_t rank = shared_.rank(), world = shared_.world();
-  // Each rank starts with its own part and goes round, so that they do not all read the same peer.
-  const auto gather = [&](auto source) {
-    for (uint64_t at = 0; at < parts.stride; at += kGatherPiece) {
-      CopyBytes(mine_->out + parts.Begin(rank, at), source(rank) + at,
-                parts.Length(rank, at, kGatherPiece));
-      for (int32_t peer = (rank + 1) % world; peer != rank; peer = (peer + 1) % world) {
-        shared_.ReadPeer(peer, mine_->out + parts.Begin(peer, at), source(peer) + at,
-                         parts.Length(peer, at, kGatherPiece));
+template <typename Visit>
+void CollectiveRunner::InParallel(uint64_t length, Visit visit) const {
+  const uint64_t total = mine_->length(), ranges = (total + length - 1) / length;
+  std::once_flag failed;
+  std::exception_ptr failure;
+  const auto run = [&](uint64_t first, uint64_t last) {
+    try {
+      for (uint64_t at = first * length; at < last * length; at += length) {
+        ForEachPiece(at, std::min(length, total - at), visit);
       }
+    } catch (const std::exception&) {
+      std::call_once(failed, [&] { failure = std::current_exception(); });
     }
   };
-  Barrier();
-  switch (mine_->kind) {
-    case Collective::kBroadcast:
-      if (rank != mine_->root) {
-        shared_.ReadPeer(mine_->root, mine_->out, Posted(mine_->root).out, parts.stride);
-      }
-      break;
-    case Collective::kAllGather:
-      gather([&](int32_t peer) { return Posted(peer).in; });
-      break;
-    case Collective::kReduceScatter:
-      ReduceFromPeers(mine_->out, parts);
-      break;
-    case Collective::kAllReduce:
-      ReduceFromPeers(mine_->out + parts.Begin(rank), parts);
-      Barrier();
-      gather([&](int32_t peer) { return Posted(peer).out + parts.Begin(peer); });
-      break;
-    case Collective::kAllToAll:
-      gather([&](int32_t peer) { return Posted(peer).in + parts.Begin(rank); });
-      break;
-  }
-  // Keeps every buffer in place while it is read, and throws if its owner left before that.
-  Barrier();
+  const uint64_t grain = 1 + kBytesPerTask / (length * size_ * world_);
+  caller_ != nullptr ? ParallelFor(caller_, ranges, grain, run) : run(0, ranges);
+  if (failure) std::rethrow_exception(failure);
 }
 
-void CollectiveRunner::ReduceFromPeers(char* out, const Parts& parts) {
-  const int32_t rank = shared_.rank();
-  const uint64_t piece = std::max<uint64_t>(PieceBytes(shared_.world()), 32 << 10);
-  const uint64_t pitch = piece + kCacheLine;  // Each copy is shifted by less than a line.
-  fetched_.resize(pitch * (shared_.world() - 1));
-  for (uint64_t at = 0; at < parts.Length(rank); at += piece) {
-    const uint64_t length = parts.Length(rank, at, piece);
-    for (int32_t peer = 0; peer < shared_.world(); ++peer) {
-      inputs_[peer].values = Posted(peer).in + parts.Begin(rank, at);
-      if (peer == rank) continue;
-      char* copy = fetched_.data() + PeerIndex(rank, peer) * pitch;
+void CollectiveRunner::Run(const Collective& collective, const TenonCore* caller) {
+  const Collective::Call& call = collective.call;
+  mine_ = &collective;
+  caller_ = caller;
+  size_ = ElementSize(call.dtype);
+  lockstep_.Begin(collective, caller != nullptr ? caller->interrupted : nullptr);
+  if (call.count == 0) return lockstep_.Barrier();
+  if (call.kind == kAllReduce && call.count * size_ * std::max(world_ - 1, 1) <= kAtOnceBytes) {
+    return AllReduceAtOnce();
+  }
+  const uint64_t large = call.kind == kAllReduce ? kSingleCopyAllReduceBytes : kSingleCopyBytes;
+  const uint64_t mean_bytes = collective.length() * size_ / collective.entries.size();
+  shared_.single_copy() && mean_bytes >= large ? RunWithSingleCopy() : RunThroughSlots();
+  if (call.kind != kReduceScatter) return;
+  for (const Entry& entry : collective.entries) {
+    std::fill(entry.out + entry.Length(rank_) * size_, entry.out + entry.stride * size_, 0);
+  }
+}
+
+void CollectiveRunner::AllReduceAtOnce() {
+  const Entry& entry = mine_->entries[0];
+  CopyBytes(lockstep_.SlotToFill(), entry.in, entry.total * size_);
+  lockstep_.Barrier();
+  for (int32_t rank = 0; rank < world_; ++rank) {
+    inputs_[rank] = {lockstep_.FilledSlot(rank), mine_->call.dtype,
+                     lockstep_.Posted(rank).premultiplier};
+  }
+  Reduce(entry.out, inputs_, entry.total, mine_->call.dtype, mine_->call.reduction);
+}
+
+void CollectiveRunner::RunThroughSlots() {
+  const Collective::Kind kind = mine_->call.kind;
+  const bool scatters = kind != kBroadcast && kind != kAllGather;
+  const uint64_t most = (scatters ? PieceBytes(world_) : SharedMemory::kSlotBytes) / size_;
+  for (uint64_t begin = 0; begin < mine_->length(); begin += most) {
+    const uint64_t length = std::min(most, mine_->length() - begin);
+    if (kind == kBroadcast) BroadcastStep(begin, length);
+    if (scatters) ScatterStep(begin, length);
+    if (kind == kAllGather || kind == kAllReduce) GatherStep(begin, length);
+  }
+}
+
+void CollectiveRunner::BroadcastStep(uint64_t begin, uint64_t length) {
+  char* data = mine_->entries[0].out + begin * size_;
+  const int32_t root = mine_->call.root;
+  if (rank_ == root) CopyBytes(lockstep_.SlotToFill(), data, length * size_);
+  lockstep_.Barrier();
+  if (rank_ != root) CopyBytes(data, lockstep_.FilledSlot(root), length * size_);
+}
+
+void CollectiveRunner::ScatterStep(uint64_t begin, uint64_t length) {
+  // Packed, so that small collectives touch few pages.
+  const uint64_t pitch = (length * size_ + kCacheLine - 1) / kCacheLine * kCacheLine;
+  const uint64_t in_size = InputSize(rank_);
+  ForEachPiece(begin, length, [&](const Piece& piece) {
+    for (int32_t peer = 0; peer < world_; ++peer) {
+      if (peer == rank_) continue;
+      CopyBytes(lockstep_.SlotToFill() + PeerIndex(rank_, peer) * pitch + piece.offset * in_size,
+                piece.entry.in + piece.entry.Begin(peer, piece.at) * in_size,
+                piece.entry.Length(peer, piece.at, piece.length) * in_size);
+    }
+  });
+  lockstep_.Barrier();
+  ForEachPiece(begin, length, [&](const Piece& piece) {
+    const Entry& entry = piece.entry;
+    for (int32_t peer = 0; peer < world_; ++peer) {
+      inputs_[peer].values = peer == rank_
+                                 ? entry.in + entry.Begin(rank_, piece.at) * in_size
+                                 : lockstep_.FilledSlot(peer) + PeerIndex(peer, rank_) * pitch +
+                                       piece.offset * InputSize(peer);
+    }
+    if (mine_->call.kind != kAllToAll) return ReducePiece(piece, inputs_);
+    for (int32_t peer = 0; peer < world_; ++peer) {
+      CopyBytes(entry.out + entry.Begin(peer, piece.at) * size_, inputs_[peer].values,
+                piece.length * size_);
+    }
+  });
+}
+
+void CollectiveRunner::GatherStep(uint64_t begin, uint64_t length) {
+  ForEachPiece(begin, length, [&](const Piece& piece) {
+    const Entry& entry = piece.entry;
+    const char* own = GatherSource(rank_, entry, piece.at);
+    const uint64_t bytes = entry.Length(rank_, piece.at, piece.length) * size_;
+    CopyBytes(lockstep_.SlotToFill() + piece.offset * size_, own, bytes);
+    CopyBytes(entry.out + entry.Begin(rank_, piece.at) * size_, own, bytes);
+  });
+  lockstep_.Barrier();
+  ForEachPiece(begin, length, [&](const Piece& piece) {
+    for (int32_t peer = 0; peer < world_; ++peer) {
+      if (peer == rank_) continue;
+      CopyBytes(piece.entry.out + piece.entry.Begin(peer, piece.at) * size_,
+                lockstep_.FilledSlot(peer) + piece.offset * size_,
+                piece.entry.Length(peer, piece.at, piece.length) * size_);
+    }
+  });
+}
+
+void CollectiveRunner::RunWithSingleCopy() {
+  const Collective::Call& call = mine_->call;
+  const size_t entries = mine_->entries.size();
+  lockstep_.Barrier();
+  for (int32_t peer = 0; entries > 1 && peer < world_; ++peer) {
+    if (peer == rank_) continue;
+    tables_[peer].resize(entries);
+    shared_.ReadPeer(peer, reinterpret_cast<char*>(tables_[peer].data()),
+                     reinterpret_cast<const char*>(lockstep_.Posted(peer).entries),
+                     entries * sizeof(Entry));
+  }
+  if (call.kind == kBroadcast && rank_ != call.root) {
+    InParallel(kBytesPerTask / size_, [&](const Piece& piece) {
+      shared_.ReadPeer(call.root, piece.entry.out + piece.at * size_,
+                       EntryOf(call.root, 0).out + piece.at * size_, piece.length * size_);
+    });
+  }
+  if (call.reduction != 0) ReduceFromPeers();
+  if (call.kind == kAllReduce) lockstep_.Barrier();
+  if (call.kind != kBroadcast && call.kind != kReduceScatter) GatherFromPeers();
+  // Keeps every buffer in place while it is read, and throws if its owner left before that.
+  lockstep_.Barrier();
+}
+
+void CollectiveRunner::GatherFromPeers() {
+  InParallel(kGatherPiece / size_, [&](const Piece& piece) {
+    // Each rank starts with its own part and goes round, so that they do not all read the same
+    // peer.
+    for (int32_t turn = 0; turn < world_; ++turn) {
+      const int32_t from = (rank_ + turn) % world_;
+      char* to = piece.entry.out + piece.entry.Begin(from, piece.at) * size_;
+      const char* source = GatherSource(from, EntryOf(from, piece.index), piece.at);
+      const uint64_t bytes = piece.entry.Length(from, piece.at, piece.length) * size_;
+      turn == 0 ? CopyBytes(to, source, bytes) : shared_.ReadPeer(from, to, source, bytes);
+    }
+  });
+}
+
+void CollectiveRunner::ReduceFromPeers() {
+  const uint64_t most = std::max<uint64_t>(PieceBytes(world_), 32 << 10);
+  const uint64_t pitch = most + kCacheLine;  // Each copy is shifted by less than a line.
+  InParallel(most / size_, [&](const Piece& piece) {
+    thread_local std::vector<char> fetched;
+    thread_local std::vector<Contribution> inputs;
+    fetched.resize(std::max(fetched.size(), pitch * (world_ - 1)));
+    inputs.resize(world_);
+    const uint64_t length = piece.entry.Length(rank_, piece.at, piece.length);
+    for (int32_t peer = 0; peer < world_; ++peer) {
+      const char* source =
+          EntryOf(peer, piece.index).in + piece.entry.Begin(rank_, piece.at) * InputSize(peer);
+      inputs[peer].values = source;
+      if (peer == rank_) continue;
+      char* copy = fetched.data() + PeerIndex(rank_, peer) * pitch;
       // The kernel's copy is several times slower unless both ends are aligned alike.
       copy +=
-          (reinterpret_cast<uintptr_t>(inputs_[peer].values) - reinterpret_cast<uintptr_t>(copy)) %
-          kCacheLine;
-      shared_.ReadPeer(peer, copy, inputs_[peer].values, length);
-      inputs_[peer].values = copy;
+          (reinterpret_cast<uintptr_t>(source) - reinterpret_cast<uintptr_t>(copy)) % kCacheLine;
+      shared_.ReadPeer(peer, copy, source, length * InputSize(peer));
+      inputs[peer].values = copy;
     }
-    ReduceInputs(out + at, length);
+    ReducePiece(piece, inputs);
+  });
+}
+
+const char* CollectiveRunner::GatherSource(int32_t from, const Entry& entry, uint64_t at) const {
+  const Collective::Kind kind = mine_->call.kind;
+  if (kind == kAllReduce) return entry.out + entry.Begin(from, at) * size_;
+  return entry.in + (kind == kAllToAll ? entry.Begin(rank_, at) : at) * size_;
+}
+
+void CollectiveRunner::ReducePiece(const Piece& piece, std::vector<Contribution>& inputs) const {
+  const Collective::Call& call = mine_->call;
+  for (int32_t rank = 0; rank < world_; ++rank) {
+    inputs[rank].dtype = lockstep_.Posted(rank).in_dtype;
+    inputs[rank].premultiplier = lockstep_.Posted(rank).premultiplier;
   }
+  const uint64_t at = call.kind == kAllReduce ? piece.entry.Begin(rank_, piece.at) : piece.at;
+  Reduce(piece.entry.out + at * size_, inputs, piece.entry.Length(rank_, piece.at, piece.length),
+         call.dtype, call.reduction);
 }
 
-void CollectiveRunner::ReduceInputs(char* out, uint64_t bytes) {
-  for (int32_t rank = 0; rank < shared_.world(); ++rank) {
-    inputs_[rank].premultiplier = Posted(rank).premultiplier;
-  }
-  Reduce(out, inputs_, bytes / ElementSize(mine_->dtype), mine_->dtype, mine_->reduction);
+const Entry& CollectiveRunner::EntryOf(int32_t rank, size_t index) const {
+  if (rank == rank_) return mine_->entries[index];
+  return mine_->entries.size() == 1 ? lockstep_.Posted(rank).first : tables_[rank][index];
 }
 
-void CollectiveRunner::Barrier() {
-  // No rank can have finished this step yet, so one that has left did not do its part.
-  if (shared_.departures() != 0) throw Error(*FirstAbsence());
-  shared_.arrivals(shared_.rank()) = ++steps_;
-  AllArrived() ? shared_.barrier_event().Notify() : AwaitPeers();
-  if (!std::exchange(compared_, true)) CompareCalls();
-}
-
-void CollectiveRunner::AwaitPeers() {
-  const Clock::time_point deadline = shared_.NextDeadline();
-  const auto settled = [this] { return AllArrived() || shared_.departures() != 0; };
-  for (auto spin = shared_.spin();; spin = {}) {
-    shared_.barrier_event().Wait(settled, spin);
-    if (AllArrived()) return;
-    const std::optional<Error> absence = FirstAbsence();
-    // Looked at after the absence, since a rank may arrive, finish and leave at any moment.
-    std::vector<int32_t> missing;
-    for (int32_t rank = 0; rank < shared_.world(); ++rank) {
-      if (shared_.arrivals(rank) < steps_) missing.push_back(rank);
-    }
-    if (missing.empty()) return;
-    if (absence) throw Error(*absence);
-    if (Clock::now() >= deadline) throw shared_.TimedOut(missing);
-    if (interrupted_ && interrupted_()) throw Error(TENON_INTERRUPTED, "interrupted");
-  }
-}
-
-bool CollectiveRunner::AllArrived() const {
-  for (int32_t rank = 0; rank < shared_.world(); ++rank) {
-    if (shared_.arrivals(rank) < steps_) return false;
-  }
-  return true;
-}
-
-std::optional<Error> CollectiveRunner::FirstAbsence() const {
-  for (int32_t rank = 0; rank < shared_.world(); ++rank) {
-    if (std::optional<Error> absence = shared_.Absence(rank)) return absence;
-  }
-  return std::nullopt;
-}
-
-void CollectiveRunner::CompareCalls() const {
-  const Collective& first = Posted(0);
-  for (int32_t rank = 1; rank < shared_.world(); ++rank) {
-    const Collective& other = Posted(rank);
-    if (std::memcmp(&first, &other, offsetof(Collective, out)) == 0) continue;
-    const bool look_alike = Describe(first, false) == Describe(other, false);
-    throw Error(TENON_INVALID, "rank 0 called ", Describe(first, look_alike), ", but rank ", rank,
-                " called ", Describe(other, look_alike), ". Every rank must make the same call.");
-  }
-}
-
-const Collective& CollectiveRunner::Posted(int32_t rank) const {
-  return *static_cast<const Collective*>(shared_.call_record(rank, collectives_));
+uint64_t CollectiveRunner::InputSize(int32_t rank) const {
+  return ElementSize(lockstep_.Posted(rank).in_dtype);
 }
 
 }  // namespace tenon::host

@@ -45,10 +45,12 @@ void Abort(TenonContext*, TenonCommunicator* comm, const char* reason) {
 
 void Query(TenonContext*, TenonCommunicator* comm) { comm->shared->ThrowIfFailed(); }
 
-template <Collective::Kind kind>
+template <Collective::Kind kind, typename Arguments = TenonCollective>
 void RunCollective(TenonContext*, TenonCommunicator* comm, const TenonLaunch* launch,
-                   const TenonCollective* call) {
-  std::shared_ptr(comm->shared)->Submit(kind, *launch, *call);
+                   const Arguments* arguments) {
+  const std::shared_ptr communicator = comm->shared;
+  communicator->Submit(*launch, Collective::Of(kind, *arguments, communicator->world()),
+                       arguments->call->may_block);
 }
 
 void RunExchange(TenonContext*, TenonCommunicator* comm, const TenonLaunch* launch,
@@ -74,6 +76,13 @@ const TenonCollectives kCollectives = {
     .broadcast = Guard<RunCollective<Collective::kBroadcast>>,
     .exchange = Guard<RunExchange>,
     .all_to_all = Guard<RunCollective<Collective::kAllToAll>>,
+};
+
+const TenonBatches kBatches = {
+    .extension = {sizeof(TenonBatches), TENON_EXT_BATCH, 1},
+    .features = TENON_BATCH_WIDENS | TENON_BATCH_PADS,
+    .all_gather = Guard<RunCollective<Collective::kAllGather, TenonBatch>>,
+    .reduce_scatter = Guard<RunCollective<Collective::kReduceScatter, TenonBatch>>,
 };
 
 }  // namespace tenon::host

@@ -3,10 +3,12 @@
 #define TENON_DRIVERS_HOST_COLLECTIVES_COLLECTIVES_H_
 
 #include "tenon/driver.h"
+#include "tenon/ext/batch.h"
 
 namespace tenon::host {
 
 extern const TenonCollectives kCollectives;
+extern const TenonBatches kBatches;
 
 // Leaves the groups that are still open when the driver stops.
 void CloseCommunicators(TenonContext* context);

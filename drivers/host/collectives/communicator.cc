@@ -16,28 +16,27 @@ void Communicator::CheckUsable() const {
   }
 }
 
-void Communicator::Submit(Collective::Kind kind, const TenonLaunch& launch,
-                          const TenonCollective& call) {
+void Communicator::Submit(const TenonLaunch& launch, Collective collective, bool may_block) {
   CheckUsable();
-  const Collective collective = Collective::Of(kind, call, shared_->world());
   std::unique_lock lock(mutex_);
   shared_->ThrowIfFailed();
   if (caller_is_running_) {
-    throw Error(TENON_INVALID, call.call->collective, " was called on group ", shared_->name(),
+    throw Error(TENON_INVALID, collective.call.name.collective, " was called on group ",
+                shared_->name(),
                 " from a signal handler or another thread while an earlier call was waiting");
   }
   Completions earlier = launch.stream->Pending();
-  if (call.call->may_block && queue_.empty() && earlier.empty()) {
+  if (may_block && queue_.empty() && earlier.empty()) {
     caller_is_running_ = true;
     lock.unlock();
-    const std::optional<Error> failure = Run(collective, launch.label, {}, core_->interrupted);
+    const std::optional<Error> failure = Run(collective, launch.label, {}, core_);
     caller_is_running_ = false;
     if (failure) throw Error(*failure);
     return;
   }
   if (!thread_.joinable()) thread_ = StartThread("tenon-group", [this] { Serve(); });
   auto completion = std::make_shared<Completion>(Completion::Queue{shared_->id(), this}, ++queued_);
-  queue_.push_back({collective, launch.label, std::move(earlier), completion});
+  queue_.push_back({std::move(collective), launch.label, std::move(earlier), completion});
   launch.stream->Add({std::move(completion)});
   lock.unlock();
   wanted_.notify_one();
@@ -49,7 +48,7 @@ void Communicator::Submit(const TenonLaunch& launch, const TenonExchange& call) 
 }
 
 std::optional<Error> Communicator::Run(const Collective& collective, const char* label,
-                                       const Completions& earlier, int32_t (*interrupted)()) {
+                                       const Completions& earlier, const TenonCore* caller) {
   try {
     for (const auto& completion : earlier) {
       do {
@@ -57,10 +56,10 @@ std::optional<Error> Communicator::Run(const Collective& collective, const char*
       } while (!completion->WaitUntil(Clock::now() + kPollInterval));
     }
     shared_->ThrowIfFailed();
-    if (MayFollow(earlier)) runner_.Run(collective, interrupted);
+    if (MayFollow(earlier)) runner_.Run(collective, caller);
     return std::nullopt;
   } catch (const std::exception& error) {
-    return shared_->FailCall(collective.name, label, error);
+    return shared_->FailCall(collective.call.name, label, error);
   }
 }
 

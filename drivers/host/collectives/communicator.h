@@ -25,7 +25,8 @@ class Communicator {
  public:
   Communicator(const TenonCore* core, const TenonGroup& group, bool single_copy);
 
-  void Submit(Collective::Kind kind, const TenonLaunch& launch, const TenonCollective& call);
+  int32_t world() const { return shared_->world(); }
+  void Submit(const TenonLaunch& launch, Collective collective, bool may_block);
   void Submit(const TenonLaunch& launch, const TenonExchange& call);
   void Abort(const char* reason);
   void ThrowIfFailed() const { shared_->ThrowIfFailed(); }
@@ -43,7 +44,7 @@ class Communicator {
 
   void CheckUsable() const;
   std::optional<Error> Run(const Collective& collective, const char* label,
-                           const Completions& earlier, int32_t (*interrupted)());
+                           const Completions& earlier, const TenonCore* caller);
   void Serve();
 
   const TenonCore* core_;

@@ -1,6 +1,7 @@
 #include "drivers/host/collectives/reduce.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 
 #include "drivers/common/dtypes.h"
@@ -70,17 +71,18 @@ void ReduceAs(char* out, std::span<const Contribution> inputs, size_t count, Ten
   constexpr size_t kBlock = 4096 / sizeof(T);
   alignas(64) T total[kBlock];
   alignas(64) T term[kBlock];
-  const bool widens = drivers::IsHalf(dtype);
+  const bool narrows = drivers::IsHalf(dtype);
   for (size_t begin = 0; begin < count; begin += kBlock) {
-    const size_t n = std::min(kBlock, count - begin), at = begin * drivers::ElementSize(dtype);
-    T* const result = widens ? total : reinterpret_cast<T*>(out + at);
+    const size_t n = std::min(kBlock, count - begin);
+    T* const result = narrows ? total : reinterpret_cast<T*>(out) + begin;
     const T* so_far = nullptr;
     for (const Contribution& input : inputs) {
-      const T* values = reinterpret_cast<const T*>(input.values + at);
+      const T* values =
+          reinterpret_cast<const T*>(input.values + begin * drivers::ElementSize(input.dtype));
       T* const spare = so_far == nullptr ? total : term;
       if constexpr (hwy::IsFloat<T>()) {
-        if (widens) {
-          Convert(spare, TENON_FLOAT32, values, dtype, n);
+        if (drivers::IsHalf(input.dtype)) {
+          Convert(spare, TENON_FLOAT32, values, input.dtype, n);
           values = spare;
         }
         if (reduction == TENON_PREMUL_SUM) {
@@ -101,13 +103,18 @@ void ReduceAs(char* out, std::span<const Contribution> inputs, size_t count, Ten
     }
     if (so_far != result) std::memcpy(result, so_far, n * sizeof(T));
     if constexpr (hwy::IsFloat<T>()) {
-      if (reduction == TENON_AVG) {
-        const T ranks = inputs.size();
+      const T ranks = inputs.size();
+      if (reduction == TENON_AVG && std::has_single_bit(inputs.size())) {
+        // The same bits as a division, which is slower than the memory.
+        Map(result, result, result, n, [share = 1 / ranks](auto tag, auto x, auto) HWY_ATTR {
+          return hn::Mul(x, hn::Set(tag, share));
+        });
+      } else if (reduction == TENON_AVG) {
         Map(result, result, result, n,
             [ranks](auto tag, auto x, auto) HWY_ATTR { return hn::Div(x, hn::Set(tag, ranks)); });
       }
     }
-    if (widens) Convert(out + at, dtype, total, TENON_FLOAT32, n);
+    if (narrows) Convert(out + begin * drivers::ElementSize(dtype), dtype, total, TENON_FLOAT32, n);
   }
 }
 

@@ -11,6 +11,7 @@ namespace tenon::host {
 
 struct Contribution {
   const char* values;
+  TenonDtype dtype;      // The result's, or a 16-bit float where that is float32.
   double premultiplier;  // Read for TENON_PREMUL_SUM only.
 };
 

@@ -28,6 +28,8 @@
 
 namespace tenon::host {
 
+inline constexpr uint64_t kCacheLine = 64;
+
 // Which call of the user's some work serves. It has no pointers, so peers can read it.
 struct CallName {
   static CallName Of(const TenonCall& call);

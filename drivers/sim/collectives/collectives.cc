@@ -79,11 +79,14 @@ void Combine(int reduction, const std::vector<View>& parts, const View& out) {
   out.Write(result);
 }
 
+// These add a collective's messages to a transfer, and return what must follow their arrival.
+using Finish = std::function<void()>;
+using Plan = Finish(Transfer&, const TenonCommunicator*, const TenonCollective*);
+
 // all_reduce sends its whole input to each rank, and reduce_scatter that rank's part.
 template <bool kScatter>
-void Reduce(TenonContext* context, TenonCommunicator* comm, const TenonLaunch* launch,
-            const TenonCollective* collective) {
-  Transfer transfer(context, comm, launch);
+Finish Reduce(Transfer& transfer, const TenonCommunicator* comm,
+              const TenonCollective* collective) {
   const TenonDtype dtype = collective->dtype;
   const int reduction = collective->reduction;
   Require(TENON_SUM <= reduction && reduction <= TENON_MAX, "Reduction ", reduction,
@@ -102,16 +105,15 @@ void Reduce(TenonContext* context, TenonCommunicator* comm, const TenonLaunch* l
     transfer.Add({peer, false, received, bytes});
     parts.push_back(View::Dense(peer == comm->rank ? theirs : received, dtype, collective->count));
   }
-  transfer.Start(kCollectiveChannel, [inbox, reduction, parts, out] {
+  return [inbox, reduction, parts, out] {
     WithComputeType(out.dtype, [&]<typename T>(T) {
       if constexpr (std::is_arithmetic_v<T>) Combine<T>(reduction, parts, out);
     });
-  });
+  };
 }
 
-void AllGather(TenonContext* context, TenonCommunicator* comm, const TenonLaunch* launch,
-               const TenonCollective* collective) {
-  Transfer transfer(context, comm, launch);
+Finish AllGather(Transfer& transfer, const TenonCommunicator* comm,
+                 const TenonCollective* collective) {
   Require(collective->dtype == TENON_UINT8, "all_gather takes bytes.");
   const uint64_t bytes = collective->count;
   std::byte* in = transfer.Local(collective->in, bytes);
@@ -120,8 +122,38 @@ void AllGather(TenonContext* context, TenonCommunicator* comm, const TenonLaunch
     transfer.Add({peer, true, in, bytes});
     transfer.Add({peer, false, out + peer * bytes, bytes});
   }
-  transfer.Start(kCollectiveChannel, [in, bytes, own = out + comm->rank * bytes] {
+  return [in, bytes, own = out + comm->rank * bytes] {
     if (own != in) std::copy_n(in, bytes, own);
+  };
+}
+
+template <Plan plan>
+void Single(TenonContext* context, TenonCommunicator* comm, const TenonLaunch* launch,
+            const TenonCollective* collective) {
+  Transfer transfer(context, comm, launch);
+  transfer.Start(kCollectiveChannel, plan(transfer, comm, collective));
+}
+
+template <Plan plan>
+void Batch(TenonContext* context, TenonCommunicator* comm, const TenonLaunch* launch,
+           const TenonBatch* batch) {
+  Transfer transfer(context, comm, launch);
+  Require(batch->count >= 1, "A batch has no entries.");
+  Require(batch->in_dtype == batch->dtype, "Widening was not offered.");
+  std::vector<Finish> finishes;
+  for (const TenonBatchEntry* entry : std::span(batch->entries, batch->count)) {
+    Require(entry->count >= 1, "An entry of a batch is empty.");
+    Require(entry->in_count == entry->count * (plan == AllGather ? 1 : comm->world),
+            "Padding was not offered.");
+    const TenonCollective one = {.out = entry->out,
+                                 .in = entry->in,
+                                 .count = entry->count,
+                                 .dtype = batch->dtype,
+                                 .reduction = batch->reduction};
+    finishes.push_back(plan(transfer, comm, &one));
+  }
+  transfer.Start(kCollectiveChannel, [finishes] {
+    for (const Finish& finish : finishes) finish();
   });
 }
 
@@ -188,11 +220,17 @@ const TenonCollectives kCollectives = {
     .destroy = Guard<Destroy>,
     .abort = Guard<Abort>,
     .query = Guard<Query>,
-    .all_reduce = Guard<Reduce<false>>,
-    .all_gather = Guard<AllGather>,
-    .reduce_scatter = Guard<Reduce<true>>,
+    .all_reduce = Guard<Single<Reduce<false>>>,
+    .all_gather = Guard<Single<AllGather>>,
+    .reduce_scatter = Guard<Single<Reduce<true>>>,
     .broadcast = Guard<Broadcast>,
     .exchange = Guard<Exchange>,
+};
+
+const TenonBatches kBatches = {
+    .extension = {sizeof(TenonBatches), TENON_EXT_BATCH, 1},
+    .all_gather = Guard<Batch<AllGather>>,
+    .reduce_scatter = Guard<Batch<Reduce<true>>>,
 };
 
 }  // namespace tenon::sim

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "sdk/conformance/suites.h"
+#include "tenon/ext/batch.h"
 #include "tenon/ext/compile.h"
 #include "tenon/ext/support.h"
 
@@ -12,6 +13,10 @@ namespace tenon::conformance {
 namespace {
 
 void KnownOnesAreWhole(const TenonExtension* const* list) {
+  if (const auto batches = FindExtension<TenonBatches>(list, TENON_EXT_BATCH)) {
+    Expect(batches->all_gather != nullptr && batches->reduce_scatter != nullptr,
+           TENON_EXT_BATCH " needs all_gather and reduce_scatter within its size");
+  }
   if (const auto c = FindExtension<TenonCompiler>(list, TENON_EXT_COMPILE)) {
     Expect(c->target != nullptr && c->compile != nullptr && c->load != nullptr &&
                c->launch != nullptr && c->unload != nullptr,
