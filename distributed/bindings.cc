@@ -28,6 +28,20 @@ void BindDistributed(pybind11::module_ module) {
         AcknowledgeOwnFailures();
       },
       no_gil);
+  module.def("as_batch", [](const py::function& call) {
+    py::object result;
+    Group::AsBatch([&] { result = call(); });
+    return result;
+  });
+  // Each target's storage takes over the bytes of its source's, which is left empty.
+  module.def("move_storages", [](const Tensors& targets, const Tensors& sources) {
+    for (size_t i = 0; i < targets.size(); ++i) {
+      const c10::Storage &to = targets[i].storage(), &from = sources.at(i).storage();
+      to.set_data_ptr(from.set_data_ptr(c10::DataPtr(nullptr, from.device())));
+      to.set_nbytes(from.nbytes());
+      from.set_nbytes(0);
+    }
+  });
   py::class_<CopyableOptions, Group::Options, c10::intrusive_ptr<CopyableOptions>>(module,
                                                                                    "Options")
       .def("__deepcopy__", [](const CopyableOptions& options, const py::dict& /*memo*/) {
@@ -63,6 +77,7 @@ void BindDistributed(pybind11::module_ module) {
       .def("_leave", &Group::Leave, no_gil)
       .def("_rejoin", &Group::Rejoin, no_gil)
       .def("_disconnect", &Group::Disconnect, no_gil)
+      .def("_takes_batches", &Group::takes_batches)
       .def("_served_by_driver", &Group::ServedByDriver, no_gil)
       .def("_recent_calls", [](const Group& group) {
         py::list calls;

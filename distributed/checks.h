@@ -77,20 +77,24 @@ inline void CheckList(const char* name, at::TensorList list, const Membership& g
   CheckHolds(name, list[group.rank], 1, own);
 }
 
-inline std::string DtypeName(const at::Tensor& tensor) {
-  return std::string(c10::getDtypeNames(tensor.scalar_type()).first);
+inline std::string DtypeName(c10::ScalarType dtype) {
+  return std::string(c10::getDtypeNames(dtype).first);
 }
 
+inline std::string DtypeName(const at::Tensor& tensor) { return DtypeName(tensor.scalar_type()); }
+
 // "of 1024 float32 values". Several are summed up, with a digest of their sizes and dtypes.
-inline std::string DescribeValues(at::TensorList tensors) {
+inline std::string DescribeValues(at::TensorList tensors,
+                                  std::optional<c10::ScalarType> converted_to = std::nullopt) {
   if (tensors.empty()) return "";
+  const auto dtype = [&](const at::Tensor& t) { return converted_to.value_or(t.scalar_type()); };
   int64_t count = 0;
   size_t digest = 0;
   for (const at::Tensor& tensor : tensors) {
     count += tensor.numel();
-    digest = (digest * 1000003 + tensor.numel()) * 67 + static_cast<size_t>(tensor.scalar_type());
+    digest = (digest * 1000003 + tensor.numel()) * 67 + static_cast<size_t>(dtype(tensor));
   }
-  std::string values = "of " + std::to_string(count) + " " + DtypeName(tensors[0]) +
+  std::string values = "of " + std::to_string(count) + " " + DtypeName(dtype(tensors[0])) +
                        (tensors[0].is_sparse() ? " sparse values" : " values");
   if (tensors.size() == 1) return values;
   return c10::str(values, " in ", tensors.size(), " tensors (sizes ", std::hex, digest % 0xfffffffb,

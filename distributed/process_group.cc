@@ -85,6 +85,7 @@ std::string ProcessGroupTenon::Connect(const StorePtr& store, c10::DeviceIndex d
   std::map<std::thread::id, Batch> stale;  // Its tensors may need the GIL as they go.
   const std::scoped_lock lock(mutex_);
   channels_ = fresh;
+  takes_batches_ = driver && driver->batch_features();
   for (const auto& channel : fresh) channel->watchdog->set_timeout(timeout_);
   stale.swap(batches_);
   return refusal;

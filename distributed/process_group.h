@@ -4,6 +4,7 @@
 #define TENON_DISTRIBUTED_PROCESS_GROUP_H_
 
 #include <array>
+#include <atomic>
 #include <functional>
 #include <map>
 #include <memory>
@@ -34,6 +35,10 @@ class ProcessGroupTenon final : public c10d::Backend {
       std::function<c10::intrusive_ptr<ProcessGroupTenon>(const StorePtr&, Membership)>;
   static void SetGroupMaker(GroupMaker maker);
 
+  // Makes `call`, in which this thread's coalesced all-gather or reduce-scatter stands for one of
+  // Composer's batches. FSDP2's thus pass through torch's operators, where its tools count them.
+  static void AsBatch(c10::function_ref<void()> call);
+
   explicit ProcessGroupTenon(Membership group);
   ~ProcessGroupTenon() override;
 
@@ -50,6 +55,8 @@ class ProcessGroupTenon final : public c10d::Backend {
   void Rejoin();
   const Membership& group() const { return group_; }
   bool ServedByDriver() const;
+  // Whether the driver has the batch extension. All ranks get the same answer.
+  bool takes_batches() const { return takes_batches_; }
   std::vector<CallRecord> RecentCalls() const;
 
   const std::string getBackendName() const override { return "tenon"; }
@@ -135,6 +142,7 @@ class ProcessGroupTenon final : public c10d::Backend {
   mutable std::mutex mutex_;
   Channels channels_;
   c10::intrusive_ptr<TidyStore> tidy_;
+  std::atomic<bool> takes_batches_ = false;
   Milliseconds timeout_ = group_.timeout;
   // The latest split, and the store that it was given.
   c10::weak_intrusive_ptr<Backend> child_{c10::intrusive_ptr<Backend>()};

@@ -1,4 +1,5 @@
 // The backend's collectives. Each checks its arguments, and describes itself as a Request.
+#include <c10/util/ScopeExit.h>
 #include <c10/util/accumulate.h>
 
 #include <algorithm>
@@ -14,6 +15,8 @@ namespace {
 using c10d::OpType;
 using WorkPtr = ProcessGroupTenon::WorkPtr;
 using enum Primitive;
+
+thread_local bool as_batch = false;
 
 // An even list is described as the single tensor that it amounts to.
 std::string DescribeList(at::TensorList list) {
@@ -51,7 +54,30 @@ Tensors SplitRows(const at::Tensor& tensor, const std::vector<int64_t>& splits, 
   return tensor.detach().split_with_sizes(sizes);
 }
 
+Request ReduceScatterBatch(const Tensors& outputs, const Tensors& inputs, const c10d::ReduceOp& op,
+                           int world) {
+  const char* name = "reduce_scatter";
+  const at::Tensor& output = Only(name, outputs);
+  int64_t length = 0;
+  for (const at::Tensor& input : inputs) length += ChunkLength(input, world);
+  TORCH_CHECK_VALUE(output.dim() == 1 && output.numel() == length, name, " needs an output of ",
+                    length, " values, but got one of shape ", output.sizes(), ".");
+  Request request{
+      {name, DescribeValues(inputs, output.scalar_type()) + " as a batch"}, outputs, inputs};
+  request.compose = [reduction = ToReduction(name, op, outputs, request.call.detail)](
+                        Composer& composer, auto outs, auto ins) {
+    composer.ReduceScatterBatch(outs[0], ins, reduction);
+  };
+  return request;
+}
+
 }  // namespace
+
+void ProcessGroupTenon::AsBatch(c10::function_ref<void()> call) {
+  const auto restore =
+      c10::make_scope_exit([before = std::exchange(as_batch, true)] { as_batch = before; });
+  call();
+}
 
 template <typename CallOptions>
 WorkPtr ProcessGroupTenon::Submit(OpType type, Request request, const CallOptions& options,
@@ -153,9 +179,12 @@ WorkPtr ProcessGroupTenon::allgather_into_tensor_coalesced(Tensors& outputs, Ten
                                                            const c10d::AllgatherOptions& options) {
   TORCH_CHECK_VALUE(outputs.size() == inputs.size(), "all_gather needs an output for each input.");
   for (size_t i = 0; i < inputs.size(); ++i) CheckHolds("all_gather", outputs[i], size_, inputs[i]);
-  return Submit(OpType::_ALLGATHER_BASE,
-                {{"all_gather", DescribeValues(inputs)}, outputs, inputs, Step{kAllGather}},
-                options);
+  Request request{{"all_gather", DescribeValues(inputs)}, outputs, inputs, Step{kAllGather}};
+  if (as_batch) {
+    request.call.detail += " as a batch";
+    request.compose = &Composer::AllGatherBatch;
+  }
+  return Submit(OpType::_ALLGATHER_BASE, std::move(request), options);
 }
 
 WorkPtr ProcessGroupTenon::_allgather_base(at::Tensor& output, at::Tensor& input,
@@ -178,6 +207,10 @@ WorkPtr ProcessGroupTenon::reduce_scatter(Tensors& outputs, std::vector<Tensors>
 
 WorkPtr ProcessGroupTenon::reduce_scatter_tensor_coalesced(
     Tensors& outputs, Tensors& inputs, const c10d::ReduceScatterOptions& options) {
+  if (as_batch) {
+    return Submit(OpType::_REDUCE_SCATTER_BASE,
+                  ReduceScatterBatch(outputs, inputs, options.reduceOp, size_), options);
+  }
   const char* name = "reduce_scatter";
   TORCH_CHECK_VALUE(outputs.size() == inputs.size(), name, " needs an output for each input.");
   for (size_t i = 0; i < inputs.size(); ++i) CheckHolds(name, inputs[i], size_, outputs[i]);

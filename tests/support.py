@@ -19,6 +19,7 @@ DRIVERS = {
     "sim1": {"TENON_DRIVER": "sim", "TENON_SIM_LEVEL": "1"},
     "sim2": {"TENON_DRIVER": "sim", "TENON_SIM_LEVEL": "2"},
     "sim3": {"TENON_DRIVER": "sim", "TENON_SIM_LEVEL": "3"},
+    "sim3-1.1": {"TENON_DRIVER": "sim", "TENON_SIM_LEVEL": "3", "TENON_SIM_ABI_MINOR": "1"},
     "unified": {"TENON_DRIVER": "sim", "TENON_SIM_LEVEL": "3", "TENON_SIM_UNIFIED": "1"},
     "opencl": {"TENON_DRIVER": "opencl", "TENON_OPENCL_BLAS": "0"},
 }

@@ -197,7 +197,7 @@ std::shared_ptr<Event> Collectives::RunCollective(const Job& job, const Request&
     composer.CompareParts(request.outputs, request.inputs);
   }
   if (request.compose) request.compose(composer, request.outputs, request.inputs);
-  for (size_t i = 0; request.step && i < request.outputs.size(); ++i) {
+  for (size_t i = 0; !request.compose && i < request.outputs.size(); ++i) {
     composer.Run(StepOf(request, i));
   }
   return MarkEnd(job.device, *transport);

@@ -43,7 +43,7 @@ struct Request {
   Tensors outputs, inputs;
   // Either this, for each output and its input (itself, if there are no inputs)...
   std::optional<Step> step = std::nullopt;
-  // ...or this, which must hold no tensors of its own.
+  // ...or this, which must hold no tensors of its own. With both, this runs the steps as a batch.
   std::function<void(Composer&, at::TensorList outputs, at::TensorList inputs)> compose = nullptr;
   bool is_barrier = false;
   // The outputs and inputs are lists by rank, of sizes that `call` does not describe.

@@ -13,6 +13,12 @@
 
 namespace tenon {
 
+// The number of elements in a rank's padded chunk of the tensor's rows.
+inline int64_t ChunkLength(const at::Tensor& tensor, int world) {
+  const int64_t rows = tensor.size(0);
+  return rows == 0 ? 0 : (rows + world - 1) / world * (tensor.numel() / rows);
+}
+
 class Composer {
  public:
   Composer(Transport& transport, const Membership& group, const Call& call)
@@ -32,6 +38,13 @@ class Composer {
   // `out` is undefined on the ranks that get no result.
   void Reduce(const at::Tensor& out, const at::Tensor& in, Reduction reduction);
   void SumSparse(const at::Tensor& tensor);
+
+  // These are one collective if the transport takes batches, and are in composer_batches.cc.
+  // Each output gathers its input.
+  void AllGatherBatch(at::TensorList outs, at::TensorList ins);
+  // Each input is cut into a chunk of rows for each rank, padded with zeros, and converted to the
+  // dtype of `out`, which gets this rank's chunks end to end.
+  void ReduceScatterBatch(const at::Tensor& out, at::TensorList ins, Reduction reduction);
 
   // Each rank's text, cut to `length` bytes. The host waits for it.
   std::vector<std::string> Share(std::string text, size_t length);

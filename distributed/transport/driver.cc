@@ -1,3 +1,5 @@
+#include <tenon/ext/batch.h>
+
 #include <utility>
 
 #include "device/core_services.h"
@@ -6,6 +8,7 @@
 #include "device/memory/segments.h"
 #include "distributed/transport/transport.h"
 #include "ops/tensors.h"
+#include "sdk/extensions.h"
 
 namespace tenon {
 namespace {
@@ -56,6 +59,45 @@ class DriverTransport final : public Transport {
                            .reduction = step.reduction.op,
                            .root = step.root,
                            .premultiplier = step.reduction.factor});
+  }
+
+  std::optional<uint64_t> batch_features() const override {
+    const bool whole = batches_.all_gather != nullptr && batches_.reduce_scatter != nullptr;
+    return whole ? std::optional(batches_.features) : std::nullopt;
+  }
+
+  void RunBatch(const Call& call, const std::vector<Step>& steps) override {
+    const Step& first = steps[0];
+    const bool reduces = first.reduction.op != 0;
+    const auto length = [&](const at::Tensor& t) -> uint64_t {
+      return reduces ? t.numel() : t.nbytes();
+    };
+    const auto dtype = [&](const at::Tensor& t) {
+      return reduces ? *ToDriverDtype(t.scalar_type()) : TENON_UINT8;
+    };
+    std::vector<TenonBuffer> outs(steps.size()), ins(steps.size());
+    std::vector<TenonBatchEntry> entries(steps.size());
+    std::vector<const TenonBatchEntry*> pointers(steps.size());
+    for (size_t i = 0; i < steps.size(); ++i) {
+      const Step& step = steps[i];
+      NoteWrite(step.out);
+      outs[i] = BufferOf(step.out);
+      ins[i] = BufferOf(step.in);
+      entries[i] = {.size = sizeof(TenonBatchEntry),
+                    .out = &outs[i],
+                    .in = &ins[i],
+                    .count = length(reduces ? step.out : step.in),
+                    .in_count = length(step.in)};
+      pointers[i] = &entries[i];
+    }
+    Launch(call, reduces ? batches_.reduce_scatter : batches_.all_gather,
+           TenonBatch{.size = sizeof(TenonBatch),
+                      .entries = pointers.data(),
+                      .count = static_cast<int32_t>(pointers.size()),
+                      .dtype = dtype(first.out),
+                      .in_dtype = dtype(first.in),
+                      .reduction = first.reduction.op,
+                      .premultiplier = first.reduction.factor});
   }
 
   void Exchange(const Call& call, const std::vector<Message>& messages) override {
@@ -112,6 +154,8 @@ class DriverTransport final : public Transport {
   }
 
   const Driver& driver_ = UseDriver();
+  const TenonBatches batches_ =
+      FindExtension<TenonBatches>(driver_.extensions, TENON_EXT_BATCH).value_or(TenonBatches{});
   const Membership group_;
   TenonCommunicator* const comm_;
 };

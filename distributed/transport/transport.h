@@ -8,6 +8,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -64,6 +65,14 @@ class Transport : public Link {
   // Only a driver has it. Puts the messages on the stream, together.
   virtual void Exchange(const Call& /*call*/, const std::vector<Message>& /*messages*/) {
     Lacks("exchanges");
+  }
+
+  // Only a driver with the batch extension has these. The features are TENON_BATCH_PADS and so on.
+  virtual std::optional<uint64_t> batch_features() const { return std::nullopt; }
+  // All-gathers or reduce-scatters as one collective. They differ only in their tensors' sizes, and
+  // in a gather their dtypes. None is empty.
+  virtual void RunBatch(const Call& /*call*/, const std::vector<Step>& /*steps*/) {
+    Lacks("batches");
   }
 
   // Only Gloo has the rest.

@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from torch_tenon.distributed._backend import ProcessGroupTenon
+
 
 def tenon_group(group: Any, device_type: str) -> Any:
     """The group, if this rank is in it and Tenon's backend serves that kind of device there."""
@@ -14,6 +16,16 @@ def tenon_group(group: Any, device_type: str) -> Any:
         group = dist.group.WORLD
     config = c10d._world.pg_backend_config.get(group, "")
     return group if f"{device_type}:tenon" in config.split(",") else None
+
+
+def takes_batches(group: Any, device: torch.device) -> bool:
+    """Whether the group has peers, and a driver that runs a collective over a list of buffers."""
+    if device.type != "tenon" or torch.compiler.is_dynamo_compiling():
+        return False
+    if group is None or group.size() == 1 or tenon_group(group, "tenon") is None:
+        return False
+    backend = group._get_backend(device)
+    return isinstance(backend, ProcessGroupTenon) and bool(backend._takes_batches())
 
 
 def describe(tensor: torch.Tensor) -> str:

@@ -11,6 +11,8 @@ from . import (
     _ddp,
     _dtensor_random,
     _fixes,
+    _fsdp_all_gather,
+    _fsdp_reduce_scatter,
     _fused_sgd,
     _gather,
     _process_groups,
@@ -21,11 +23,17 @@ from ._scalers import _ShardedGradScaler
 
 _SHARDED_SCALER = "torch.distributed.fsdp.sharded_grad_scaler:ShardedGradScaler"
 _DDP = "torch.nn.parallel.distributed:DistributedDataParallel"
+_FSDP = "torch.distributed.fsdp._fully_shard"
 _C10D = "torch.distributed.distributed_c10d"
 
 
 def _distributed(function: str) -> tuple[str, ...]:
     return f"{_C10D}:{function}", f"torch.distributed:{function}"
+
+
+def _fsdp(function: str) -> tuple[str, ...]:
+    """The caller's module is first: it is still being imported when the defining one has been."""
+    return f"{_FSDP}._fsdp_param_group:{function}", f"{_FSDP}._fsdp_collectives:{function}"
 
 
 def _allow_fsdp_reset() -> None:
@@ -255,6 +263,41 @@ ROWS = (
                 (*_distributed("split_group"), "torch.distributed.device_mesh:split_group"),
                 "parent_pg, ...",
                 _process_groups._split_group,
+                bypasses_original=True,
+            ),
+        ),
+        checked_with="2.16",
+    ),
+    Patch(
+        "fsdp_copies",
+        "FSDP2 copies every parameter out of a flat buffer after an all-gather, and every gradient "
+        "into one before a reduce-scatter. Where the driver has the batch extension, the patch "
+        "has it gather and reduce them where they lie. Every rank must have it on, or every rank "
+        "off.",
+        (
+            Target(
+                _fsdp("foreach_all_gather"),
+                "fsdp_params, group, async_op, all_gather_copy_in_stream, all_gather_stream, "
+                "device, all_gather_comm",
+                _fsdp_all_gather._all_gather,
+                bypasses_original=True,
+            ),
+            Target(
+                _fsdp("foreach_all_gather_copy_out"),
+                "all_gather_result, fsdp_params, group, all_gather_output_fn?",
+                _fsdp_all_gather._copy_out,
+                bypasses_original=True,
+            ),
+            Target(
+                _fsdp("foreach_reduce"),
+                "fsdp_params, unsharded_grads, reduce_scatter_group, reduce_scatter_stream, "
+                "reduce_scatter_comm, ...",
+                _fsdp_reduce_scatter._reduce,
+            ),
+            Target(
+                (f"{_FSDP}._fsdp_collectives:foreach_reduce_scatter_copy_in",),
+                "unsharded_grads, reduce_scatter_input, world_size",
+                _fsdp_reduce_scatter._copy_in,
                 bypasses_original=True,
             ),
         ),

@@ -6,6 +6,7 @@ a rank reads without an error must be right, and so must the weights of a job th
 
 import collections
 import contextlib
+import itertools
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -190,6 +191,7 @@ def inject(driver, wrapper, share):
     ("driver", "wrapper"),
     [
         *(("sim3", wrapper) for wrapper in ("ddp", "fsdp1", "fsdp2")),
+        ("sim3-1.1", "fsdp2"),
         ("sim2", "ddp"),
         ("unified", "fsdp2"),
         ("host", "fsdp1"),
@@ -201,7 +203,12 @@ def test_a_sample_of_the_points(driver, wrapper):
 
 @pytest.mark.sweep
 @pytest.mark.timeout(3600)
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp1", "fsdp2"])
-@pytest.mark.parametrize("driver", ["sim3", "sim2", "unified", "host"])
+@pytest.mark.parametrize(
+    ("driver", "wrapper"),
+    [
+        *itertools.product(["sim3", "sim2", "unified", "host"], ["ddp", "fsdp1", "fsdp2"]),
+        ("sim3-1.1", "fsdp2"),
+    ],
+)
 def test_every_point(driver, wrapper):
     inject(driver, wrapper, share=None)

@@ -1,0 +1,156 @@
+"""FSDP2's all-gather, straight into the memory of the unsharded parameters.
+
+Stock gathers a group into one flat buffer, and copies each parameter out of that. Here each has a
+buffer of its own, whose memory the parameter takes over when FSDP would copy. Until then the
+parameter has none, as FSDP expects: it may reshard meanwhile, or drop a prefetch.
+"""
+
+import weakref
+from typing import Any
+
+import torch
+
+from torch_tenon import _device
+from torch_tenon._C import distributed as _native
+
+from .._patch import Stock
+from ._call_checks import takes_batches
+
+_Layout = tuple[tuple[int, torch.dtype], ...]
+"""The length and dtype of each buffer."""
+
+
+class _Buffers:
+    """Memory of the stream that computes, which other streams may write after `ready`."""
+
+    def __init__(self, stream: Any, layout: _Layout) -> None:
+        self.stream, self.layout, self.device = stream, layout, stream.device
+        self.tensors = [torch.empty(n, dtype=dtype, device=self.device) for n, dtype in layout]
+        self.ready = stream.record_event()
+        self.spare: _Buffers | None = None
+
+    def lend_to(self, *streams: Any) -> None:
+        """If FSDP drops the buffers without a wait, the next use of their memory waits instead."""
+        self.guard = weakref.finalize(self, _wait_for, self.stream, streams)
+        self.guard.atexit = False
+
+
+# In a forward pass, an all-gather overlaps the layer before it, and so needs memory that was free
+# before that layer began. FSDP keeps each result, and with it a spare, for exactly that long.
+_spares: weakref.WeakValueDictionary[tuple[Any, _Layout], _Buffers] = weakref.WeakValueDictionary()
+
+
+def _wait_for(stream: Any, others: tuple[Any, ...]) -> None:
+    for other in others:
+        stream.wait_stream(other)
+
+
+def _shard_of(parameter: Any) -> Any:
+    """What stock would gather, or None if it would do more than convert that."""
+    if (
+        parameter.offload_to_cpu
+        or parameter.fsdp_placement.dim != 0
+        or type(parameter.sharded_param._local_tensor) is not torch.Tensor
+        or hasattr(parameter.sharded_param._local_tensor, "fsdp_pre_all_gather")
+    ):
+        return None
+    if parameter.sharded_state.name == "SHARDED":
+        return parameter._sharded_param_data
+    return parameter._sharded_post_forward_param_data
+
+
+def _all_gather(
+    stock: Stock,
+    fsdp_params: list[Any],
+    group: Any,
+    async_op: bool,
+    all_gather_copy_in_stream: Any,
+    all_gather_stream: Any,
+    device: torch.device,
+    all_gather_comm: Any,
+) -> Any:
+    from torch.distributed.fsdp._fully_shard import _fsdp_collectives as fsdp
+
+    streams = (all_gather_copy_in_stream, all_gather_stream)
+    applies = type(all_gather_comm) is fsdp.DefaultAllGather and takes_batches(group, device)
+    shards = [_shard_of(parameter) for parameter in fsdp_params] if applies else [None]
+    if any(shard is None for shard in shards):
+        return stock(fsdp_params, group, async_op, *streams, device, all_gather_comm)
+
+    world, rank = group.size(), group.rank()
+    lengths = [shard.numel() for shard in shards]
+    dtypes = [p.param_dtype or shard.dtype for p, shard in zip(fsdp_params, shards, strict=True)]
+    layout = tuple((world * n, dtype) for n, dtype in zip(lengths, dtypes, strict=True))
+    key = (_device.current_stream(device), layout)
+    buffers = _spares.pop(key, None) or _Buffers(*key)
+    buffers.lend_to(*streams)
+    options = torch._C._distributed_c10d.AllgatherOptions()
+    options.asyncOp = async_op
+    with torch.no_grad():
+        parts = [t.narrow(0, rank * n, n) for t, n in zip(buffers.tensors, lengths, strict=True)]
+        all_gather_copy_in_stream.wait_event(buffers.ready)
+        with _device.stream(all_gather_copy_in_stream):
+            torch._foreach_copy_(parts, shards)
+        all_gather_stream.wait_stream(all_gather_copy_in_stream)
+        with _device.stream(all_gather_stream):
+            work = _native.as_batch(
+                lambda: group.allgather_into_tensor_coalesced(buffers.tensors, parts, options)
+            )
+            if not async_op and work is not None:
+                work.wait()
+    return fsdp.AllGatherResult(
+        buffers,  # type: ignore[arg-type]
+        all_gather_stream.record_event(),
+        work if async_op else None,
+        [[dtype] for dtype in dtypes],
+        [[length] for length in lengths],
+        lengths,
+    )
+
+
+def _copy_out(
+    stock: Stock, all_gather_result: Any, fsdp_params: list[Any], group: Any, **options: Any
+) -> None:
+    buffers, event, work, dtypes, lengths, _ = all_gather_result
+    if not isinstance(buffers, _Buffers):
+        stock(all_gather_result, fsdp_params, group, **options)
+        return
+    stream, world = _device.current_stream(buffers.device), group.size()
+    stream.wait_event(event)
+    if work is not None:
+        work.wait()
+    buffers.guard.detach()
+    if stream != buffers.stream:
+        for tensor in buffers.tensors:
+            tensor.record_stream(stream)
+    for parameter, length, dtype in zip(fsdp_params, lengths, dtypes, strict=True):
+        parameter.init_all_gather_outputs(length, dtype, world, buffers.device)
+    outputs = [output for parameter in fsdp_params for output in parameter.all_gather_outputs]
+    if _needs_stock(buffers, outputs, options):
+        stock(_flattened(all_gather_result, world), fsdp_params, group, **options)
+        return
+    _native.move_storages(outputs, buffers.tensors)
+    if not stream.query():
+        buffers.spare = _spares[stream, buffers.layout] = _Buffers(stream, buffers.layout)
+
+
+def _needs_stock(buffers: _Buffers, outputs: list[torch.Tensor], options: dict[str, Any]) -> bool:
+    """Whether the user has a function of their own copy out, or has changed a parameter's dtype."""
+    from torch.distributed.fsdp._fully_shard import _fsdp_collectives as fsdp
+
+    usual = {"all_gather_output_fn": getattr(fsdp, "_default_all_gather_output_fn", None)}
+    return options not in ({}, usual) or buffers.layout != tuple(
+        (output.numel(), output.dtype) for output in outputs
+    )
+
+
+def _flattened(result: Any, world: int) -> Any:
+    """The result as stock makes it, in which tensors of different dtypes are bytes."""
+    tensors = result.all_gather_output.tensors
+    if len({tensor.dtype for tensor in tensors}) > 1:
+        tensors = [tensor.view(torch.uint8) for tensor in tensors]
+    rows = [tensor.view(world, tensor.numel() // world) for tensor in tensors]
+    return result._replace(
+        all_gather_output=torch.cat(rows, dim=1).view(-1),
+        all_gather_input_split_sizes=[row.size(1) for row in rows],
+    )
