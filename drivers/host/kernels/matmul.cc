@@ -12,11 +12,13 @@
 #include "drivers/common/dtypes.h"
 #include "drivers/common/error.h"
 #include "drivers/host/kernels/kernels.h"
+#include "drivers/host/kernels/support/instruction_sets.h"
 #include "drivers/host/kernels/support/matmul_primitives.h"
 #include "drivers/host/kernels/support/matrices.h"
 #include "drivers/host/kernels/support/sgemm.h"
 #include "drivers/host/runtime/context.h"
 #include "drivers/host/runtime/stream.h"
+#include "oneapi/dnnl/dnnl.h"
 
 namespace tenon::host {
 namespace {
@@ -148,7 +150,7 @@ TenonStatus Matmul(TenonContext* context, const TenonLaunch* launch, const Tenon
   if (dtype != TENON_FLOAT32 && !drivers::IsHalf(dtype)) return TENON_DECLINED;
   launch->stream->Drain(core);
   Multiplication multiplication(core, launch, *call);
-  if (drivers::IsHalf(dtype) && primitives.Multiplies(dtype) &&
+  if (drivers::IsHalf(dtype) && MultipliesIn16Bits(dnnl_get_effective_cpu_isa(), dtype) &&
       multiplication.ByPrimitive(primitives, dtype)) {
     return TENON_OK;
   }

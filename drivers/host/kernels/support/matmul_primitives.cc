@@ -62,28 +62,10 @@ dnnl::matmul::primitive_desc Choose(const Gemm& gemm) {
   return description;
 }
 
-bool HasFastCode(TenonDtype dtype) {
-  const Matrices square{nullptr, dtype, 1, 64, 64, 0, 64, 1};
-  return static_cast<bool>(Choose({square, square, square, 1, 0}));
-}
-
-// On AVX-512 without bfloat16 instructions, oneDNN emulates them. That is slower than widening, and
-// with an odd number of terms it multiplies the last by a padding zero, so inf becomes NaN.
-bool EmulatesBfloat16() {
-  const dnnl::cpu_isa isa = dnnl::get_effective_cpu_isa();
-  return isa == dnnl::cpu_isa::avx512_core || isa == dnnl::cpu_isa::avx512_core_vnni;
-}
-
 }  // namespace
 
 // oneDNN makes its own cache at first use, behind a guard that ThreadSanitizer cannot see.
 MatmulPrimitives::MatmulPrimitives() { static_cast<void>(dnnl::get_primitive_cache_capacity()); }
-
-bool MatmulPrimitives::Multiplies(TenonDtype dtype) {
-  static const bool float16 = HasFastCode(TENON_FLOAT16);
-  static const bool bfloat16 = !EmulatesBfloat16() && HasFastCode(TENON_BFLOAT16);
-  return dtype == TENON_FLOAT16 ? float16 : bfloat16;
-}
 
 std::shared_ptr<const MatmulPrimitives::Primitive> MatmulPrimitives::Find(const Gemm& gemm,
                                                                           int32_t threads) {

@@ -25,8 +25,6 @@ class MatmulPrimitives {
   // Null where oneDNN has only its slow reference code. `out` must be contiguous, and each input
   // contiguous or the transpose of that. Only the layouts are read.
   std::shared_ptr<const Primitive> Find(const Gemm& gemm, int32_t threads);
-  // Whether this CPU multiplies a 16-bit dtype without widening it first.
-  bool Multiplies(TenonDtype dtype);
 
   static uint64_t ScratchBytes(const Primitive& primitive);
   static void Run(const Primitive& primitive, const Gemm& gemm, void* scratch);
