@@ -93,6 +93,15 @@ def test_attention(dtype, seed):
     assert_kernel_matches(attend, [torch.randn(*shape) for shape in shapes], dtype, "attention")
 
 
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("shape", [(2, 128, 3, 6, 64), (1, 1024, 3, 1, 128)])
+def test_attention_at_real_sizes(shape, causal):
+    def attend(packed):
+        return F.scaled_dot_product_attention(*packed.permute(2, 0, 3, 1, 4), is_causal=causal)
+
+    assert_kernel_matches(attend, [torch.randn(*shape)], torch.float32, "attention")
+
+
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_an_overflow_shows_in_the_results(bad):
     query, key, value = torch.rand(3, 1, 1, 40, 8)

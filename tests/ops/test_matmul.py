@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from tests.support import assert_matches, put, ramp
+from tests.support import DRIVER, assert_matches, once, put, ramp, run_python
 
 TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 8e-3, torch.float16: 1e-3, torch.float64: 1e-12}
 
@@ -64,6 +64,41 @@ def test_a_transposed_weight_with_ragged_edges(m, n, k, dtype):
     x, weight = (torch.randint(-3, 4, shape).float() for shape in [(m, k), (n, k)])
     got = put(x).to(dtype) @ put(weight).to(dtype).t()
     assert_matches(got, (x @ weight.t()).to(dtype), rtol=0, atol=0)
+
+
+@pytest.mark.skipif(DRIVER != "host", reason="takes too long on a simulated device")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("tokens", "inputs", "outputs"), [(256, 768, 3072), (600, 1024, 530), (3, 2048, 1000)]
+)
+def test_a_linear_layer_at_real_sizes(tokens, inputs, outputs, dtype):
+    shapes = [(tokens, inputs), (outputs, inputs), (outputs,), (tokens, outputs)]
+    given = [torch.randn(shape).to(dtype) for shape in shapes]
+    sides = []
+    for make in (put, torch.Tensor.double):
+        *leaves, seed = (make(each).requires_grad_() for each in given)
+        out = torch.nn.functional.linear(*leaves)
+        sides.append([out, *torch.autograd.grad(out, leaves, seed)])
+    for got, want in zip(*sides, strict=True):
+        assert_matches(got.double(), want, rtol=TOLERANCE[dtype], atol=2e-5 * want.std().item())
+
+
+@once
+@pytest.mark.parametrize("isa", ["SSE41", "AVX"])
+def test_processors_without_avx2(isa):
+    code = """
+        import torch, torch_tenon, torch.nn.functional as F
+        a, b = (torch.randint(-3, 4, (rows, 600)).double() for rows in (70, 530))
+        for dtype in (torch.float32, torch.bfloat16, torch.float16):
+            got = a.to("tenon", dtype) @ b.to("tenon", dtype).t()
+            assert got.cpu().equal((a @ b.t()).to(dtype))
+        heads, sides = torch.randn(3, 1, 2, 70, 20), []
+        for x in (heads.double().requires_grad_(), heads.to("tenon").requires_grad_()):
+            out = F.scaled_dot_product_attention(*x, is_causal=True)
+            sides.append([out.cpu().float(), torch.autograd.grad(out, x, out)[0].cpu().float()])
+        torch.testing.assert_close(*sides, rtol=1e-4, atol=1e-4)
+    """
+    run_python(code, ONEDNN_MAX_CPU_ISA=isa)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -8,7 +8,9 @@
 #include <limits>
 
 #include "drivers/host/kernels/kernels.h"
+#include "drivers/host/kernels/support/packing.h"
 #include "drivers/host/kernels/support/sgemm.h"
+#include "drivers/host/kernels/support/tiles.h"
 #include "drivers/host/kernels/support/vector_math.h"
 #include "drivers/host/kernels/support/workers.h"
 #include "drivers/host/runtime/context.h"
@@ -51,19 +53,32 @@ struct Problem {
         keys(call.key->shape[2]),
         key_width(call.key->shape[3]),
         value_width(call.value->shape[3]),
-        // A causal tile wastes half of its last square, so short sequences take short tiles.
-        tile_rows(std::min(queries,
-                           std::clamp<int64_t>(queries / 128 * 32, call.causal ? 48 : 128, 192))),
+        tile_rows(std::min(queries, TileRows())),
         tile_columns(std::min(keys, kKeysPerTile)) {}
 
+  // A causal tile wastes half of its last square, so short sequences take short tiles.
+  int64_t TileRows() const {
+    if (tiles != nullptr) return call.causal ? std::clamp<int64_t>(queries / 256 * 24, 24, 96) : 96;
+    return std::clamp<int64_t>(queries / 128 * 32, call.causal ? 48 : 128, 192);
+  }
   // out = alpha * a @ b + beta * out
   void Multiply(const Matrices& out, const Matrices& a, const Matrices& b, float alpha,
                 float beta) const {
+    if (tiles != nullptr) return tiles->MultiplyInPlace({out, a, b, alpha, beta});
     if (!TrySgemm({out, a, b, alpha, beta})) failed = true;
+  }
+  // Room for a head's keys or values as columns. The tiles need them row-major, and sgemm is as
+  // quick with them as they lie.
+  Matrices TakeColumns(Workspace& space, int64_t width) const {
+    return tiles != nullptr ? space.Take(width, keys) : space.Take(keys, width).Transposed();
   }
   Matrices Gather(const Matrices& room, const Matrices& from) const {
     const Matrices to = room.Block(0, 0, from.rows, from.columns);
-    CopyMatrices(core, to, from);
+    if (tiles != nullptr && (from.RowMajor() || from.Transposed().RowMajor())) {
+      PackPanel(Row(to), to.row_stride, tiles->lanes, from);
+    } else {
+      CopyMatrices(core, to, from);
+    }
     return to;
   }
   // How many keys the queries before `end` can see.
@@ -77,6 +92,7 @@ struct Problem {
 
   const TenonCore* core;
   const TenonAttention& call;
+  const Tiles* tiles = Avx2Tiles();
   const Heads query{call.query}, key{call.key}, value{call.value}, mask{call.mask}, out{call.out},
       logsumexp{call.logsumexp};
   int64_t heads, key_heads, queries, keys, key_width, value_width, tile_rows, tile_columns;
@@ -85,22 +101,14 @@ struct Problem {
 };
 
 // What both directions keep: a head's keys and values, and one tile of queries and scores.
-class Tiles {
+class Scorer {
  protected:
-  Tiles(Workspace& space, const Problem& problem)
+  Scorer(Workspace& space, const Problem& problem)
       : p_(problem),
-        key_(space.Take(p_.keys, p_.key_width)),
-        value_(space.Take(p_.keys, p_.value_width)),
+        key_columns_(p_.TakeColumns(space, p_.key_width)),
         query_(space.Take(p_.tile_rows, p_.key_width)),
         scores_(space.Take(p_.tile_rows, p_.tile_columns)),
         mask_(space.Take(1, p_.tile_columns)) {}
-
-  void LoadKeys(int64_t batch, int64_t key_head) {
-    const int64_t wanted = batch * p_.key_heads + key_head;
-    if (std::exchange(loaded_, wanted) == wanted) return;
-    p_.Gather(key_, p_.key.At(batch, key_head));
-    p_.Gather(value_, p_.value.At(batch, key_head));
-  }
 
   Matrices LoadRows(const Matrices& room, const Heads& from, int64_t batch, int64_t head,
                     int64_t row) const {
@@ -113,7 +121,7 @@ class Tiles {
                  const Visit& visit) const {
     const int64_t count = std::min(p_.tile_columns, p_.KeysSeen(row + query.rows) - column);
     const Matrices scores = scores_.Block(0, 0, query.rows, count);
-    p_.Multiply(scores, query, KeysAt(key_, column, scores).Transposed(), p_.scale(), 0);
+    p_.Multiply(scores, query, ColumnsAt(key_columns_, column, scores), p_.scale(), 0);
     for (int64_t i = 0; i < query.rows; ++i) {
       const int64_t seen = std::clamp<int64_t>(p_.KeysSeen(row + i + 1) - column, 0, count);
       if (p_.call.mask != nullptr && seen > 0) {
@@ -130,16 +138,20 @@ class Tiles {
     return all.Block(column, 0, scores.columns, all.columns);
   }
 
+  static Matrices ColumnsAt(const Matrices& all, int64_t column, const Matrices& scores) {
+    return all.Block(0, column, all.rows, scores.columns);
+  }
+
   const Problem& p_;
-  Matrices key_, value_, query_, scores_, mask_;
-  int64_t loaded_ = -1;
+  Matrices key_columns_, query_, scores_, mask_;
 };
 
 // A task is every `parts`-th tile of one head's queries.
-class Forward : Tiles {
+class Forward : Scorer {
  public:
   Forward(Workspace& space, const Problem& problem)
-      : Tiles(space, problem),
+      : Scorer(space, problem),
+        value_(space.Take(p_.keys, p_.value_width)),
         out_(space.Take(p_.tile_rows, p_.value_width)),
         max_(space.Take(1, p_.tile_rows)),
         sum_(space.Take(1, p_.tile_rows)) {}
@@ -154,6 +166,13 @@ class Forward : Tiles {
   }
 
  private:
+  void LoadKeys(int64_t batch, int64_t key_head) {
+    const int64_t wanted = batch * p_.key_heads + key_head;
+    if (std::exchange(loaded_, wanted) == wanted) return;
+    p_.Gather(key_columns_, p_.key.At(batch, key_head).Transposed());
+    p_.Gather(value_, p_.value.At(batch, key_head));
+  }
+
   void Attend(int64_t batch, int64_t head, int64_t row) {
     const Matrices query = LoadRows(query_, p_.query, batch, head, row);
     const Matrices out = out_.Block(0, 0, query.rows, p_.value_width);
@@ -184,14 +203,17 @@ class Forward : Tiles {
                  max_.Block(0, 0, 1, out.rows));
   }
 
-  Matrices out_, max_, sum_;
+  Matrices value_, out_, max_, sum_;
+  int64_t loaded_ = -1;
 };
 
 // A task is one key head with all its query heads, whose gradients for it add up.
-class Backward : Tiles {
+class Backward : Scorer {
  public:
   Backward(Workspace& space, const Problem& problem)
-      : Tiles(space, problem),
+      : Scorer(space, problem),
+        key_(space.Take(p_.keys, p_.key_width)),
+        value_columns_(p_.TakeColumns(space, p_.value_width)),
         grad_key_(space.Take(p_.keys, p_.key_width)),
         grad_value_(space.Take(p_.keys, p_.value_width)),
         grad_query_(space.Take(p_.tile_rows, p_.key_width)),
@@ -204,7 +226,8 @@ class Backward : Tiles {
   void Run(int64_t task) {
     const int64_t batch = task / p_.key_heads, key_head = task % p_.key_heads;
     const int64_t group = p_.heads / p_.key_heads;
-    LoadKeys(batch, key_head);
+    p_.Gather(key_columns_, p_.Gather(key_, p_.key.At(batch, key_head)).Transposed());
+    p_.Gather(value_columns_, p_.value.At(batch, key_head).Transposed());
     std::fill_n(Row(grad_key_), p_.keys * grad_key_.row_stride, 0.0F);
     std::fill_n(Row(grad_value_), p_.keys * grad_value_.row_stride, 0.0F);
     for (int64_t head = key_head * group; head < (key_head + 1) * group; ++head) {
@@ -231,7 +254,7 @@ class Backward : Tiles {
       const Matrices weights = Score(query, batch, head, row, column, exponentiate);
       const Matrices grad = grad_scores_.Block(0, 0, weights.rows, weights.columns);
       p_.Multiply(KeysAt(grad_value_, column, weights), weights.Transposed(), grad_out, 1, 1);
-      p_.Multiply(grad, grad_out, KeysAt(value_, column, weights).Transposed(), 1, 0);
+      p_.Multiply(grad, grad_out, ColumnsAt(value_columns_, column, weights), 1, 0);
       for (int64_t i = 0; i < query.rows; ++i) {
         Simd().softmax_backward(Row(grad, i), Row(weights, i), grad.columns, Row(mean_grad_)[i],
                                 p_.scale());
@@ -245,8 +268,8 @@ class Backward : Tiles {
 
   const Heads all_grad_out_{p_.call.grad_out}, all_grad_query_{p_.call.grad_query},
       all_grad_key_{p_.call.grad_key}, all_grad_value_{p_.call.grad_value};
-  Matrices grad_key_, grad_value_, grad_query_, grad_scores_, out_, grad_out_, logsumexp_,
-      mean_grad_;
+  Matrices key_, value_columns_, grad_key_, grad_value_, grad_query_, grad_scores_, out_, grad_out_,
+      logsumexp_, mean_grad_;
 };
 
 bool Takes(const TenonAttention& call, std::initializer_list<const TenonTensor*> others) {

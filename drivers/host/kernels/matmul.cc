@@ -1,9 +1,9 @@
-// oneDNN multiplies in two ways. Its sgemm needs no set-up for a new shape, takes any pitch, and on
-// x86 keeps its speed in every layout, where the matmul primitive loses a quarter on long sums. So
-// sgemm serves float32, and the primitive serves what sgemm cannot do well: 16-bit instructions,
-// batches of many small matrices, and other architectures.
+// There are three ways to multiply. The driver's own tiles serve most products on x86, whose
+// weights come from main memory. oneDNN's sgemm serves very thin and very large ones, and older
+// processors. Its matmul primitive serves 16-bit instructions, batches of many small matrices, and
+// other architectures.
 //
-// An operand that neither can take as it lies is first copied to scratch memory.
+// An operand that the chosen way cannot take as it lies is first copied to scratch memory.
 #include <algorithm>
 #include <cmath>
 #include <optional>
@@ -15,6 +15,7 @@
 #include "drivers/host/kernels/support/instruction_sets.h"
 #include "drivers/host/kernels/support/matmul_primitives.h"
 #include "drivers/host/kernels/support/matrices.h"
+#include "drivers/host/kernels/support/packed_gemm.h"
 #include "drivers/host/kernels/support/sgemm.h"
 #include "drivers/host/runtime/context.h"
 #include "drivers/host/runtime/stream.h"
@@ -31,6 +32,14 @@ constexpr int64_t kUntiled = INT64_MAX;
 
 bool PrefersPrimitive(const Gemm& gemm) {
   return !kHasFastSgemm || (gemm.out.batch >= kManyMatrices && gemm.MultiplyAdds() <= kSmallGemm);
+}
+
+// sgemm streams a thin product's long input with no copy. With many rows and columns it hides the
+// cost of packing as well as the tiles do.
+bool PrefersSgemm(const Gemm& p) {
+  const int64_t side = std::min(p.out.rows, p.out.columns);
+  const bool thin = std::min(side, p.a.columns) < 16 && p.MultiplyAdds() > 8 * kSmallGemm;
+  return p.a.dtype == TENON_FLOAT32 && (thin || (side > 512 && p.a.RowMajor()));
 }
 
 class Multiplication {
@@ -73,9 +82,21 @@ class Multiplication {
     };
     const int64_t side = drivers::IsHalf(given_.a.dtype) ? TileSide() : kUntiled;
     const Gemm first = Tile(0, 0, side);
-    Scratch panels(core_, launch_);
     Run(Arrange(first, TENON_FLOAT32, usable, given_.out.RowMajor(), Spacing::kPadded), side,
-        [&](const Gemm& gemm) { Sgemm(core_, panels, gemm); });
+        [&](const Gemm& gemm) { Sgemm(core_, gemm); });
+  }
+
+  void ByTiles(const Tiles& tiles) const {
+    const auto usable = [](const Matrices& m) { return m.RowMajor() || m.Transposed().RowMajor(); };
+    Gemm gemm = given_;
+    for (Matrices* input : {&gemm.a, &gemm.b}) {
+      if (usable(*input)) continue;
+      const Matrices copy = ScratchLike(core_, launch_, *input, input->dtype, Spacing::kPadded);
+      CopyMatrices(core_, copy, *input);
+      *input = copy;
+    }
+    Scratch scratch(core_, launch_);
+    PackedGemm(core_, scratch, tiles, gemm, bias_);
   }
 
   const Gemm& given() const { return given_; }
@@ -154,10 +175,13 @@ TenonStatus Matmul(TenonContext* context, const TenonLaunch* launch, const Tenon
       multiplication.ByPrimitive(primitives, dtype)) {
     return TENON_OK;
   }
-  if (!PrefersPrimitive(multiplication.given()) ||
-      !multiplication.ByPrimitive(primitives, TENON_FLOAT32)) {
-    multiplication.BySgemm();
+  const Gemm& gemm = multiplication.given();
+  if (PrefersPrimitive(gemm) && multiplication.ByPrimitive(primitives, TENON_FLOAT32)) {
+    return TENON_OK;
   }
+  const Tiles* tiles = NativeTiles();
+  tiles != nullptr && !PrefersSgemm(gemm) ? multiplication.ByTiles(*tiles)
+                                          : multiplication.BySgemm();
   return TENON_OK;
 }
 

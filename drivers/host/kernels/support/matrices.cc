@@ -76,7 +76,10 @@ void CopyMatrices(const TenonCore* core, const Matrices& to, const Matrices& fro
   if (by_columns && to.rows > 1) return CopyMatrices(core, to.Transposed(), from.Transposed());
   const int64_t grain = std::max<int64_t>(1, kElementsPerTask / to.columns);
   ParallelFor(core, to.batch * to.rows, grain, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) CopyRow(to, from, i / to.rows, i % to.rows);
+    for (int64_t i = begin, matrix = i / to.rows, row = i % to.rows; i < end; ++i) {
+      CopyRow(to, from, matrix, row);
+      if (++row == to.rows) row = 0, ++matrix;
+    }
   });
 }
 

@@ -12,6 +12,8 @@ namespace tenon::host {
 
 using drivers::Tensor;
 
+inline int64_t CeilingOf(int64_t count, int64_t unit) { return (count + unit - 1) / unit; }
+
 // A batch of matrices as BLAS takes them, and small enough to pass by value in an inner loop. A
 // batch of one is broadcast.
 struct Matrices {
@@ -21,6 +23,9 @@ struct Matrices {
   char* At(int64_t matrix, int64_t row = 0, int64_t column = 0) const {
     return data + drivers::ElementSize(dtype) *
                       (matrix * batch_stride + row * row_stride + column * column_stride);
+  }
+  Matrices One(int64_t matrix) const {
+    return {At(matrix), dtype, 1, rows, columns, 0, row_stride, column_stride};
   }
   // At most `height` by `width`, from a row and column on.
   Matrices Block(int64_t row, int64_t column, int64_t height, int64_t width) const {

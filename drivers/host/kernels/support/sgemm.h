@@ -4,7 +4,6 @@
 #define TENON_DRIVERS_HOST_KERNELS_SUPPORT_SGEMM_H_
 
 #include "drivers/host/kernels/support/matrices.h"
-#include "drivers/host/kernels/support/workers.h"
 #include "tenon/driver.h"
 
 namespace tenon::host {
@@ -19,7 +18,7 @@ inline constexpr bool kHasFastSgemm = false;
 bool TrySgemm(const Gemm& gemm, int64_t matrix = 0);
 
 // The whole batch, shared among the threads.
-void Sgemm(const TenonCore* core, Scratch& scratch, const Gemm& gemm);
+void Sgemm(const TenonCore* core, const Gemm& gemm);
 
 }  // namespace tenon::host
 

@@ -2,16 +2,14 @@
 
 #include <cmath>
 #include <limits>
+#include <numbers>
 
 #include "drivers/host/kernels/support/simd_targets.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "drivers/host/kernels/support/vector_math.cc"
-// clang-format off
 #include "hwy/foreach_target.h"
 #include "hwy/highway.h"
-#include "hwy/contrib/math/math-inl.h"
-// clang-format on
 
 HWY_BEFORE_NAMESPACE();
 namespace tenon::host::HWY_NAMESPACE {
@@ -86,16 +84,32 @@ void Add(float* x, const float* y, size_t n) {
   ForEach(n, [&](auto lanes) HWY_ATTR { lanes.Store(x, hn::Add(lanes.Load(x), lanes.Load(y))); });
 }
 
+// Within two units in the last place. Unlike Highway's, it keeps NaN, which loss scaling must see,
+// and it gives 0 for a result that would be subnormal and slow the product that it goes into.
+HWY_INLINE Vector Exp(Vector x) {
+  constexpr float kSmallest = -87, kLargest = 88.37F;
+  // Adding this rounds to an integer, whose low bits are then the exponent field of that power
+  // of 2.
+  constexpr float kRounder = 0x1.8p23F + 127;
+  const Vector rounded = hn::MulAdd(x, All(std::numbers::log2e_v<float>), All(kRounder));
+  const Vector twos = hn::Sub(rounded, All(kRounder));
+  // The first part of ln 2 is short enough for its product to be exact.
+  constexpr float kHigh = 0x1.62ep-1F, kLow = std::numbers::ln2 - kHigh;
+  const Vector rest = hn::NegMulAdd(twos, All(kLow), hn::NegMulAdd(twos, All(kHigh), x));
+  Vector series = All(1.0F / 5040);
+#pragma GCC unroll 7
+  for (const float factorial : {720.0F, 120.0F, 24.0F, 6.0F, 2.0F, 1.0F, 1.0F}) {
+    series = hn::MulAdd(series, rest, All(1 / factorial));
+  }
+  const auto power = hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<Tag>(), rounded));
+  const Vector result = hn::Mul(series, hn::BitCast(kTag, power));
+  return hn::IfThenElse(hn::Gt(x, All(kLargest)), hn::Inf(kTag),
+                        hn::IfThenZeroElse(hn::Lt(x, All(kSmallest)), result));
+}
+
 float Exponentiate(float* x, size_t n, float shift) {
-  // Below this the result is subnormal, which would slow the product that it goes into.
-  constexpr float kSmallest = -87;
   return Sum(n, [&](auto lanes) HWY_ATTR {
-    const Vector power = hn::Sub(lanes.Load(x), All(shift));
-    const auto vanishes = hn::Lt(power, All(kSmallest));
-    const Vector value =
-        hn::IfThenZeroElse(vanishes, hn::Exp(kTag, hn::IfThenZeroElse(vanishes, power)));
-    // Highway's Exp turns NaN into 0, which would hide an overflow from loss scaling.
-    const Vector result = hn::IfThenElse(hn::IsNaN(power), power, value);
+    const Vector result = Exp(hn::Sub(lanes.Load(x), All(shift)));
     lanes.Store(x, result);
     return result;
   });
@@ -170,35 +184,8 @@ void KeepLarger(float* best, int32_t* where, size_t n, const float* x, int32_t f
   });
 }
 
-void Transpose(float* to, size_t to_pitch, const float* from, size_t from_pitch, size_t rows,
-               size_t columns) {
-  size_t i = 0;
-#if HWY_TARGET != HWY_SCALAR
-  const hn::FixedTag<float, 4> four;
-  for (; i + 4 <= rows && columns >= 4; i += 4) {
-    for (size_t next = 0; next < columns; next += 4) {
-      const size_t j = HWY_MIN(next, columns - 4);
-      const auto row = [&](size_t k)
-                           HWY_ATTR { return hn::LoadU(four, from + (i + k) * from_pitch + j); };
-      const auto store_two = [&](size_t k, auto upper_rows, auto lower_rows) HWY_ATTR {
-        float* first = to + (j + k) * to_pitch + i;
-        hn::StoreU(hn::ConcatLowerLower(four, lower_rows, upper_rows), four, first);
-        hn::StoreU(hn::ConcatUpperUpper(four, lower_rows, upper_rows), four, first + to_pitch);
-      };
-      const auto a = row(0), b = row(1), c = row(2), d = row(3);
-      store_two(0, hn::InterleaveLower(four, a, b), hn::InterleaveLower(four, c, d));
-      store_two(2, hn::InterleaveUpper(four, a, b), hn::InterleaveUpper(four, c, d));
-    }
-  }
-#endif
-  for (; i < rows; ++i) {
-    for (size_t j = 0; j < columns; ++j) to[j * to_pitch + i] = from[i * from_pitch + j];
-  }
-}
-
 VectorMath Table() {
-  return {Max,  Dot,          Scale,      Add,      Exponentiate, SoftmaxBackward,
-          Norm, NormBackward, KeepLarger, Transpose};
+  return {Max, Dot, Scale, Add, Exponentiate, SoftmaxBackward, Norm, NormBackward, KeepLarger};
 }
 
 }  // namespace

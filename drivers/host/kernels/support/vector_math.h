@@ -33,9 +33,6 @@ struct VectorMath {
   // where[i] is still negative.
   void (*keep_larger)(float* best, int32_t* where, size_t n, const float* x, int32_t first,
                       int32_t step);
-  // to[j][i] = from[i][j], for `from` of `rows` by `columns`.
-  void (*transpose)(float* to, size_t to_pitch, const float* from, size_t from_pitch, size_t rows,
-                    size_t columns);
 };
 
 const VectorMath& Simd();

@@ -19,15 +19,16 @@ inline bool IsAbsentOrFloat(const TenonTensor* tensor) {
   return tensor == nullptr || tensor->dtype == TENON_FLOAT32 || drivers::IsHalf(tensor->dtype);
 }
 
-// Carves float32 matrices out of one worker's memory. With no memory it only measures them.
+// Carves float32 matrices out of one worker's memory. Each row is whole cache lines.
+// With no memory it only measures them.
 class Workspace {
  public:
   explicit Workspace(char* memory = nullptr) : memory_(memory) {}
 
   Matrices Take(int64_t rows, int64_t columns) {
     char* data = memory_ != nullptr ? memory_ + bytes_ : nullptr;
-    const int64_t pitch = PaddedPitch(columns);
-    bytes_ += (rows * pitch * sizeof(float) + 63) / 64 * 64;
+    const int64_t pitch = PaddedPitch(CeilingOf(columns, 16) * 16);
+    bytes_ += rows * pitch * sizeof(float);
     return {data, TENON_FLOAT32, 1, rows, columns, 0, pitch, 1};
   }
   uint64_t bytes() const { return bytes_; }
@@ -65,10 +66,11 @@ class Scratch {
 // Each thread makes a Worker(Workspace&, problem), and calls its Run(task) until none is left.
 // Tasks are taken in turn, since they may differ in size.
 template <typename Worker, typename Problem>
-void RunWorkers(const TenonCore* core, Scratch& scratch, int64_t tasks, const Problem& problem) {
+void RunWorkers(const TenonCore* core, Scratch& scratch, int64_t tasks, const Problem& problem,
+                int64_t most_threads = INT64_MAX) {
   Workspace measure;
   static_cast<void>(Worker(measure, problem));
-  const int64_t workers = std::min<int64_t>(tasks, core->thread_count());
+  const int64_t workers = std::min<int64_t>({tasks, core->thread_count(), most_threads});
   char* memory = scratch.Take(workers * measure.bytes());
   std::atomic<int64_t> next = 0;
   ParallelFor(core, workers, 1, [&](int64_t begin, int64_t /*end*/) {

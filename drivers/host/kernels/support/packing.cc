@@ -1,0 +1,160 @@
+#include "drivers/host/kernels/support/packing.h"
+
+#include <algorithm>
+
+#include "drivers/host/kernels/support/simd_targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "drivers/host/kernels/support/packing.cc"
+#include "hwy/foreach_target.h"
+#include "hwy/highway.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace tenon::host::HWY_NAMESPACE {
+namespace {
+
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
+
+namespace hn = hwy::HWY_NAMESPACE;
+// AVX-512 uses eight lanes too, so that there is one version to test.
+constexpr hn::FixedTag<float, 8> kEight;
+using Vector = hn::Vec<decltype(kEight)>;
+
+template <typename Narrow>
+HWY_INLINE Vector Widen(Narrow values) {
+  if constexpr (sizeof(hn::TFromV<Narrow>) == sizeof(float)) {
+    return values;
+  } else {
+    return hn::PromoteTo(kEight, values);
+  }
+}
+
+template <typename T>
+HWY_INLINE Vector Load(const T* from) {
+  return Widen(hn::LoadU(hn::FixedTag<T, 8>(), from));
+}
+
+// The first `count`, and then zeros.
+template <typename T>
+HWY_INLINE Vector LoadSome(const T* from, int64_t count) {
+  return Widen(hn::LoadN(hn::FixedTag<T, 8>(), from, std::max<int64_t>(count, 0)));
+}
+
+// Four values from each of two places.
+template <typename T>
+HWY_INLINE Vector LoadHalves(const T* lower, const T* upper) {
+  const hn::FixedTag<T, 4> four;
+  return Widen(hn::Combine(hn::FixedTag<T, 8>(), hn::LoadU(four, upper), hn::LoadU(four, lower)));
+}
+
+// Eight runs of four values become four rows of eight.
+template <typename T>
+HWY_INLINE void Turn(float* to, int64_t to_pitch, const T* from, int64_t pitch) {
+  const hn::Repartition<double, decltype(kEight)> pairs;
+  const auto run = [&](int i)
+                       HWY_ATTR { return LoadHalves(from + i * pitch, from + (i + 4) * pitch); };
+  const auto store_two = [&](int i, Vector first, Vector second) HWY_ATTR {
+    const auto x = hn::BitCast(pairs, first), y = hn::BitCast(pairs, second);
+    float* row = to + i * to_pitch;
+    hn::StoreU(hn::BitCast(kEight, hn::InterleaveLower(pairs, x, y)), kEight, row);
+    hn::StoreU(hn::BitCast(kEight, hn::InterleaveUpper(pairs, x, y)), kEight, row + to_pitch);
+  };
+  const Vector a = run(0), b = run(1), c = run(2), d = run(3);
+  store_two(0, hn::InterleaveLower(kEight, a, b), hn::InterleaveLower(kEight, c, d));
+  store_two(2, hn::InterleaveUpper(kEight, a, b), hn::InterleaveUpper(kEight, c, d));
+}
+
+template <typename T>
+void PanelOf(float* to, int64_t pitch, int64_t lanes, const Matrices& block) {
+  const auto* from = reinterpret_cast<const T*>(block.data);
+  const int64_t rows = block.rows, columns = block.columns;
+  const int64_t whole = columns / 8 * 8, padded = (columns + lanes - 1) / lanes * lanes;
+  if (block.column_stride == 1 || columns == 1) {
+    const int64_t stride = block.row_stride;
+    for (int64_t i = 0; i < rows; ++i, to += pitch, from += stride) {
+      __builtin_prefetch(from + 16 * stride);
+      int64_t j = 0;
+      for (; j < whole; j += 8) hn::StoreU(Load(from + j), kEight, to + j);
+      for (; j < padded; j += 8) hn::StoreU(LoadSome(from + j, columns - j), kEight, to + j);
+    }
+    return;
+  }
+  const int64_t stride = block.column_stride, turned_rows = rows / 4 * 4;
+  for (int64_t j = 0; j < padded; j += 8) {
+    int64_t i = 0;
+    for (; i < turned_rows && j < whole; i += 4) {
+      Turn(to + i * pitch + j, pitch, from + j * stride + i, stride);
+    }
+    for (; i < rows; ++i) {
+      T row[8] = {};
+      for (int64_t k = j; k < std::min(j + 8, columns); ++k) row[k - j] = from[k * stride + i];
+      hn::StoreU(Load(row), kEight, to + i * pitch + j);
+    }
+  }
+}
+
+template <typename T>
+void ColumnsOf(float* to, int64_t tile_rows, int64_t tile_stride, const Matrices& block) {
+  // Enough to fill whole cache lines of each tile, and few enough to read as streams.
+  constexpr int64_t kRun = 8;
+  const int64_t rows = block.rows, stride = block.column_stride;
+  for (int64_t first = 0; first < block.columns; first += kRun) {
+    const int64_t count = std::min(kRun, block.columns - first);
+    const T* from = reinterpret_cast<const T*>(block.data) + first * stride;
+    float* tile = to + first * tile_rows;
+    for (int64_t i = 0; i < rows; i += tile_rows, tile += tile_stride) {
+      // What a store writes past its column, the next one overwrites.
+      if (i + 8 <= rows) {
+        for (int64_t j = 0; j < count; ++j) {
+          __builtin_prefetch(from + (j + kRun) * stride + i);
+          hn::StoreU(Load(from + j * stride + i), kEight, tile + j * tile_rows);
+        }
+      } else {
+        for (int64_t j = 0; j < count; ++j) {
+          hn::StoreU(LoadSome(from + j * stride + i, rows - i), kEight, tile + j * tile_rows);
+        }
+      }
+    }
+  }
+}
+
+void Panel(float* to, int64_t pitch, int64_t lanes, const Matrices& from) {
+  if (from.dtype == TENON_FLOAT32) return PanelOf<float>(to, pitch, lanes, from);
+  if (from.dtype == TENON_FLOAT16) return PanelOf<hwy::float16_t>(to, pitch, lanes, from);
+  PanelOf<hwy::bfloat16_t>(to, pitch, lanes, from);
+}
+
+void Columns(float* to, int64_t rows, int64_t stride, const Matrices& from) {
+  if (from.dtype == TENON_FLOAT32) return ColumnsOf<float>(to, rows, stride, from);
+  if (from.dtype == TENON_FLOAT16) return ColumnsOf<hwy::float16_t>(to, rows, stride, from);
+  ColumnsOf<hwy::bfloat16_t>(to, rows, stride, from);
+}
+
+#else
+
+// This target has no tiles.
+void Panel(float*, int64_t, int64_t, const Matrices&) { HWY_ABORT("no tiles to pack for"); }
+void Columns(float*, int64_t, int64_t, const Matrices&) { HWY_ABORT("no tiles to pack for"); }
+
+#endif
+
+}  // namespace
+}  // namespace tenon::host::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace tenon::host {
+
+HWY_EXPORT(Panel);
+HWY_EXPORT(Columns);
+
+void PackPanel(float* to, int64_t pitch, int64_t lanes, const Matrices& from) {
+  HWY_DYNAMIC_DISPATCH(Panel)(to, pitch, lanes, from);
+}
+
+void PackColumns(float* to, int64_t tile_rows, int64_t tile_stride, const Matrices& from) {
+  HWY_DYNAMIC_DISPATCH(Columns)(to, tile_rows, tile_stride, from);
+}
+
+}  // namespace tenon::host
+#endif
