@@ -151,6 +151,67 @@ def test_backward_stays_on_the_calling_thread():
     assert seen == [threading.get_ident()]
 
 
+needs_avx2 = pytest.mark.skipif(
+    torch.backends.cpu.get_cpu_capability() != "AVX2", reason="the driver convolves only with AVX2"
+)
+
+
+@needs_avx2
+@pytest.mark.usefixtures("_threads")
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("seed", range(6))
+def test_convolution(dtype, seed):
+    draw = random.Random(seed)
+    inputs, outputs = draw.choice([32, 35, 70]), draw.choice([32, 41, 128])
+    image = [(15, 5, 5), (2, 14, 9), (3, 21, 38)][seed % 3]
+    padding = (seed % 3, draw.randint(0, 2))
+    x, weight = torch.randn(image[0], inputs, *image[1:]), torch.randn(outputs, inputs, 3, 3)
+    if seed % 2 == 1:
+        x, weight = (each.to(memory_format=torch.channels_last) for each in (x, weight))
+
+    def convolve(*given):
+        return F.conv2d(*given, padding=padding)
+
+    assert_kernel_matches(convolve, [x, weight, torch.randn(outputs)], dtype, "convolution")
+    assert convolve(put(x), put(weight)).stride() == convolve(x, weight).stride()
+
+
+@needs_avx2
+@pytest.mark.usefixtures("_threads")
+@pytest.mark.parametrize(("batch", "channels", "side"), [(2, 64, 56), (8, 512, 7)])
+def test_convolution_of_small_integers_is_exact_at_resnets_sizes(batch, channels, side):
+    shapes = [(batch, channels, side, side)] * 2 + [(channels, channels, 3, 3)]
+    given, sides = [torch.randint(-3, 4, shape).float() for shape in shapes], []
+    for make in (put, torch.Tensor.double):
+        seed, *leaves = (make(each).requires_grad_() for each in given)
+        out = F.conv2d(*leaves, padding=1)
+        sides.append([out, *torch.autograd.grad(out, leaves, seed)])
+    for got, want in zip(*sides, strict=True):
+        assert_matches(got.double(), want, rtol=0, atol=0)
+
+
+def test_a_large_pixel_leaves_other_windows_bit_for_bit():
+    x, weight = put(torch.randn(1, 32, 12, 12)), put(torch.randn(32, 32, 3, 3))
+    before = F.conv2d(x, weight, padding=1)
+    x[:, :, 5, 6] = 1e9
+    changed = (F.conv2d(x, weight, padding=1) != before).any(1)[0].nonzero().tolist()
+    assert changed == [[row, column] for row in (4, 5, 6) for column in (5, 6, 7)]
+
+
+@pytest.mark.parametrize("bad", [torch.inf, torch.nan, 3e38])
+@pytest.mark.parametrize("spoiled", range(3))
+def test_convolution_keeps_infinities_and_huge_values(bad, spoiled):
+    given = [torch.rand(shape) / 64 for shape in [(2, 32, 12, 12)] * 2 + [(32, 32, 3, 3)]]
+    given[spoiled][-1, -1, 1, 1] = bad
+    sides = []
+    for make in (put, torch.Tensor.double):
+        seed, *leaves = (make(each).requires_grad_() for each in given)
+        out = F.conv2d(*leaves, padding=1)
+        sides.append([out, *torch.autograd.grad(out, leaves, seed)])
+    for got, want in zip(*sides, strict=True):
+        assert_matches(got, want.float(), equal_nan=True)
+
+
 @pytest.mark.usefixtures("_threads")
 @pytest.mark.parametrize("seed", range(30))
 def test_max_pooling_picks_the_same_elements(seed):

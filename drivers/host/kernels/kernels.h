@@ -10,6 +10,8 @@
 namespace tenon::host {
 
 TenonStatus Matmul(TenonContext*, const TenonLaunch*, const TenonMatmul*);
+TenonStatus Convolution(TenonContext*, const TenonLaunch*, const TenonConvolution*);
+TenonStatus ConvolutionBackward(TenonContext*, const TenonLaunch*, const TenonConvolution*);
 TenonStatus Norm(TenonContext*, const TenonLaunch*, const TenonNorm*);
 TenonStatus NormBackward(TenonContext*, const TenonLaunch*, const TenonNorm*);
 TenonStatus Attention(TenonContext*, const TenonLaunch*, const TenonAttention*);
