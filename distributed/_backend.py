@@ -46,8 +46,12 @@ def require_backend(group: dist.ProcessGroup | None, caller: str) -> Any:
 
 
 def transport(group: dist.ProcessGroup | None = None) -> str:
-    """What carries the group's collectives on device tensors: `"driver"` or `"gloo"`."""
-    return "driver" if require_backend(group, "transport")._served_by_driver() else "gloo"
+    """What carries the group's collectives on device tensors.
+
+    It is `"driver"`, `"gloo"`, or `"driver+gloo"`: the driver within each machine, and Gloo
+    between them.
+    """
+    return str(require_backend(group, "transport")._transport())
 
 
 def recent_collectives(group: dist.ProcessGroup | None = None) -> list[dict[str, Any]]:

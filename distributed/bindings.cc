@@ -78,7 +78,7 @@ void BindDistributed(pybind11::module_ module) {
       .def("_rejoin", &Group::Rejoin, no_gil)
       .def("_disconnect", &Group::Disconnect, no_gil)
       .def("_takes_batches", &Group::takes_batches)
-      .def("_served_by_driver", &Group::ServedByDriver, no_gil)
+      .def("_transport", &Group::TransportName, no_gil)
       .def("_recent_calls", [](const Group& group) {
         py::list calls;
         for (const CallRecord& call : group.RecentCalls()) {

@@ -75,12 +75,16 @@ std::string ProcessGroupTenon::Connect(const StorePtr& store, c10::DeviceIndex d
     return ConnectGloo([&] { return Shared(make_gloo(tidy, purpose, limit)); });
   };
   std::string refusal;
-  std::shared_ptr<Transport> driver = ConnectDriver(keys, device, refusal), gloo;
+  std::shared_ptr<Transport> driver = ConnectDriver(keys, device, refusal), gloo, machines;
   if (!driver || !driver->matches_freely()) gloo = connect_gloo("device");
-  const Channels fresh = {std::make_shared<Channel>(keys.WithPrefix("cpu"), nullptr,
-                                                    connect_gloo("cpu"), c10::kCPU, compare),
-                          std::make_shared<Channel>(keys.WithPrefix("device"), driver, gloo,
-                                                    c10::Device(kTenon, device), compare)};
+  if (!refusal.empty()) {
+    machines = ConnectMachines(keys.WithPrefix("machines"), device, gloo, refusal);
+  }
+  const Channels fresh = {
+      std::make_shared<Channel>(keys.WithPrefix("cpu"), nullptr, connect_gloo("cpu"), c10::kCPU,
+                                compare),
+      std::make_shared<Channel>(keys.WithPrefix("device"), driver, gloo,
+                                c10::Device(kTenon, device), compare, machines)};
   tidy->Connected();
   std::map<std::thread::id, Batch> stale;  // Its tensors may need the GIL as they go.
   const std::scoped_lock lock(mutex_);
@@ -170,8 +174,10 @@ void ProcessGroupTenon::shutdown() {
   Disconnect("was destroyed");
 }
 
-bool ProcessGroupTenon::ServedByDriver() const {
-  return !ChannelFor(kTenon)->collectives->transport()->device().is_cpu();
+std::string ProcessGroupTenon::TransportName() const {
+  const std::shared_ptr<Transport> transport = ChannelFor(kTenon)->collectives->transport();
+  if (transport->spans_machines()) return "driver+gloo";
+  return transport->device().is_cpu() ? "gloo" : "driver";
 }
 
 std::vector<CallRecord> ProcessGroupTenon::RecentCalls() const {

@@ -43,7 +43,7 @@ class ProcessGroupTenon final : public c10d::Backend {
   ~ProcessGroupTenon() override;
 
   // Called on every rank, with a store that holds nothing yet: first, and again after Disconnect.
-  // Returns why the driver declined the group, or nothing.
+  // Returns why the driver declined the group, if that leaves it to Gloo alone.
   std::string Connect(const StorePtr& store, c10::DeviceIndex device, const GlooMaker& make_gloo);
   // Gives pending work a chance to end, and says whether the group is in working order.
   bool Flush(FlushMode mode);
@@ -54,9 +54,9 @@ class ProcessGroupTenon final : public c10d::Backend {
   void Leave();
   void Rejoin();
   const Membership& group() const { return group_; }
-  bool ServedByDriver() const;
   // Whether the driver has the batch extension. All ranks get the same answer.
   bool takes_batches() const { return takes_batches_; }
+  std::string TransportName() const;
   std::vector<CallRecord> RecentCalls() const;
 
   const std::string getBackendName() const override { return "tenon"; }

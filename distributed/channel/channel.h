@@ -16,14 +16,17 @@ namespace tenon {
 struct Channel {
   // `driver` may be null. `gloo` may be if the driver matches freely. `device` is the one that the
   // driver was offered. With `compare_calls`, the ranks compare each collective before it runs.
+  // Without a driver, collectives go to `machines` if there is one.
   Channel(const GroupStore& store, const std::shared_ptr<Transport>& driver,
-          const std::shared_ptr<Transport>& gloo, c10::Device device, bool compare_calls)
+          const std::shared_ptr<Transport>& gloo, c10::Device device, bool compare_calls,
+          const std::shared_ptr<Transport>& machines = nullptr)
       : watchdog(std::make_shared<Watchdog>(store)),
-        collectives(
-            std::make_shared<Collectives>(store, watchdog, driver, gloo, device, compare_calls)),
+        collectives(std::make_shared<Collectives>(store, watchdog, driver ? driver : machines, gloo,
+                                                  device, compare_calls)),
         messages(std::make_shared<PointToPoint>(store.group(), watchdog, driver, gloo)) {
     if (driver) watchdog->Watch(driver);
     if (gloo) watchdog->Watch(gloo);
+    if (machines) watchdog->Watch(machines);
     messages->Open();
   }
 

@@ -222,6 +222,10 @@ std::shared_ptr<Transport> Collectives::ChooseTransport(Transport& transport, co
   if (std::ranges::count(answers, "moved") != 0 || !transport.Has(TENON_HAS_TAGS)) {
     std::string refusal;
     fresh = ConnectDriver(store_.WithPrefix("collectives"), job.device.index(), refusal);
+    if (!fresh && transport.device().is_cpu()) {
+      fresh = ConnectMachines(store_.WithPrefix("machines"), job.device.index(),
+                              OpenTransport(gloo_, mutex_, group_), refusal);
+    }
     if (fresh) watchdog_->Watch(fresh);
   }
   const std::scoped_lock lock(mutex_);

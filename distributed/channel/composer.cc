@@ -31,6 +31,11 @@ bool SameSizes(at::TensorList tensors) {
   return std::ranges::all_of(tensors, [&](auto& t) { return t.numel() == tensors[0].numel(); });
 }
 
+// Between machines, an even list must take the steps of the single tensor that a peer may pass.
+bool KeepsList(const Transport& transport, at::TensorList list) {
+  return transport.takes_lists() && !(transport.spans_machines() && SameSizes(list));
+}
+
 Step Reinterpreted(Step step, c10::ScalarType dtype) {
   step.out = Flat(step.out, dtype);
   step.in = Flat(step.in, dtype);
@@ -73,7 +78,8 @@ std::vector<at::Tensor> Composer::Parts(const at::Tensor& flat) const {
 }
 
 c10::Device Composer::Home(const at::Tensor& tensor) const {
-  const bool stays = transport_.takes_lists() && IsDense(tensor, tensor.device());
+  const bool stays =
+      transport_.spans_machines() || (transport_.takes_lists() && IsDense(tensor, tensor.device()));
   return stays ? tensor.device() : transport_.device();
 }
 
@@ -176,20 +182,20 @@ void Composer::Fold(const Step& step) {
 }
 
 void Composer::AllGather(at::TensorList outs, const at::Tensor& in) {
-  if (transport_.takes_lists()) return RunLists(outs, std::vector(world_, Dense(in, Home(in))));
+  if (KeepsList(transport_, outs)) return RunLists(outs, std::vector(world_, Dense(in, Home(in))));
   if (!SameSizes(outs)) {
     outs[rank_].copy_(in.reshape(outs[rank_].sizes()));
     for (int root = 0; root < world_; ++root) Run({kBroadcast, {}, root, outs[root], outs[root]});
     return;
   }
-  const at::Tensor whole = Empty(world_ * in.numel(), in.scalar_type());
+  const at::Tensor whole = at::empty({world_ * in.numel()}, in.options().device(Home(in)));
   Run({.primitive = kAllGather, .out = whole, .in = in});
   const std::vector<at::Tensor> parts = Parts(whole);
   for (int rank = 0; rank < world_; ++rank) outs[rank].copy_(parts[rank].view(outs[rank].sizes()));
 }
 
 void Composer::ReduceScatter(const at::Tensor& out, at::TensorList ins, Reduction reduction) {
-  if (transport_.takes_lists()) {
+  if (KeepsList(transport_, ins)) {
     std::vector<at::Tensor> outs(world_);
     outs[rank_] = out;
     return RunLists(outs, ins, reduction);
@@ -203,7 +209,7 @@ void Composer::ReduceScatter(const at::Tensor& out, at::TensorList ins, Reductio
     out.copy_(mine.view(out.sizes()));
     return;
   }
-  const at::Tensor whole = Empty(world_ * out.numel(), out.scalar_type());
+  const at::Tensor whole = at::empty({world_ * out.numel()}, out.options().device(Home(out)));
   const std::vector<at::Tensor> parts = Parts(whole);
   for (int rank = 0; rank < world_; ++rank) parts[rank].view(ins[rank].sizes()).copy_(ins[rank]);
   Run({kReduceScatter, reduction, 0, out, whole});

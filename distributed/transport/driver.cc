@@ -162,12 +162,10 @@ class DriverTransport final : public Transport {
 
 }  // namespace
 
-std::shared_ptr<Transport> ConnectDriver(const GroupStore& store, c10::DeviceIndex device,
-                                         std::string& refusal) {
+std::shared_ptr<Transport> OfferToDriver(GroupStore keys, const Membership& group,
+                                         c10::DeviceIndex device,
+                                         std::optional<std::string>& objection) {
   const Driver& driver = UseDriver();
-  if (driver.collectives.create == nullptr) return nullptr;
-  const Membership& group = store.group();
-  GroupStore for_driver = store.WithPrefix("driver");
   const TenonGroup description{
       .size = sizeof(TenonGroup),
       .device = device,
@@ -175,20 +173,23 @@ std::shared_ptr<Transport> ConnectDriver(const GroupStore& store, c10::DeviceInd
       .world = group.world,
       .name = group.name.c_str(),
       .timeout_ns = std::chrono::nanoseconds(group.timeout + kTimeoutGrace).count(),
-      .store = &for_driver};
+      .store = &keys};
   TenonCommunicator* comm = nullptr;
   uint64_t features = 0;
   const TenonStatus status =
       driver.collectives.create(driver.context, &description, &comm, &features);
-  std::shared_ptr<Transport> transport;
+  if (status == TENON_OK) return std::make_shared<DriverTransport>(group, device, comm, features);
+  if (status != TENON_DECLINED) ThrowFailure(status, "Connecting group " + group.name);
+  objection = TakeFailure();
+  return nullptr;
+}
+
+std::shared_ptr<Transport> ConnectDriver(const GroupStore& store, c10::DeviceIndex device,
+                                         std::string& refusal) {
+  if (UseDriver().collectives.create == nullptr) return nullptr;
   std::optional<std::string> objection;
-  if (status == TENON_OK) {
-    transport = std::make_shared<DriverTransport>(group, device, comm, features);
-  } else if (status == TENON_DECLINED) {
-    objection = TakeFailure();
-  } else {
-    ThrowFailure(status, "Connecting group " + group.name);
-  }
+  const auto transport =
+      OfferToDriver(store.WithPrefix("driver"), store.group(), device, objection);
   refusal = store.WithPrefix("vote").Vote(objection).value_or("");
   return refusal.empty() ? transport : nullptr;
 }

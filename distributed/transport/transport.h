@@ -1,4 +1,4 @@
-// The few operations that move a group's bytes: the driver's communicator, or Gloo in its place.
+// The few operations that move a group's bytes: the driver's communicator, Gloo, or both together.
 #ifndef TENON_DISTRIBUTED_TRANSPORT_TRANSPORT_H_
 #define TENON_DISTRIBUTED_TRANSPORT_TRANSPORT_H_
 
@@ -75,6 +75,10 @@ class Transport : public Link {
     Lacks("batches");
   }
 
+  // Whether it has a driver within each machine and Gloo between them. It then takes lists, but
+  // uses the driver only in Run.
+  virtual bool spans_machines() const { return false; }
+
   // Only Gloo has the rest.
 
   // Whether it offers everything, and RunLists too, on contiguous tensors of any device. In an
@@ -85,6 +89,13 @@ class Transport : public Link {
   // overlaps no other.
   virtual void RunLists(const Call& /*call*/, at::TensorList /*outs*/, at::TensorList /*ins*/,
                         Reduction /*reduction*/) {
+    Lacks("lists");
+  }
+  // A reduce-scatter in which `out` gets only this rank's own input and those of `senders`. `ins`
+  // is undefined for the ranks that expect none from this one. AVG divides by all the ranks.
+  virtual void ReduceFrom(const Call& /*call*/, const std::vector<int>& /*senders*/,
+                          const at::Tensor& /*out*/, at::TensorList /*ins*/,
+                          Reduction /*reduction*/) {
     Lacks("lists");
   }
 
@@ -118,6 +129,16 @@ class Transport : public Link {
 // `refusal` then explains, or if it has no collectives.
 std::shared_ptr<Transport> ConnectDriver(const GroupStore& store, c10::DeviceIndex device,
                                          std::string& refusal);
+
+// One rank's part of that, for any `group` whose ranks have `keys` to themselves.
+std::shared_ptr<Transport> OfferToDriver(GroupStore keys, const Membership& group,
+                                         c10::DeviceIndex device,
+                                         std::optional<std::string>& objection);
+
+// Called like ConnectDriver, once that has given a `refusal`, which this clears if it succeeds.
+// Null on all ranks if they have one machine or one each, or if the driver declines those of any.
+std::shared_ptr<Transport> ConnectMachines(const GroupStore& store, c10::DeviceIndex device,
+                                           std::shared_ptr<Transport> gloo, std::string& refusal);
 
 // `make` constructs a ProcessGroupGloo on this thread, and keeps no reference to it.
 std::shared_ptr<Transport> ConnectGloo(c10::function_ref<std::shared_ptr<c10d::Backend>()> make);

@@ -13,22 +13,19 @@ from tests import ranks
 from tests.distributed import jobs
 from tests.distributed.training import assert_like_one_process
 from tests.support import child_environment, once
+from tools import namespaces
 
 pytestmark = once
 
 ROOT = Path(__file__).parents[2]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
 SMALL_SHM = "mount -t tmpfs -o size=64m tmpfs /dev/shm"
-VETH = "ip link add name wire type veth peer name"
 
 
 def require(*command):
     """Skips the test unless this user can run the command."""
-    try:
-        subprocess.run(command, check=True, capture_output=True, text=True)
-    except (OSError, subprocess.CalledProcessError) as error:
-        reason = getattr(error, "stderr", str(error)).strip()
-        pytest.skip(f"needs util-linux, iproute2 and the privilege to make namespaces: {reason}")
+    if reason := namespaces.obstacle(*command):
+        pytest.skip(reason)
 
 
 def stop(launcher):
@@ -63,32 +60,13 @@ def run_job(job, folder, launchers, **settings):
 
 @pytest.fixture
 def machines():
-    """Two network namespaces, joined by a wire to each other alone. Gives the way into each."""
-    require("unshare", "--net", "--mount", "sh", "-c", f"{SMALL_SHM} && {VETH} other")
-    with contextlib.ExitStack() as stack:
-        holders = []
-        for _ in range(2):
-            # It lasts until its input is closed.
-            command = [
-                "unshare",
-                "--net",
-                "--mount",
-                "sh",
-                "-c",
-                f"{SMALL_SHM} && echo && exec cat",
-            ]
-            holder = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-            assert stack.enter_context(holder).stdout.readline()
-            holders.append(holder.pid)
-        ways = [
-            ["nsenter", f"--target={pid}", "--net", "--mount", f"--wd={ROOT}"] for pid in holders
-        ]
-        subprocess.run([*ways[0], *f"{VETH} wire netns {holders[1]}".split()], check=True)
-        for number, way in enumerate(ways, 1):
-            address = f"ip address add 192.0.2.{number}/24 dev wire"
-            up = "ip link set dev wire up && ip link set dev lo up"
-            subprocess.run([*way, "sh", "-c", f"{address} && {up}"], check=True)
-        yield ways
+    """Gives the way into each of two."""
+    require()
+    require("unshare", "--mount", "sh", "-c", SMALL_SHM)
+    with namespaces.two_machines() as pair:
+        for machine in pair:
+            machine.run(SMALL_SHM)
+        yield [machine.prefix() for machine in pair]
 
 
 def test_two_machines_use_gloo_between_them_and_shared_memory_within(machines, tmp_path):
@@ -98,10 +76,9 @@ def test_two_machines_use_gloo_between_them_and_shared_memory_within(machines, t
     assert len(results) == 4
     assert_like_one_process([result["weights"] for result in results])
     for result in results:
-        assert result["transports"] == ["gloo", "gloo", "driver"]
+        assert result["transports"] == ["driver+gloo", "gloo", "driver"]
         assert result["large"] == (3, 3)
-        [warning] = result["warnings"]
-        assert re.match("Gloo will serve group 0 .* rank 2 .* another machine", warning)
+        assert result["warnings"] == []
     for rank in (0, 1, 3):
         named = r"all_reduce #\d+ on group 0: no word from rank 2: timed out after 2 s"
         assert re.search(named, results[rank]["stall"])

@@ -107,7 +107,8 @@ Held Algorithms::Conclude(const Fold& fold, const Region& out, size_t bytes) {
 }
 
 void Algorithms::AddReduction(Pipeline& pipeline, const Greeting& greeting, const Fold& fold,
-                              size_t piece, const Region& out, const Regions& ins, Held* result) {
+                              size_t piece, const Region& out, const Regions& ins,
+                              const Regions& expected, Held* result) {
   const Region own = ins[rank_].Piece(piece);
   const auto take = [this, &greeting, &fold, own](int rank, const char* values) {
     (rank == rank_ ? fold.start : fold.add)(Total(fold), values, own.bytes,
@@ -116,7 +117,13 @@ void Algorithms::AddReduction(Pipeline& pipeline, const Greeting& greeting, cons
   pipeline.Then([=, this, &pipeline] { take(rank_, pipeline.Read(own).region.data()); });
   for (int distance = 1; distance < world_; ++distance) {
     const int to = To(distance), from = From(distance);
-    pipeline.Add({piece, true, to, {ins[to].Piece(piece)}, from, own, std::bind_front(take, from)});
+    pipeline.Add({piece,
+                  true,
+                  to,
+                  {ins[to].Piece(piece)},
+                  from,
+                  expected[from].Piece(piece),
+                  std::bind_front(take, from)});
   }
   pipeline.Then([=, this, &fold] {
     Held concluded = Conclude(fold, out.Piece(piece), own.bytes);
@@ -126,11 +133,15 @@ void Algorithms::AddReduction(Pipeline& pipeline, const Greeting& greeting, cons
 
 void Algorithms::ReduceScatter(const Intent& intent, const Fold& fold, const Region& out,
                                const Regions& ins) {
-  const Regions expected(world_, ins[rank_]);
+  ReduceScatter(intent, fold, out, ins, Regions(world_, ins[rank_]));
+}
+
+void Algorithms::ReduceScatter(const Intent& intent, const Fold& fold, const Region& out,
+                               const Regions& ins, const Regions& expected) {
   Greeting greeting(wire_, greetings_, intent, ins, expected);
   Pipeline pipeline(wire_, pieces_, greeting);
   for (size_t piece = 0, pieces = MostPieces(ins); piece < pieces; ++piece) {
-    AddReduction(pipeline, greeting, fold, piece, out, ins, nullptr);
+    AddReduction(pipeline, greeting, fold, piece, out, ins, expected, nullptr);
   }
   pipeline.Finish();
 }
@@ -162,7 +173,7 @@ void Algorithms::AllReduce(Intent intent, const Fold& fold, const Region& out, c
   Greeting greeting(wire_, greetings_, intent, ins, expected);
   Pipeline pipeline(wire_, pieces_, greeting);
   CollectAndSpread(pipeline, greeting, outs, MostPieces(ins), [&](size_t piece, Held& result) {
-    AddReduction(pipeline, greeting, fold, piece, outs[rank_], ins, &result);
+    AddReduction(pipeline, greeting, fold, piece, outs[rank_], ins, expected, &result);
   });
 }
 

@@ -34,6 +34,9 @@ class Algorithms {
   void AllToAll(const Intent& intent, const Regions& outs, const Regions& ins);
   void Broadcast(Intent intent, const Region& data, int root);
   void ReduceScatter(const Intent& intent, const Fold& fold, const Region& out, const Regions& ins);
+  // `expected` is empty for a rank that sends nothing to this one, and else this rank's own input.
+  void ReduceScatter(const Intent& intent, const Fold& fold, const Region& out, const Regions& ins,
+                     const Regions& expected);
   // `out` is empty on a rank that takes no result.
   void AllReduce(Intent intent, const Fold& fold, const Region& out, const Region& in);
 
@@ -45,7 +48,7 @@ class Algorithms {
   int From(int distance) const { return (rank_ + world_ - distance) % world_; }
   void AddMoves(Pipeline& pipeline, size_t piece, const Regions& outs, const Regions& ins) const;
   void AddReduction(Pipeline& pipeline, const Greeting& greeting, const Fold& fold, size_t piece,
-                    const Region& out, const Regions& ins, Held* result);
+                    const Region& out, const Regions& ins, const Regions& expected, Held* result);
   void CollectAndSpread(Pipeline& pipeline, const Greeting& greeting, const Regions& outs,
                         size_t pieces, Collect collect) const;
   void ReduceWhole(const Intent& intent, const Fold& fold, const Region& out, const Region& in);

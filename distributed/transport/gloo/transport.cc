@@ -128,6 +128,20 @@ class GlooTransport final : public Transport {
     });
   }
 
+  void ReduceFrom(const Call& call, const std::vector<int>& senders, const at::Tensor& out,
+                  at::TensorList ins, Reduction reduction) override {
+    Locator locate;
+    const Region target = locate(out);
+    const Regions sources = locate(ins);
+    Regions expected(wire_->world());
+    for (const int sender : senders) expected[sender] = sources[wire_->rank()];
+    Collectively([&] {
+      algorithms_.ReduceScatter(IntentOf(call, out, reduction),
+                                Fold::For(out.scalar_type(), reduction.op), target, sources,
+                                expected);
+    });
+  }
+
   void Post(std::vector<Message> messages, std::function<void()> done) override {
     struct Batch {
       std::vector<Message> messages;
