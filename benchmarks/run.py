@@ -7,7 +7,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from benchmarks import collectives, finetune, models, portable, report, training
+from benchmarks import collectives, finetune, machines, models, portable, report, training
 
 SECTIONS = {
     each.__name__: each
@@ -18,6 +18,7 @@ SECTIONS = {
         training.precisions,
         finetune.finetune,
         collectives.collectives,
+        machines.machines,
         models.models,
         models.overhead,
         training.scaling,

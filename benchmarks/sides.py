@@ -34,11 +34,15 @@ class Setup:
     environment: Mapping[str, str] = dataclasses.field(default_factory=dict)
     cores: Sequence[set[int]] = ()
     """What to bind each rank to, if anything."""
+    prepare: Callable[[int], None] | None = None
+    """Called in each rank, with its number, before it joins the others."""
 
 
 def _serve(setup: Setup, rank: int, store: str, parent: Connection) -> None:
     if setup.cores:
         os.sched_setaffinity(0, setup.cores[rank])
+    if setup.prepare:
+        setup.prepare(rank)
     torch.set_num_threads(setup.threads)
     if setup.device == "tenon":
         import torch_tenon  # noqa: F401
