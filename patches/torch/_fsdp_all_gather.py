@@ -86,18 +86,20 @@ def _all_gather(
     buffers.lend_to(*streams)
     options = torch._C._distributed_c10d.AllgatherOptions()
     options.asyncOp = async_op
-    with torch.no_grad():
+    all_gather_copy_in_stream.wait_event(buffers.ready)
+    # The program may change a shard before it waits for an asynchronous call.
+    if async_op or dtypes != [shard.dtype for shard in shards]:
         parts = [t.narrow(0, rank * n, n) for t, n in zip(buffers.tensors, lengths, strict=True)]
-        all_gather_copy_in_stream.wait_event(buffers.ready)
-        with _device.stream(all_gather_copy_in_stream):
+        with torch.no_grad(), _device.stream(all_gather_copy_in_stream):
             torch._foreach_copy_(parts, shards)
-        all_gather_stream.wait_stream(all_gather_copy_in_stream)
-        with _device.stream(all_gather_stream):
-            work = _native.as_batch(
-                lambda: group.allgather_into_tensor_coalesced(buffers.tensors, parts, options)
-            )
-            if not async_op and work is not None:
-                work.wait()
+        shards = parts
+    all_gather_stream.wait_stream(all_gather_copy_in_stream)
+    with torch.no_grad(), _device.stream(all_gather_stream):
+        work = _native.as_batch(
+            lambda: group.allgather_into_tensor_coalesced(buffers.tensors, shards, options)
+        )
+        if not async_op and work is not None:
+            work.wait()
     return fsdp.AllGatherResult(
         buffers,  # type: ignore[arg-type]
         all_gather_stream.record_event(),

@@ -4,8 +4,10 @@
 #include <cstring>
 #include <exception>
 #include <mutex>
+#include <utility>
 
 #include "drivers/common/dtypes.h"
+#include "drivers/host/collectives/streaming_copy.h"
 #include "drivers/host/runtime/parallel.h"
 
 namespace tenon::host {
@@ -18,14 +20,16 @@ using enum Collective::Kind;
 constexpr uint64_t kAtOnceBytes = 16 << 10;
 // From this much a rank and entry, a copy saved is worth a system call and a further barrier.
 constexpr uint64_t kSingleCopyBytes = 32 << 10;
-// An all-reduce saves less, since its data crosses between the cores twice either way.
-constexpr uint64_t kSingleCopyAllReduceBytes = 1 << 20;
-// Ranks that gather piece by piece find each other's piece still in the cache.
-constexpr uint64_t kGatherPiece = 256 << 10;
-constexpr uint64_t kBytesPerTask = 1 << 19;
+// From this much a rank, slots are filled past the cache. A core reads from memory twice as fast as
+// from the cache of one that shares no level with it, as most do on AMD's processors.
+constexpr uint64_t kStreamedSlotBytes = 256 << 10;
+// An output of this size would not stay in a core's share of the cache.
+constexpr uint64_t kStreamedOutputBytes = 4 << 20;
+constexpr uint64_t kBytesPerTask = 512 << 10, kBytesBetweenPolls = 64 << 10;
 
-void CopyBytes(char* to, const char* from, uint64_t bytes) {
-  if (bytes != 0 && to != from) std::memcpy(to, from, bytes);
+void CopyBytes(char* to, const char* from, uint64_t bytes, bool streamed = false) {
+  if (bytes == 0 || to == from) return;
+  streamed ? StreamingCopy(to, from, bytes) : void(std::memcpy(to, from, bytes));
 }
 
 // The bytes for each peer that fit one slot together.
@@ -52,21 +56,22 @@ void CollectiveRunner::ForEachPiece(uint64_t begin, uint64_t length, Visit visit
 }
 
 template <typename Visit>
-void CollectiveRunner::InParallel(uint64_t length, Visit visit) const {
-  const uint64_t total = mine_->length(), ranges = (total + length - 1) / length;
+void CollectiveRunner::InParallel(uint64_t begin, uint64_t most, Visit visit) const {
+  const uint64_t total = mine_->length(), task = kBytesPerTask / size_;
   std::once_flag failed;
   std::exception_ptr failure;
   const auto run = [&](uint64_t first, uint64_t last) {
     try {
-      for (uint64_t at = first * length; at < last * length; at += length) {
-        ForEachPiece(at, std::min(length, total - at), visit);
+      const uint64_t end = std::min(begin + last * task, total);
+      for (uint64_t at = begin + first * task; at < end; at += most) {
+        ForEachPiece(at, std::min(most, end - at), visit);
       }
     } catch (const std::exception&) {
       std::call_once(failed, [&] { failure = std::current_exception(); });
     }
   };
-  const uint64_t grain = 1 + kBytesPerTask / (length * size_ * world_);
-  caller_ != nullptr ? ParallelFor(caller_, ranges, grain, run) : run(0, ranges);
+  const uint64_t tasks = (total - begin + task - 1) / task;
+  caller_ != nullptr ? ParallelFor(caller_, tasks, 1, run) : run(0, tasks);
   if (failure) std::rethrow_exception(failure);
 }
 
@@ -75,14 +80,18 @@ void CollectiveRunner::Run(const Collective& collective, const TenonCore* caller
   mine_ = &collective;
   caller_ = caller;
   size_ = ElementSize(call.dtype);
+  const uint64_t part_bytes = collective.length() * size_;
+  streams_slots_ = part_bytes >= kStreamedSlotBytes;
+  streams_output_ = part_bytes * (call.kind == kBroadcast ? 1 : world_) >= kStreamedOutputBytes;
   lockstep_.Begin(collective, caller != nullptr ? caller->interrupted : nullptr);
   if (call.count == 0) return lockstep_.Barrier();
   if (call.kind == kAllReduce && call.count * size_ * std::max(world_ - 1, 1) <= kAtOnceBytes) {
     return AllReduceAtOnce();
   }
-  const uint64_t large = call.kind == kAllReduce ? kSingleCopyAllReduceBytes : kSingleCopyBytes;
-  const uint64_t mean_bytes = collective.length() * size_ / collective.entries.size();
-  shared_.single_copy() && mean_bytes >= large ? RunWithSingleCopy() : RunThroughSlots();
+  // An all-reduce would save nothing, since its data crosses between the cores twice either way.
+  const bool single_copy = shared_.single_copy() && call.kind != kAllReduce &&
+                           part_bytes / collective.entries.size() >= kSingleCopyBytes;
+  single_copy ? RunWithSingleCopy() : RunThroughSlots();
   if (call.kind != kReduceScatter) return;
   for (const Entry& entry : collective.entries) {
     std::fill(entry.out + entry.Length(rank_) * size_, entry.out + entry.stride * size_, 0);
@@ -115,9 +124,9 @@ void CollectiveRunner::RunThroughSlots() {
 void CollectiveRunner::BroadcastStep(uint64_t begin, uint64_t length) {
   char* data = mine_->entries[0].out + begin * size_;
   const int32_t root = mine_->call.root;
-  if (rank_ == root) CopyBytes(lockstep_.SlotToFill(), data, length * size_);
+  if (rank_ == root) CopyBytes(lockstep_.SlotToFill(), data, length * size_, streams_slots_);
   lockstep_.Barrier();
-  if (rank_ != root) CopyBytes(data, lockstep_.FilledSlot(root), length * size_);
+  if (rank_ != root) CopyBytes(data, lockstep_.FilledSlot(root), length * size_, streams_output_);
 }
 
 void CollectiveRunner::ScatterStep(uint64_t begin, uint64_t length) {
@@ -129,7 +138,7 @@ void CollectiveRunner::ScatterStep(uint64_t begin, uint64_t length) {
       if (peer == rank_) continue;
       CopyBytes(lockstep_.SlotToFill() + PeerIndex(rank_, peer) * pitch + piece.offset * in_size,
                 piece.entry.in + piece.entry.Begin(peer, piece.at) * in_size,
-                piece.entry.Length(peer, piece.at, piece.length) * in_size);
+                piece.entry.Length(peer, piece.at, piece.length) * in_size, streams_slots_);
     }
   });
   lockstep_.Barrier();
@@ -144,7 +153,7 @@ void CollectiveRunner::ScatterStep(uint64_t begin, uint64_t length) {
     if (mine_->call.kind != kAllToAll) return ReducePiece(piece, inputs_);
     for (int32_t peer = 0; peer < world_; ++peer) {
       CopyBytes(entry.out + entry.Begin(peer, piece.at) * size_, inputs_[peer].values,
-                piece.length * size_);
+                piece.length * size_, streams_output_);
     }
   });
 }
@@ -154,8 +163,8 @@ void CollectiveRunner::GatherStep(uint64_t begin, uint64_t length) {
     const Entry& entry = piece.entry;
     const char* own = GatherSource(rank_, entry, piece.at);
     const uint64_t bytes = entry.Length(rank_, piece.at, piece.length) * size_;
-    CopyBytes(lockstep_.SlotToFill() + piece.offset * size_, own, bytes);
-    CopyBytes(entry.out + entry.Begin(rank_, piece.at) * size_, own, bytes);
+    CopyBytes(lockstep_.SlotToFill() + piece.offset * size_, own, bytes, streams_slots_);
+    CopyBytes(entry.out + entry.Begin(rank_, piece.at) * size_, own, bytes, streams_output_);
   });
   lockstep_.Barrier();
   ForEachPiece(begin, length, [&](const Piece& piece) {
@@ -163,15 +172,48 @@ void CollectiveRunner::GatherStep(uint64_t begin, uint64_t length) {
       if (peer == rank_) continue;
       CopyBytes(piece.entry.out + piece.entry.Begin(peer, piece.at) * size_,
                 lockstep_.FilledSlot(peer) + piece.offset * size_,
-                piece.entry.Length(peer, piece.at, piece.length) * size_);
+                piece.entry.Length(peer, piece.at, piece.length) * size_, streams_output_);
     }
   });
 }
 
 void CollectiveRunner::RunWithSingleCopy() {
   const Collective::Call& call = mine_->call;
+  const bool gathers = call.kind == kAllGather || call.kind == kAllToAll;
+  // A rank's own part needs no peer, so it is copied in the time that the barriers would waste.
+  uint64_t own = gathers ? 0 : mine_->length();
+  const auto copy_own = [&](const Piece& piece) { GatherPiece(rank_, piece); };
+  const auto copy_own_while_waiting = [&] {
+    while (own < mine_->length() && !lockstep_.AllArrived()) {
+      const uint64_t length = std::min(kBytesBetweenPolls / size_, mine_->length() - own);
+      ForEachPiece(std::exchange(own, own + length), length, copy_own);
+    }
+  };
+  lockstep_.Arrive();
+  copy_own_while_waiting();
+  lockstep_.Await();
+  ReadTables();
+  if (gathers) {
+    InParallel(0, mine_->length(), [&](const Piece& piece) {
+      // Each rank starts with the next and goes round, so that they do not all read the same peer.
+      for (int32_t turn = 1; turn < world_; ++turn) GatherPiece((rank_ + turn) % world_, piece);
+    });
+  } else if (call.kind == kReduceScatter) {
+    ReduceFromPeers();
+  } else if (rank_ != call.root) {
+    InParallel(0, mine_->length(), [&](const Piece& piece) {
+      shared_.ReadPeer(call.root, piece.entry.out + piece.at * size_,
+                       EntryOf(call.root, 0).out + piece.at * size_, piece.length * size_);
+    });
+  }
+  // Keeps every buffer in place while it is read, and throws if its owner left before that.
+  lockstep_.Arrive();
+  InParallel(own, mine_->length(), copy_own);
+  lockstep_.Await();
+}
+
+void CollectiveRunner::ReadTables() {
   const size_t entries = mine_->entries.size();
-  lockstep_.Barrier();
   for (int32_t peer = 0; entries > 1 && peer < world_; ++peer) {
     if (peer == rank_) continue;
     tables_[peer].resize(entries);
@@ -179,37 +221,20 @@ void CollectiveRunner::RunWithSingleCopy() {
                      reinterpret_cast<const char*>(lockstep_.Posted(peer).entries),
                      entries * sizeof(Entry));
   }
-  if (call.kind == kBroadcast && rank_ != call.root) {
-    InParallel(kBytesPerTask / size_, [&](const Piece& piece) {
-      shared_.ReadPeer(call.root, piece.entry.out + piece.at * size_,
-                       EntryOf(call.root, 0).out + piece.at * size_, piece.length * size_);
-    });
-  }
-  if (call.reduction != 0) ReduceFromPeers();
-  if (call.kind == kAllReduce) lockstep_.Barrier();
-  if (call.kind != kBroadcast && call.kind != kReduceScatter) GatherFromPeers();
-  // Keeps every buffer in place while it is read, and throws if its owner left before that.
-  lockstep_.Barrier();
 }
 
-void CollectiveRunner::GatherFromPeers() {
-  InParallel(kGatherPiece / size_, [&](const Piece& piece) {
-    // Each rank starts with its own part and goes round, so that they do not all read the same
-    // peer.
-    for (int32_t turn = 0; turn < world_; ++turn) {
-      const int32_t from = (rank_ + turn) % world_;
-      char* to = piece.entry.out + piece.entry.Begin(from, piece.at) * size_;
-      const char* source = GatherSource(from, EntryOf(from, piece.index), piece.at);
-      const uint64_t bytes = piece.entry.Length(from, piece.at, piece.length) * size_;
-      turn == 0 ? CopyBytes(to, source, bytes) : shared_.ReadPeer(from, to, source, bytes);
-    }
-  });
+void CollectiveRunner::GatherPiece(int32_t from, const Piece& piece) const {
+  char* to = piece.entry.out + piece.entry.Begin(from, piece.at) * size_;
+  const char* source = GatherSource(from, EntryOf(from, piece.index), piece.at);
+  const uint64_t bytes = piece.length * size_;
+  from == rank_ ? CopyBytes(to, source, bytes, streams_output_)
+                : shared_.ReadPeer(from, to, source, bytes);
 }
 
 void CollectiveRunner::ReduceFromPeers() {
   const uint64_t most = std::max<uint64_t>(PieceBytes(world_), 32 << 10);
   const uint64_t pitch = most + kCacheLine;  // Each copy is shifted by less than a line.
-  InParallel(most / size_, [&](const Piece& piece) {
+  InParallel(0, most / size_, [&](const Piece& piece) {
     thread_local std::vector<char> fetched;
     thread_local std::vector<Contribution> inputs;
     fetched.resize(std::max(fetched.size(), pitch * (world_ - 1)));

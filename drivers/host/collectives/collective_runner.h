@@ -1,7 +1,7 @@
 // The collectives themselves, run by one thread of each rank at a time.
 //
 // They advance in steps: fill your slot, pass a barrier, read theirs. Where the kernel lets ranks
-// read each other's memory, large buffers skip the slots: one copy, and two or three barriers
+// read each other's memory, large buffers skip the slots: one copy, and two barriers
 // whatever the size. A batch runs as if each rank's parts of its entries lay end to end.
 #ifndef TENON_DRIVERS_HOST_COLLECTIVES_COLLECTIVE_RUNNER_H_
 #define TENON_DRIVERS_HOST_COLLECTIVES_COLLECTIVE_RUNNER_H_
@@ -40,9 +40,9 @@ class CollectiveRunner {
 
   template <typename Visit>
   void ForEachPiece(uint64_t begin, uint64_t length, Visit visit) const;
-  // Visits all pieces, of at most `length`, on the caller's pool.
+  // Visits the pieces from `begin` on, each no longer than `most`, on the caller's pool.
   template <typename Visit>
-  void InParallel(uint64_t length, Visit visit) const;
+  void InParallel(uint64_t begin, uint64_t most, Visit visit) const;
 
   void AllReduceAtOnce();
   void RunThroughSlots();
@@ -51,7 +51,8 @@ class CollectiveRunner {
   void GatherStep(uint64_t begin, uint64_t length);
 
   void RunWithSingleCopy();
-  void GatherFromPeers();
+  void ReadTables();
+  void GatherPiece(int32_t from, const Piece& piece) const;
   void ReduceFromPeers();
 
   // Where rank `from` keeps what this one gathers, given that rank's entry.
@@ -70,6 +71,7 @@ class CollectiveRunner {
   const Collective* mine_ = nullptr;
   const TenonCore* caller_ = nullptr;
   uint64_t size_ = 0;  // Of an element of the output.
+  bool streams_slots_ = false, streams_output_ = false;
 };
 
 }  // namespace tenon::host

@@ -1,5 +1,7 @@
 #include "drivers/host/collectives/lockstep.h"
 
+#include <sched.h>
+
 #include <cstddef>
 #include <cstring>
 #include <string>
@@ -36,18 +38,23 @@ void Lockstep::Begin(const Collective& collective, int32_t (*interrupted)()) {
   std::memcpy(shared_.call_record(shared_.rank(), ++collectives_), &call, sizeof(call));
 }
 
-void Lockstep::Barrier() {
+void Lockstep::Arrive() {
   // No rank can have finished this step yet, so one that has left did not do its part.
   if (shared_.departures() != 0) throw Error(*FirstAbsence());
+  shared_.core(shared_.rank()).store(sched_getcpu(), std::memory_order_relaxed);
   shared_.arrivals(shared_.rank()) = ++steps_;
-  AllArrived() ? shared_.barrier_event().Notify() : AwaitPeers();
+  if (AllArrived()) shared_.barrier_event().Notify();
+}
+
+void Lockstep::Await() {
+  if (!AllArrived()) AwaitPeers();
   if (!std::exchange(compared_, true)) CompareCalls();
 }
 
 void Lockstep::AwaitPeers() {
   const Clock::time_point deadline = shared_.NextDeadline();
   const auto settled = [this] { return AllArrived() || shared_.departures() != 0; };
-  for (auto spin = shared_.spin();; spin = {}) {
+  for (auto spin = Spin();; spin = {}) {
     shared_.barrier_event().Wait(settled, spin);
     if (AllArrived()) return;
     const std::optional<Error> absence = FirstAbsence();
@@ -61,6 +68,16 @@ void Lockstep::AwaitPeers() {
     if (Clock::now() >= deadline) throw shared_.TimedOut(missing);
     if (interrupted_ && interrupted_()) throw Error(TENON_INTERRUPTED, "interrupted");
   }
+}
+
+std::chrono::nanoseconds Lockstep::Spin() const {
+  for (int32_t rank = 0; rank < shared_.world(); ++rank) {
+    // The awaited rank is probably waiting for this very core.
+    if (shared_.arrivals(rank) < steps_ && shared_.core(rank) == shared_.core(shared_.rank())) {
+      return {};
+    }
+  }
+  return shared_.spin();
 }
 
 bool Lockstep::AllArrived() const {

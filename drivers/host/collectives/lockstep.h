@@ -18,7 +18,14 @@ class Lockstep {
   // Posts this rank's call, which the next barrier compares. `interrupted` may be null.
   void Begin(const Collective& collective, int32_t (*interrupted)());
   // Waits until every rank has finished this step.
-  void Barrier();
+  void Barrier() {
+    Arrive();
+    Await();
+  }
+  // Its halves, between which a rank may do what needs no peer.
+  void Arrive();
+  void Await();
+  bool AllArrived() const;
   // A peer's is valid after a barrier.
   const Collective::Call& Posted(int32_t rank) const;
 
@@ -29,7 +36,7 @@ class Lockstep {
 
  private:
   void AwaitPeers();
-  bool AllArrived() const;
+  std::chrono::nanoseconds Spin() const;
   std::optional<Error> FirstAbsence() const;
   void CompareCalls() const;
 

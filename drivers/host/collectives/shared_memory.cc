@@ -35,6 +35,7 @@ struct alignas(128) SharedMemory::GroupState {
 
 struct alignas(128) SharedMemory::RankState {
   std::atomic<uint64_t> arrivals;
+  std::atomic<int32_t> core;
   alignas(64) char call_records[2][kCallRecordBytes];
   EventCount exchange_event;
   std::atomic<TenonStatus> departure;  // TENON_OK while the rank is here.
@@ -166,6 +167,7 @@ uint32_t SharedMemory::departures() const { return group_state().departures; }
 std::atomic<uint64_t>& SharedMemory::arrivals(int32_t rank) const {
   return rank_state(rank).arrivals;
 }
+std::atomic<int32_t>& SharedMemory::core(int32_t rank) const { return rank_state(rank).core; }
 void* SharedMemory::call_record(int32_t rank, uint64_t turn) const {
   return rank_state(rank).call_records[turn % 2];
 }

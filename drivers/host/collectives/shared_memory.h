@@ -62,6 +62,8 @@ class SharedMemory {
   // For collectives. A rank has two call records and two slots, which `turn` alternates between.
   EventCount& barrier_event() const;
   std::atomic<uint64_t>& arrivals(int32_t rank) const;
+  // The core on which the rank last reached a barrier.
+  std::atomic<int32_t>& core(int32_t rank) const;
   void* call_record(int32_t rank, uint64_t turn) const;
   char* slot(int32_t rank, uint64_t turn) const;
   // Whether every rank can read every other's private memory, with ReadPeer.
