@@ -39,7 +39,9 @@ class Setting:
     why_not_now: Callable[[], str] = str
     """What keeps the calling thread from turning it off, if anything does."""
     inapplicable: str = ""
-    """Where the driver has no use for it, the words that follow "inapplicable"."""
+    """Where the driver or the process has no use for it, the words that follow "inapplicable"."""
+    describe: Callable[[], str] = str
+    """What it has set, for `status()`, if that varies."""
 
     def why_it_stays(self) -> str:
         return self.turn_off if isinstance(self.turn_off, str) else self.why_not_now()

@@ -10,6 +10,7 @@ from torch_tenon._C import device as _native_device
 from torch_tenon._C import ops as _native_ops
 
 from ._patch import Patch, Setting
+from ._placement import _rank
 
 # A driver that starts late is not asked, and its memory never counts as the host's.
 _LATE = _native_device.awaits_start()
@@ -47,6 +48,7 @@ class _AutogradThreads:
 
 
 _threads = _AutogradThreads()
+_placement = _rank.Placement()
 
 ROWS = (
     Patch(
@@ -83,6 +85,20 @@ ROWS = (
             _native_ops.wrap_cpu_allocator,
             turn_off="it cannot be undone",
             inapplicable=_NOT_BORROWED,
+        ),
+    ),
+    Patch(
+        "placement",
+        "torchrun gives each rank one thread, on any core. On memory that the host can address, "
+        "the host's cores do the computing, so the ranks of a machine share them out, and each "
+        "rank stays on one NUMA node if it can. Your own settings win.",
+        setting=Setting(
+            "torch.set_num_threads and os.sched_setaffinity",
+            _placement.turn_on,
+            _placement.turn_off,
+            why_not_now=_placement.why_not_now,
+            inapplicable=_NOT_BORROWED or _rank.why_inapplicable(),
+            describe=_placement.describe,
         ),
     ),
 )

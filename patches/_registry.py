@@ -29,7 +29,7 @@ class PatchStatus:
     reason: str
     state: State
     detail: str
-    """Why the patch is in that state, what keeps it on, or that this torch is newer than it."""
+    """Why it is in that state, what it has set, what keeps it on, or that this torch is newer."""
 
 
 class Registry:
@@ -88,6 +88,8 @@ class Registry:
     def _status_of(self, patch: Patch) -> PatchStatus:
         state, detail = self._states[patch.name]
         notes = [detail, self._why_it_stays(patch.name)]
+        if patch.setting:
+            notes.append(patch.setting.describe())
         if state == "waiting" and not self._rows[_HOOK].active:
             notes.append(f"{_HOOK} is off, so call apply() after that")
         if state in ("applied", "waiting") and patch.is_unchecked_on(torch.__version__):

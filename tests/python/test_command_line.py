@@ -29,6 +29,8 @@ def state_at_start(patch):
         return f"off (until the group {patch.group} is applied)"
     if not patch.applies_to(torch.__version__):
         return f"inapplicable (to torch {torch.__version__})"
+    if patch.name == "placement":
+        return "inapplicable (outside torchrun)"
     if patch.setting:
         return f"applied ({patch.setting.why_it_stays()})".removesuffix(" ()")
     in_torch = patch.module.partition(".")[0] == "torch"
