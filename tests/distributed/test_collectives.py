@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 
+from tests import ranks
 from tests.distributed.values import (
     DTYPES,
     PLACES,
@@ -404,3 +405,36 @@ def test_all_ranks_get_the_same_bits_every_time(on_ranks):
     results = on_ranks(rounded_sums) + on_ranks(rounded_sums)
     for each in results:
         check(each, results[0])
+
+
+def megabytes_at_odd_addresses(rank, world):
+    """Long enough for the host driver to share among threads, and to copy past the cache."""
+    length = 1_500_007
+
+    def values(of, count=world * length):
+        return torch.randint(50, (count,), generator=torch.Generator().manual_seed(of)).half()
+
+    def odd(tensor):
+        return torch.cat([tensor[: rank + 1], tensor]).to("tenon")[rank + 1 :]
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    everyones = [values(of) for of in range(world)]
+    mine, part = everyones[rank], slice(rank * length, (rank + 1) * length)
+    total, out = sum(each.double() for each in everyones).half(), odd(mine)
+    dist.all_reduce(out)
+    assert torch.equal(out.cpu(), total)
+    dist.all_to_all_single(out, odd(mine))
+    assert torch.equal(out.cpu(), torch.cat([each[part] for each in everyones]))
+    all_gather_single(out, odd(mine[:length]))
+    assert torch.equal(out.cpu(), torch.cat([each[:length] for each in everyones]))
+    reduce_scatter_single(out[:length], odd(mine))
+    assert torch.equal(out[:length].cpu(), total[part])
+    dist.broadcast(out := odd(mine), 1)
+    assert torch.equal(out.cpu(), everyones[1])
+    torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("settings", [{}, {"TENON_HOST_SINGLE_COPY": "0"}], ids=str)
+def test_long_collectives_on_the_host_driver(settings):
+    ranks.run(megabytes_at_odd_addresses, driver="host", world=3, **settings)

@@ -30,6 +30,7 @@ SETTINGS = {
     "sim": {"driver": "sim3-1.1"},
 }
 each_driver = pytest.mark.parametrize("driver", ["host", "sim"])
+SLOW = {"TENON_SIM_SLOW_PRIORITY_MS": "500"}
 BOTH = {"all_gather", "reduce_scatter"}
 
 
@@ -281,24 +282,22 @@ def test_an_unshard_gathers_the_values_at_its_call(driver):
 
 
 def drop_a_prefetch(rank, world):
-    """The peer is late, so the all-gather writes its buffers after they were freed."""
+    """The all-gather is slow, so it writes its buffers after they were freed."""
     model = shard(build())
     backward(model, rows(rank))
-    model[2].set_modules_to_forward_prefetch([model[0]])
-    if rank == 1:
-        model[1].register_forward_hook(lambda *_: time.sleep(0.2))
-    lengths = [14 * 6, 14, 6 * 13, 6]
-    with torch.no_grad():
-        model(rows(rank).to("tenon"))
-    del model
-    gc.collect()
-    others = [torch.full((n,), 7.0, device="tenon") for n in lengths * 20]
+    model._get_fsdp_state()._comm_ctx.all_gather_stream = torch.tenon.Stream(priority=-3)
+    group = model[0]._get_fsdp_state()._fsdp_param_group
+    group._prefetch_unshard(group, "forward")
+    addresses = {each.data_ptr() for each in group._all_gather_result.all_gather_output.tensors}
+    group._all_gather_result = None
+    others = [torch.full((16,), 7.0, device="tenon") for _ in range(200)]
+    assert addresses & {each.data_ptr() for each in others}
     torch.tenon.synchronize()
-    return all(bool((each == 7).all()) for each in others)
+    return torch.cat(others).unique().tolist()
 
 
 def test_a_dropped_prefetch_writes_no_other_tensor():
-    assert run(drop_a_prefetch, driver="sim") == [True, True]
+    assert run(drop_a_prefetch, driver="sim", **SLOW) == [[7], [7]]
 
 
 def overlap(rank, world):
@@ -332,7 +331,7 @@ def overlap(rank, world):
 
 
 def test_a_forward_all_gather_overlaps_the_layer_before_it():
-    assert run(overlap, driver="sim", TENON_SIM_SLOW_PRIORITY_MS="500") == [[True], [True]]
+    assert run(overlap, driver="sim", **SLOW) == [[True], [True]]
 
 
 def peak_bytes(rank, world, patched):
