@@ -66,6 +66,20 @@ def test_a_transposed_weight_with_ragged_edges(m, n, k, dtype):
     assert_matches(got, (x @ weight.t()).to(dtype), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("shape", [(101, 20, 21, 19), (5, 130, 70, 33), (1, 70, 600, 40)])
+def test_threads_share_out_matrices_and_their_parts(shape, threads):
+    batch, m, n, k = shape
+    a, b = (torch.randint(-3, 4, (batch, *sides)).double() for sides in [(m, k), (k, n)])
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        got = put(a.float()) @ put(b.float())
+    finally:
+        torch.set_num_threads(before)
+    assert_matches(got.double(), a @ b, rtol=0, atol=0)
+
+
 @pytest.mark.skipif(DRIVER != "host", reason="takes too long on a simulated device")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(

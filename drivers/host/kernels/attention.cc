@@ -227,7 +227,8 @@ class Backward : Scorer {
     const int64_t batch = task / p_.key_heads, key_head = task % p_.key_heads;
     const int64_t group = p_.heads / p_.key_heads;
     p_.Gather(key_columns_, p_.Gather(key_, p_.key.At(batch, key_head)).Transposed());
-    p_.Gather(value_columns_, p_.value.At(batch, key_head).Transposed());
+    // Memory is quicker to read by rows, and the gradient's room is still free.
+    p_.Gather(value_columns_, p_.Gather(grad_value_, p_.value.At(batch, key_head)).Transposed());
     std::fill_n(Row(grad_key_), p_.keys * grad_key_.row_stride, 0.0F);
     std::fill_n(Row(grad_value_), p_.keys * grad_value_.row_stride, 0.0F);
     for (int64_t head = key_head * group; head < (key_head + 1) * group; ++head) {

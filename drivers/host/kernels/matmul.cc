@@ -34,12 +34,12 @@ bool PrefersPrimitive(const Gemm& gemm) {
   return !kHasFastSgemm || (gemm.out.batch >= kManyMatrices && gemm.MultiplyAdds() <= kSmallGemm);
 }
 
-// sgemm streams a thin product's long input with no copy. With many rows and columns it hides the
-// cost of packing as well as the tiles do.
+// sgemm streams a thin product's long input without packing it. With many rows and columns it hides
+// the cost of packing as well as the tiles do, but cannot widen as it packs.
 bool PrefersSgemm(const Gemm& p) {
   const int64_t side = std::min(p.out.rows, p.out.columns);
-  const bool thin = std::min(side, p.a.columns) < 16 && p.MultiplyAdds() > 8 * kSmallGemm;
-  return p.a.dtype == TENON_FLOAT32 && (thin || (side > 512 && p.a.RowMajor()));
+  if (std::min(side, p.a.columns) < 16) return p.MultiplyAdds() > kSmallGemm;
+  return side > 512 && p.a.RowMajor() && p.a.dtype == TENON_FLOAT32;
 }
 
 class Multiplication {

@@ -21,8 +21,8 @@ bool HasFloatRows(const Matrices& m) {
   return m.dtype == TENON_FLOAT32 && (m.column_stride == 1 || m.columns == 1);
 }
 
-// A task is one block of the result. The sums are cut by their length alone, so the result does not
-// depend on the number of threads.
+// A task is one block of the result, or a run of small matrices. The sums are cut by their length
+// alone, so the result does not depend on the number of threads.
 struct Blocking {
   Blocking(const TenonCore* core, const Tiles& tiles, const Gemm& gemm, const Matrices* bias)
       : core(core),
@@ -35,13 +35,14 @@ struct Blocking {
         down(CeilingOf(gemm.out.rows, tiles.block_rows)),
         across(buffered ? CeilingOf(gemm.out.columns, kMostBufferedColumns) : 1) {
     const int64_t work = gemm.out.batch * gemm.MultiplyAdds();
+    run = CeilingOf(kMultiplyAddsPerThread / 2, gemm.MultiplyAdds());
     threads = std::clamp<int64_t>(work / kMultiplyAddsPerThread, 1, core->thread_count());
     while (tasks() % threads != 0 && tasks() < 8 * threads && std::max(height(), width()) > 64) {
       ++(height() > width() ? down : across);
     }
   }
 
-  int64_t tasks() const { return gemm.out.batch * down * across; }
+  int64_t tasks() const { return CeilingOf(gemm.out.batch, run) * down * across; }
   int64_t height() const { return PartOf(gemm.out.rows, down, tiles.rows); }
   int64_t width() const { return PartOf(gemm.out.columns, across, tiles.columns); }
 
@@ -50,7 +51,7 @@ struct Blocking {
   const Gemm& gemm;
   const Matrices* bias;
   bool buffered;
-  int64_t depth, down, across, threads;
+  int64_t depth, down, across, run, threads;
 };
 
 class BlockWorker {
@@ -63,11 +64,19 @@ class BlockWorker {
         sums_(space.Take(p_.buffered ? p_.height() : 0, p_.width())) {}
 
   void Run(int64_t task) const {
-    const Gemm& gemm = p_.gemm;
-    const int64_t matrix = task / p_.across / p_.down;
+    const Matrices& out = p_.gemm.out;
+    const int64_t first = task / p_.across / p_.down * p_.run;
     const int64_t height = p_.height(), row = task / p_.across % p_.down * height;
     const int64_t width = p_.width(), column = task % p_.across * width;
-    if (row >= gemm.out.rows || column >= gemm.out.columns) return;
+    if (row >= out.rows || column >= out.columns) return;
+    for (int64_t matrix = first; matrix < std::min(first + p_.run, out.batch); ++matrix) {
+      Multiply(matrix, row, column, height, width);
+    }
+  }
+
+ private:
+  void Multiply(int64_t matrix, int64_t row, int64_t column, int64_t height, int64_t width) const {
+    const Gemm& gemm = p_.gemm;
     const Matrices out = gemm.out.One(matrix).Block(row, column, height, width);
     const Matrices a = gemm.a.One(matrix).Block(row, 0, height, gemm.a.columns);
     const Matrices b = gemm.b.One(matrix).Block(0, column, gemm.b.rows, width);
@@ -102,7 +111,6 @@ class BlockWorker {
     if (p_.buffered) CopyMatrices(p_.core, out, sums);
   }
 
- private:
   // Rows of float32 serve where they lie, unless they would evict each other from the cache and
   // enough columns share the cost of a copy.
   void PlaceRows(Strip& strip, const Matrices& a, int64_t columns) const {

@@ -108,10 +108,13 @@ void PanelOf(float* to, int64_t pitch, int64_t lanes, const Matrices& block) {
   }
   const auto* from = reinterpret_cast<const T*>(block.data);
   const int64_t stride = block.row_stride;
+  constexpr int64_t kRowsAhead = 12;
   for (int64_t i = 0; i < rows; ++i, to += pitch, from += stride) {
-    __builtin_prefetch(from + 16 * stride);
     int64_t j = 0;
-    for (; j < whole; j += 8) Store(to + j, Load(from + j));
+    for (; j < whole; j += 8) {
+      __builtin_prefetch(from + kRowsAhead * stride + j);
+      Store(to + j, Load(from + j));
+    }
     for (; j < padded; j += 8) Store(to + j, LoadSome(from + j, columns - j));
   }
 }
