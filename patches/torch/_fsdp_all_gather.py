@@ -32,7 +32,7 @@ class _Buffers:
     def lend_to(self, *streams: Any) -> None:
         """If FSDP drops the buffers without a wait, the next use of their memory waits instead."""
         self.guard = weakref.finalize(self, _wait_for, self.stream, streams)
-        self.guard.atexit = False
+        self.guard.atexit = False  # type: ignore[misc]
 
 
 # In a forward pass, an all-gather overlaps the layer before it, and so needs memory that was free
@@ -45,15 +45,18 @@ def _wait_for(stream: Any, others: tuple[Any, ...]) -> None:
         stream.wait_stream(other)
 
 
+def _is_plain(parameter: Any) -> bool:
+    """Whether stock would do no more to its shard than convert and gather it."""
+    local = parameter.sharded_param._local_tensor
+    return (
+        not parameter.offload_to_cpu
+        and parameter.fsdp_placement.dim == 0
+        and type(local) is torch.Tensor
+        and not hasattr(local, "fsdp_pre_all_gather")
+    )
+
+
 def _shard_of(parameter: Any) -> Any:
-    """What stock would gather, or None if it would do more than convert that."""
-    if (
-        parameter.offload_to_cpu
-        or parameter.fsdp_placement.dim != 0
-        or type(parameter.sharded_param._local_tensor) is not torch.Tensor
-        or hasattr(parameter.sharded_param._local_tensor, "fsdp_pre_all_gather")
-    ):
-        return None
     if parameter.sharded_state.name == "SHARDED":
         return parameter._sharded_param_data
     return parameter._sharded_post_forward_param_data
@@ -73,11 +76,11 @@ def _all_gather(
 
     streams = (all_gather_copy_in_stream, all_gather_stream)
     applies = type(all_gather_comm) is fsdp.DefaultAllGather and takes_batches(group, device)
-    shards = [_shard_of(parameter) for parameter in fsdp_params] if applies else [None]
-    if any(shard is None for shard in shards):
+    if not applies or not all(map(_is_plain, fsdp_params)):
         return stock(fsdp_params, group, async_op, *streams, device, all_gather_comm)
 
     world, rank = group.size(), group.rank()
+    shards = [_shard_of(parameter) for parameter in fsdp_params]
     lengths = [shard.numel() for shard in shards]
     dtypes = [p.param_dtype or shard.dtype for p, shard in zip(fsdp_params, shards, strict=True)]
     layout = tuple((world * n, dtype) for n, dtype in zip(lengths, dtypes, strict=True))
