@@ -8,7 +8,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from typing import Any
 from unittest import mock
 
@@ -58,6 +58,15 @@ def _serve(setup: Setup, rank: int, store: str, parent: Connection) -> None:
         dist.destroy_process_group()
 
 
+def _replies(pipes: Sequence[Connection]) -> list[Any]:
+    """Read as they come, so that a rank's death raises while its peers are still waiting for it."""
+    replies: dict[Any, Any] = {}
+    while pending := [pipe for pipe in pipes if pipe not in replies]:
+        ready = wait(pending)
+        replies |= {pipe: pipe.recv() for pipe in pending if pipe in ready}
+    return [replies[pipe] for pipe in pipes]
+
+
 class Side:
     """Live ranks of one set-up, which sleep between their turns."""
 
@@ -71,7 +80,7 @@ class Side:
         """Seconds a call, on the slowest rank."""
         for pipe in self._pipes:
             pipe.send((name, calls))
-        replies = [pipe.recv() for pipe in self._pipes]
+        replies = _replies(self._pipes)
         _, result, self.peak_bytes = replies[0]
         self.results.append(result)
         return float(max(seconds for seconds, _, _ in replies))
@@ -95,8 +104,7 @@ def running(setups: Mapping[str, Setup]) -> Iterator[dict[str, Side]]:
                     theirs.close()
                     pipes[name].append(ours)
             every_pipe = [pipe for each in pipes.values() for pipe in each]
-            for pipe in every_pipe:
-                pipe.recv()
+            _replies(every_pipe)
             yield {name: Side(each) for name, each in pipes.items()}
             for pipe in every_pipe:
                 pipe.send(None)
