@@ -43,7 +43,7 @@ void ExpectExactProducts(const Tiles& tiles) {
     out->address = memory.data();
     return TENON_OK;
   };
-  std::mt19937 random(0);
+  std::mt19937 random(tiles.lanes);
   for (int round = 0; round < 400; ++round) {
     // Now and then, one dimension takes several blocks.
     const auto size = [&](int turn, int64_t small, int64_t large) -> int64_t {
