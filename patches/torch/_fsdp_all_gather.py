@@ -5,7 +5,10 @@ buffer of its own, whose memory the parameter takes over when FSDP would copy. U
 parameter has none, as FSDP expects: it may reshard meanwhile, or drop a prefetch.
 """
 
+import functools
+import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +17,7 @@ from torch_tenon import _device
 from torch_tenon._C import distributed as _native
 
 from .._patch import Stock
-from ._call_checks import takes_batches
+from ._call_checks import describe, takes_batches
 
 _Layout = tuple[tuple[int, torch.dtype], ...]
 """The length and dtype of each buffer."""
@@ -27,6 +30,8 @@ class _Buffers:
         self.stream, self.layout, self.device = stream, layout, stream.device
         self.tensors = [torch.empty(n, dtype=dtype, device=self.device) for n, dtype in layout]
         self.ready = stream.record_event()
+        # These two are for _Spares.
+        self.parameter: Any = None
         self.spare: _Buffers | None = None
 
     def lend_to(self, *streams: Any) -> None:
@@ -35,9 +40,33 @@ class _Buffers:
         self.guard.atexit = False  # type: ignore[misc]
 
 
-# In a forward pass, an all-gather overlaps the layer before it, and so needs memory that was free
-# before that layer began. FSDP keeps each result, and with it a spare, for exactly that long.
-_spares: weakref.WeakValueDictionary[tuple[Any, _Layout], _Buffers] = weakref.WeakValueDictionary()
+class _Spares(threading.local):
+    """Buffers that are allocated one layer early, so that their all-gather can overlap that layer.
+
+    Memory that was allocated later might still be in use by the layer. FSDP keeps each result of a
+    forward pass until the next has come, so a spare goes with it, and is freed with it if unused.
+    """
+
+    def __init__(self) -> None:
+        # By a group's first parameter: what was gathered after it in the last pass.
+        self._following: weakref.WeakKeyDictionary[Any, _Layout] = weakref.WeakKeyDictionary()
+        self._latest: Callable[[], _Buffers | None] = lambda: None
+
+    def prepare(self, after: _Buffers, parameter: Any, stream: Any) -> None:
+        self._latest, after.parameter = weakref.ref(after), parameter
+        if layout := self._following.get(parameter):
+            after.spare = _Buffers(stream, layout)
+
+    def take(self, stream: Any, layout: _Layout) -> _Buffers:
+        if (latest := self._latest()) and latest.parameter:
+            self._following[latest.parameter] = layout
+            spare, latest.spare, latest.parameter = latest.spare, None, None
+            if spare and (spare.stream, spare.layout) == (stream, layout):
+                return spare
+        return _Buffers(stream, layout)
+
+
+_spares = _Spares()
 
 
 def _wait_for(stream: Any, others: tuple[Any, ...]) -> None:
@@ -84,8 +113,7 @@ def _all_gather(
     lengths = [shard.numel() for shard in shards]
     dtypes = [p.param_dtype or shard.dtype for p, shard in zip(fsdp_params, shards, strict=True)]
     layout = tuple((world * n, dtype) for n, dtype in zip(lengths, dtypes, strict=True))
-    key = (_device.current_stream(device), layout)
-    buffers = _spares.pop(key, None) or _Buffers(*key)
+    buffers = _spares.take(_device.current_stream(device), layout)
     buffers.lend_to(*streams)
     options = torch._C._distributed_c10d.AllgatherOptions()
     options.asyncOp = async_op
@@ -131,31 +159,19 @@ def _copy_out(
     for parameter, length, dtype in zip(fsdp_params, lengths, dtypes, strict=True):
         parameter.init_all_gather_outputs(length, dtype, world, buffers.device)
     outputs = [output for parameter in fsdp_params for output in parameter.all_gather_outputs]
-    if _needs_stock(buffers, outputs, options):
-        stock(_flattened(all_gather_result, world), fsdp_params, group, **options)
-        return
+    for output, tensor in zip(outputs, buffers.tensors, strict=True):
+        if (output.shape, output.dtype) != (tensor.shape, tensor.dtype):
+            raise RuntimeError(
+                f"FSDP gathered {describe(tensor)} for a parameter that was {describe(output)}. "
+                "A parameter cannot change after its first all-gather."
+            )
     _native.move_storages(outputs, buffers.tensors)
-    if not stream.query():
-        buffers.spare = _spares[stream, buffers.layout] = _Buffers(stream, buffers.layout)
+    in_forward = work is None and torch._C._current_graph_task_id() == -1
+    if in_forward and _computes_apart(buffers.device):
+        _spares.prepare(buffers, fsdp_params[0], stream)
 
 
-def _needs_stock(buffers: _Buffers, outputs: list[torch.Tensor], options: dict[str, Any]) -> bool:
-    """Whether the user has a function of their own copy out, or has changed a parameter's dtype."""
-    from torch.distributed.fsdp._fully_shard import _fsdp_collectives as fsdp
-
-    usual = {"all_gather_output_fn": getattr(fsdp, "_default_all_gather_output_fn", None)}
-    return options not in ({}, usual) or buffers.layout != tuple(
-        (output.numel(), output.dtype) for output in outputs
-    )
-
-
-def _flattened(result: Any, world: int) -> Any:
-    """The result as stock makes it, in which tensors of different dtypes are bytes."""
-    tensors = result.all_gather_output.tensors
-    if len({tensor.dtype for tensor in tensors}) > 1:
-        tensors = [tensor.view(torch.uint8) for tensor in tensors]
-    rows = [tensor.view(world, tensor.numel() // world) for tensor in tensors]
-    return result._replace(
-        all_gather_output=torch.cat(rows, dim=1).view(-1),
-        all_gather_input_split_sizes=[row.size(1) for row in rows],
-    )
+@functools.cache
+def _computes_apart(device: torch.device) -> bool:
+    """Otherwise the host waits for each collective, and nothing overlaps."""
+    return not _device.get_device_properties(device).host_addressable

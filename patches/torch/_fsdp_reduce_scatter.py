@@ -73,6 +73,8 @@ def _reduce(
         and all(type(each.sharded_param._local_tensor) is torch.Tensor for each in fsdp_params)
     ):
         reduce_scatter_comm = _ReduceScatter(reduce_scatter_comm)
+        # The list gives up the tensors themselves, so that whoever else has one counts as an owner.
+        unsharded_grads[:] = [gradient.detach() for gradient in unsharded_grads]
     return stock(
         fsdp_params,
         unsharded_grads,
@@ -84,10 +86,19 @@ def _reduce(
     )
 
 
+def _unshared(gradient: torch.Tensor) -> torch.Tensor:
+    """Another owner of its memory may write to it before the collective has read it.
+
+    A parameter's gradient can be a view of the one that flows on to the layer before.
+    """
+    owners = torch._C._storage_Use_Count(torch._C._storage_address(gradient))  # type: ignore[attr-defined]
+    return gradient if owners == 1 else gradient.clone()
+
+
 def _copy_in(
     stock: Stock, unsharded_grads: list[torch.Tensor], reduce_scatter_input: Any, world_size: int
 ) -> None:
     if isinstance(reduce_scatter_input, _Gradients):
-        reduce_scatter_input.tensors += unsharded_grads
+        reduce_scatter_input.tensors += map(_unshared, unsharded_grads)
     else:
         stock(unsharded_grads, reduce_scatter_input, world_size)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+import itertools
 import time
 
 import pytest
@@ -301,37 +302,88 @@ def test_a_dropped_prefetch_writes_no_other_tensor():
 
 
 def overlap(rank, world):
-    """Whether an all-gather ends while the layer before it is still waiting to compute."""
-    model, seen = shard(build()), []
+    """Whether each all-gather ends while the layer before it is still waiting to compute."""
+    model, seen = shard(nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 16), nn.Linear(16, 4))), []
+    inputs, slow = rows(rank).to("tenon"), torch.tenon.Stream(priority=-3)
+
+    def stall(*_):
+        with torch.tenon.stream(slow):
+            torch.zeros(1, device="tenon")
+        torch.tenon.current_stream().wait_stream(slow)
 
     def look(*_):
-        gathering = model._get_fsdp_state()._comm_ctx.all_gather_stream
-        gathering.synchronize()
-        seen.append(not torch.tenon.current_stream().query())
+        model._get_fsdp_state()._comm_ctx.all_gather_stream.synchronize()
+        seen.append(not slow.query())
+        torch.tenon.synchronize()
 
-    inputs = rows(rank).to("tenon")
     with torch.no_grad():
         model(inputs)
-        torch.tenon.synchronize()
-        slow = torch.tenon.Stream(priority=-3)
-        compute = torch.tenon.current_stream()
-
-        def stall(*_):
-            with torch.tenon.stream(slow):
-                torch.zeros(1, device="tenon")
-            compute.wait_stream(slow)
-
-        # The first stall makes the stream busy, as a GPU's is, when the next layer takes over.
-        model[0].register_forward_hook(stall)
-        model[1].register_forward_hook(stall)
-        model[2].register_forward_pre_hook(look)
+        for before, layer in itertools.pairwise(model):
+            before.register_forward_hook(stall)
+            layer.register_forward_pre_hook(look)
         model(inputs)
-    torch.tenon.synchronize()
     return seen
 
 
 def test_a_forward_all_gather_overlaps_the_layer_before_it():
-    assert run(overlap, driver="sim", **SLOW) == [[True], [True]]
+    assert run(overlap, driver="sim", **SLOW) == [[True, True]] * 2
+
+
+class Overwrites(torch.autograd.Function):
+    """As fused kernels do, its backward pass reuses the memory of the incoming gradient."""
+
+    forward = staticmethod(lambda _, x: x * 100)
+    backward = staticmethod(lambda _, gradient: gradient.mul_(100))
+
+
+class Offset(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.offset = nn.Parameter(torch.zeros(8, 6))
+
+    def forward(self, x):
+        return x + self.offset.unsqueeze(0)
+
+
+def share_a_gradient(rank, world):
+    """The offset's gradient is a view of the one that the layer before it overwrites."""
+    model = nn.Sequential(nn.Linear(6, 6), Offset(), nn.Identity())
+    model[0].register_forward_hook(lambda _layer, _inputs, output: Overwrites.apply(output))
+    shard(model, reshard_after_forward=False)
+    output = model(rows(rank).to("tenon")[None])
+    model._get_fsdp_state()._comm_ctx.reduce_scatter_stream = torch.tenon.Stream(priority=-3)
+    (output * torch.ones_like(output)).sum().backward()
+    return whole(model[1].offset.grad).unique().tolist()
+
+
+def test_a_gradient_is_reduced_as_it_was_when_fsdp_took_it():
+    assert run(share_a_gradient, driver="sim", TENON_SIM_SLOW_PRIORITY_MS="50") == [[1], [1]]
+
+
+def copies_of_a_step(rank, world):
+    model, inputs = shard(build()), rows(rank).to("tenon")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        model(inputs).sum().backward()
+    names = {event.name for event in profile.events()}
+    assert "c10d::reduce_scatter_tensor_coalesced_" in names
+    return {name for name in names if name.startswith("fsdp::") or name == "aten::clone"}
+
+
+def test_a_step_copies_no_parameter_and_no_gradient():
+    assert run(copies_of_a_step, driver="host") == [set(), set()]
+
+
+def change_the_dtype(rank, world):
+    model = shard(build())
+    backward(model, rows(rank))
+    model.zero_grad()
+    model.to(torch.bfloat16)
+    with pytest.raises(RuntimeError, match=r"gathered bfloat16 .* that was float32"):
+        backward(model, rows(rank).bfloat16())
+
+
+def test_a_parameter_that_changes_its_dtype_is_refused_as_by_stock():
+    run(change_the_dtype, driver="host")
 
 
 def peak_bytes(rank, world, patched):
