@@ -26,16 +26,24 @@ OPENMP = ctypes.CDLL(torch._C.__file__)
 
 
 def local_rank() -> tuple[int, int] | None:
-    """This rank, and the number on its machine, if torchrun started it."""
-    rank, ranks = (os.environ.get(name, "") for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE"))
-    valid = rank.isdecimal() and ranks.isdecimal() and int(rank) < int(ranks)
-    return (int(rank), int(ranks)) if valid and _FROM_TORCHRUN in os.environ else None
+    """This rank's share, and the number on its machine, if torchrun started it.
+
+    A machine's ranks are consecutive. `LOCAL_RANK` is 0 on all with `--virtual-local-rank`.
+    """
+    rank, ranks = (os.environ.get(name, "") for name in ("RANK", "LOCAL_WORLD_SIZE"))
+    valid = rank.isdecimal() and ranks.isdecimal() and int(ranks) > 0
+    return (int(rank) % int(ranks), int(ranks)) if valid and _FROM_TORCHRUN in os.environ else None
 
 
 def _first_variables(pid: int) -> set[str]:
     """The names in the environment that a process started with, without those that it has set."""
     entries = Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
     return {os.fsdecode(entry.partition(b"=")[0]) for entry in entries}
+
+
+def _status(process: int | str) -> list[bytes]:
+    """The fields of its `stat` from the third on, which follow its name."""
+    return Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()
 
 
 @functools.cache
@@ -46,7 +54,7 @@ def _torchrun() -> tuple[set[str], set[int]]:
     """
     pid = os.getppid()
     while _FROM_TORCHRUN in (variables := _first_variables(pid)):
-        pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+        pid = int(_status(pid)[1])
     return variables, os.sched_getaffinity(pid)
 
 
@@ -60,6 +68,14 @@ def why_left_to_user() -> str:
     except OSError:
         return "where torchrun's process cannot be seen"
     return "" if os.sched_getaffinity(0) == mask else "to a rank with its own affinity mask"
+
+
+def _was_set_by_the_program(name: str) -> bool:
+    """Even to the value that it had: an inherited one lies where the kernel put it."""
+    getenv = ctypes.CDLL(None).getenv
+    getenv.restype = ctypes.c_void_p
+    start, end = map(int, _status("self")[47:49])
+    return name in os.environ and not start <= (getenv(name.encode()) or 0) < end
 
 
 def _new_threads_follow(count: int) -> bool:
@@ -88,6 +104,7 @@ def chosen_threads(ranks: int) -> int | None:
     chosen = (
         _COUNT in given
         or os.environ.get(_COUNT) not in (None, "1" if ranks > 1 else None)  # As torchrun sets it.
+        or _was_set_by_the_program(_COUNT)
         or any(map(os.environ.get, _OTHER_COUNTS))
         or not torch.backends.openmp.is_available()
         or not _new_threads_follow(2 if threads == 1 else 1)

@@ -25,6 +25,11 @@ def _read(path: Path) -> str:
         return ""
 
 
+def _read_lines(path: Path) -> list[str]:
+    """A folder's name may hold other characters at which `splitlines` would cut."""
+    return [line for line in _read(path).split("\n") if line]
+
+
 def _read_cpus(path: Path) -> Cpus:
     ranges = (part.split("-") for part in _read(path).split(",") if part)
     return frozenset(cpu for ends in ranges for cpu in range(int(ends[0]), int(ends[-1]) + 1))
@@ -32,10 +37,10 @@ def _read_cpus(path: Path) -> Cpus:
 
 def _cgroups(root: Path) -> Iterator[Path]:
     """The folders of this process's cgroups and of their ancestors, whose limits apply too."""
-    memberships = [line.split(":", 2) for line in _read(root / "proc/self/cgroup").splitlines()]
+    memberships = [line.split(":", 2) for line in _read_lines(root / "proc/self/cgroup")]
     # Version 2 has one hierarchy, which names no controller.
     paths = {name: path for _, names, path in memberships for name in names.split(",")}
-    for line in _read(root / "proc/self/mountinfo").splitlines():
+    for line in _read_lines(root / "proc/self/mountinfo"):
         _, _, _, top, mount, *_, kind, _, options = line.split(" ")
         if kind == "cgroup2" or (kind == "cgroup" and "cpu" in options.split(",")):
             path = PurePosixPath(paths.get("" if kind == "cgroup2" else "cpu", "/"))

@@ -56,7 +56,8 @@ def test_ranks_take_their_places_and_their_children_are_free(tmp_path):
 
 
 def test_the_users_one_thread_is_told_from_torchruns(tmp_path):
-    reports = launch(tmp_path, OMP_NUM_THREADS="1", **DESCRIBED)
+    virtual = "os.environ['LOCAL_RANK'] = '0'"  # As torchrun's --virtual-local-rank does.
+    reports = launch(tmp_path, first=virtual, OMP_NUM_THREADS="1", **DESCRIBED)
     assert [report["place"] for report in reports] == [[1, [cpu]] for cpu in CPUS]
 
 
@@ -64,17 +65,16 @@ def test_a_ranks_own_choice_stands(tmp_path):
     choices = [
         "torch.set_num_threads(1)",
         "os.environ['MKL_NUM_THREADS'] = '1'",
+        "os.environ['OMP_NUM_THREADS'] = '1'",
         f"os.sched_setaffinity(0, {CPUS[:1]})",
         "os.environ['OMP_PROC_BIND'] = 'false'",
     ]
-    # Each is told that it is the first of two, so that one job tries them all.
-    first = (
-        f"exec({choices}[int(os.environ['RANK'])]);"
-        "os.environ.update(LOCAL_RANK='0', LOCAL_WORLD_SIZE='2')"
-    )
-    reports = launch(tmp_path, ranks=4, first=first, **DESCRIBED)
-    assert [report["place"] for report in reports] == [[1, CPUS[:1]]] * 3 + [[1, CPUS]]
-    assert [report["status"] for report in reports[2:]] == [
+    # Each is told that it is one of two, so that one job tries them all.
+    first = f"exec({choices}[int(os.environ['RANK'])]); os.environ['LOCAL_WORLD_SIZE'] = '2'"
+    reports = launch(tmp_path, ranks=5, first=first, **DESCRIBED)
+    masks = [CPUS[:1], CPUS[1:], CPUS[:1], CPUS[:1], CPUS]
+    assert [report["place"] for report in reports] == [[1, mask] for mask in masks]
+    assert [report["status"] for report in reports[3:]] == [
         ["inapplicable", "to a rank with its own affinity mask"],
         ["inapplicable", "where OMP_PROC_BIND is set"],
     ]
