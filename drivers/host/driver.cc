@@ -18,9 +18,11 @@ TenonStatus Start(const TenonCore* core, TenonContext** context, int32_t* device
   return drivers::Guarded(core, [&] {
     *device_count = drivers::DeviceCountSetting();
     const bool single_copy = drivers::IntegerSetting("TENON_HOST_SINGLE_COPY", 0, 1).value_or(1);
+    const bool winograd = drivers::IntegerSetting("TENON_HOST_WINOGRAD", 0, 1).value_or(1);
     *context = new TenonContext{.core = core,
                                 .device_count = *device_count,
                                 .single_copy = single_copy,
+                                .winograd = winograd,
                                 .primitives = std::make_shared<MatmulPrimitives>()};
   });
 }

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support import DRIVER, assert_matches, put, ramp
+from tests.support import DRIVER, assert_matches, put, ramp, run_python
 
 pytestmark = pytest.mark.skipif(DRIVER != "host", reason="tests the host driver's own kernels")
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}
@@ -151,6 +151,24 @@ def test_backward_stays_on_the_calling_thread():
     assert seen == [threading.get_ident()]
 
 
+@pytest.mark.parametrize(
+    ("dtype", "rounding"), [(torch.float32, 1e-5), (torch.bfloat16, 8e-3), (torch.float16, 1e-3)]
+)
+@pytest.mark.parametrize(
+    ("tokens", "inputs", "outputs"), [(256, 768, 3072), (600, 1024, 530), (3, 2048, 1000)]
+)
+def test_a_linear_layer_at_real_sizes(tokens, inputs, outputs, dtype, rounding):
+    shapes = [(tokens, inputs), (outputs, inputs), (outputs,), (tokens, outputs)]
+    given = [torch.randn(shape).to(dtype) for shape in shapes]
+    sides = []
+    for make in (put, torch.Tensor.double):
+        *leaves, seed = (make(each).requires_grad_() for each in given)
+        out = F.linear(*leaves)
+        sides.append([out, *torch.autograd.grad(out, leaves, seed)])
+    for got, want in zip(*sides, strict=True):
+        assert_matches(got.double(), want, rtol=rounding, atol=2e-5 * want.std().item())
+
+
 needs_avx2 = pytest.mark.skipif(
     torch.backends.cpu.get_cpu_capability() != "AVX2", reason="the driver convolves only with AVX2"
 )
@@ -181,7 +199,8 @@ def test_convolution(dtype, seed):
 @pytest.mark.parametrize(("batch", "channels", "side"), [(2, 64, 56), (8, 512, 7)])
 def test_convolution_of_small_integers_is_exact_at_resnets_sizes(batch, channels, side):
     shapes = [(batch, channels, side, side)] * 2 + [(channels, channels, 3, 3)]
-    given, sides = [torch.randint(-3, 4, shape).float() for shape in shapes], []
+    # None is zero, since ATen would take weights that look masked.
+    given, sides = [torch.randint(-2, 2, shape) * 2.0 + 1 for shape in shapes], []
     for make in (put, torch.Tensor.double):
         seed, *leaves = (make(each).requires_grad_() for each in given)
         out = F.conv2d(*leaves, padding=1)
@@ -196,6 +215,42 @@ def test_a_large_pixel_leaves_other_windows_bit_for_bit():
     x[:, :, 5, 6] = 1e9
     changed = (F.conv2d(x, weight, padding=1) != before).any(1)[0].nonzero().tolist()
     assert changed == [[row, column] for row in (4, 5, 6) for column in (5, 6, 7)]
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("tap", range(9))
+def test_a_masked_tap_hides_its_pixel_entirely(tap, layout):
+    x, weight = put(torch.randn(1, 32, 12, 12)), torch.randn(32, 32, 3, 3)
+    row, column = divmod(tap, 3)
+    weight[:, :, row, column] = 0
+    weight = put(weight).to(memory_format=layout)
+    before = F.conv2d(x, weight)[:, :, 4, 4]
+    x[:, :, 4 + row, 4 + column] = 1e9
+    after = F.conv2d(x.requires_grad_(), weight)[:, :, 4, 4]
+    after.sum().backward()
+    assert torch.equal(after, before)
+    assert not x.grad[:, :, 4 + row, 4 + column].any()
+
+
+@pytest.mark.parametrize("channels", [slice(1), slice(None)], ids=["one channel", "all"])
+def test_a_large_pixel_spoils_no_gradient_of_a_tap_that_never_covers_it(channels):
+    x, seed, weight = (torch.randn(shape) for shape in [(2, 32, 12, 12)] * 2 + [(32, 32, 3, 3)])
+    x[0, channels, -1, -1] = 1e8
+    got, want = (
+        torch.nn.grad.conv2d_weight(make(x), weight.shape, make(seed), padding=1)[:, :, 0, 0]
+        for make in (put, torch.Tensor.double)
+    )
+    assert_matches(got.double(), want, rtol=0, atol=1e-3)
+
+
+def test_winograd_can_be_switched_off():
+    code = """
+        import torch, torch_tenon
+
+        x, weight = torch.randn(2, 32, 12, 12), torch.randn(32, 32, 3, 3)
+        assert torch.equal(torch.conv2d(x.tenon(), weight.tenon()).cpu(), torch.conv2d(x, weight))
+    """
+    run_python(code, TENON_HOST_WINOGRAD="0")
 
 
 @pytest.mark.parametrize("bad", [torch.inf, torch.nan, 3e38])

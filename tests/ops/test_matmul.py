@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from tests.support import DRIVER, assert_matches, once, put, ramp, run_python
+from tests.support import assert_matches, once, put, ramp, run_python
 
 TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 8e-3, torch.float16: 1e-3, torch.float64: 1e-12}
 
@@ -78,23 +78,6 @@ def test_threads_share_out_matrices_and_their_parts(shape, threads):
     finally:
         torch.set_num_threads(before)
     assert_matches(got.double(), a @ b, rtol=0, atol=0)
-
-
-@pytest.mark.skipif(DRIVER != "host", reason="takes too long on a simulated device")
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize(
-    ("tokens", "inputs", "outputs"), [(256, 768, 3072), (600, 1024, 530), (3, 2048, 1000)]
-)
-def test_a_linear_layer_at_real_sizes(tokens, inputs, outputs, dtype):
-    shapes = [(tokens, inputs), (outputs, inputs), (outputs,), (tokens, outputs)]
-    given = [torch.randn(shape).to(dtype) for shape in shapes]
-    sides = []
-    for make in (put, torch.Tensor.double):
-        *leaves, seed = (make(each).requires_grad_() for each in given)
-        out = torch.nn.functional.linear(*leaves)
-        sides.append([out, *torch.autograd.grad(out, leaves, seed)])
-    for got, want in zip(*sides, strict=True):
-        assert_matches(got.double(), want, rtol=TOLERANCE[dtype], atol=2e-5 * want.std().item())
 
 
 @once

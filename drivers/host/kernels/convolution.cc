@@ -6,7 +6,6 @@
 // back. The transforms work on a band of an image at a time, which is copied to channels-last.
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <optional>
 #include <vector>
 
@@ -16,6 +15,7 @@
 #include "drivers/host/kernels/support/packing.h"
 #include "drivers/host/kernels/support/vector_math.h"
 #include "drivers/host/kernels/support/winograd.h"
+#include "drivers/host/kernels/support/winograd_inputs.h"
 #include "drivers/host/kernels/support/workers.h"
 #include "drivers/host/runtime/context.h"
 #include "drivers/host/runtime/stream.h"
@@ -284,31 +284,9 @@ bool Suits(const TenonConvolution& call) {
              has_pixel_runs);
 }
 
-// The transforms subtract values from each other, which would turn an infinity into NaN. So all
-// must be known to be far from overflow. An image with gaps cannot be read in one run, and is not
-// known.
-bool IsModerate(const TenonCore* core, const Tensor& images) {
-  constexpr int64_t kRun = 2048;
-  constexpr float kLargestSquare = 0x1p80F;
-  const Tensor first = images.Selected(0, 0);
-  const int64_t extent = first.Extent(), runs = CeilingOf(extent, kRun);
-  if (extent > first.count()) return false;
-  std::atomic<bool> moderate = true;
-  ParallelFor(core, images.shape[0] * runs, 32, [&](int64_t begin, int64_t end) {
-    float widened[kRun];
-    for (int64_t i = begin; i < end; ++i) {
-      const int64_t start = i % runs * kRun, count = std::min(kRun, extent - start);
-      const char* run =
-          images.data + (i / runs * images.strides[0] + start) * drivers::ElementSize(images.dtype);
-      const auto* x = reinterpret_cast<const float*>(run);
-      if (images.dtype != TENON_FLOAT32) {
-        Convert(widened, TENON_FLOAT32, run, images.dtype, count);
-        x = widened;
-      }
-      if (!(Simd().dot(x, x, count) < kLargestSquare)) moderate = false;
-    }
-  });
-  return moderate;
+bool TapsSuit(const TenonCore* core, const Tensor& weight) {
+  const Values values = Survey(core, weight);
+  return values.moderate && !values.has_many_zeros;
 }
 
 Matrices AsRow(std::vector<float>& values) {
@@ -320,9 +298,9 @@ Matrices AsRow(std::vector<float>& values) {
 TenonStatus Convolution(TenonContext* context, const TenonLaunch* launch,
                         const TenonConvolution* call) {
   const TenonCore* core = context->core;
-  if (!Suits(*call)) return TENON_DECLINED;
+  if (!context->winograd || !Suits(*call)) return TENON_DECLINED;
   launch->stream->Drain(core);
-  if (!IsModerate(core, call->in) || !IsModerate(core, call->weight)) return TENON_DECLINED;
+  if (!Survey(core, call->in).moderate || !TapsSuit(core, call->weight)) return TENON_DECLINED;
   std::vector<float> bias(call->out->shape[1]);
   if (call->bias != nullptr) CopyMatrices(core, AsRow(bias), Matrices::Of(call->bias));
   Convolver(core, launch)
@@ -334,13 +312,17 @@ TenonStatus Convolution(TenonContext* context, const TenonLaunch* launch,
 TenonStatus ConvolutionBackward(TenonContext* context, const TenonLaunch* launch,
                                 const TenonConvolution* call) {
   const TenonCore* core = context->core;
-  if (!Suits(*call) || (call->grad_bias != nullptr && call->grad_weight == nullptr)) {
+  if (!context->winograd || !Suits(*call) ||
+      (call->grad_bias != nullptr && call->grad_weight == nullptr)) {
     return TENON_DECLINED;
   }
   launch->stream->Drain(core);
-  if (!IsModerate(core, call->out) ||
-      (call->grad_in != nullptr && !IsModerate(core, call->weight)) ||
-      (call->grad_weight != nullptr && !IsModerate(core, call->in))) {
+  const auto suits = [&](const Tensor& images) {
+    const Values values = Survey(core, images);
+    return values.moderate && !(call->grad_weight != nullptr && values.has_outlier);
+  };
+  if (!suits(call->out) || (call->grad_in != nullptr && !TapsSuit(core, call->weight)) ||
+      (call->grad_weight != nullptr && !suits(call->in))) {
     return TENON_DECLINED;
   }
   Convolver convolver(core, launch);

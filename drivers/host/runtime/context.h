@@ -24,7 +24,7 @@ struct TenonContext {
 
   const TenonCore* core;
   int32_t device_count;
-  bool single_copy;
+  bool single_copy, winograd;
   tenon::host::Heap heap;
   std::shared_ptr<tenon::host::MatmulPrimitives> primitives;
   std::mutex mutex;

@@ -3,7 +3,7 @@
 //
 //   result square = Result(sum over channels of Input(4 by 4 pixels) * Weight(3 by 3 taps))
 //
-// The factors are only 1, -1 and 1/2, and no result depends on a pixel outside its own window. The
+// The factors are only 1, -1 and 1/2, and no output depends on a pixel outside its own window. The
 // larger squares, which would save more, have neither property.
 #ifndef TENON_DRIVERS_HOST_KERNELS_SUPPORT_WINOGRAD_H_
 #define TENON_DRIVERS_HOST_KERNELS_SUPPORT_WINOGRAD_H_
