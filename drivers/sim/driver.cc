@@ -88,8 +88,10 @@ const TenonKernels kTakes = {
     .attention_backward = Guard<TakesAttention>,
 };
 constexpr TenonSupport kSupport = {{sizeof(TenonSupport), TENON_EXT_SUPPORT, 1}, &kTakes};
-constexpr const TenonExtension* kExtensionsByLevel[][3] = {
-    {}, {&kSupport.extension}, {&kSupport.extension, &kBatches.extension}};
+constexpr const TenonExtension* kExtensions[] = {&kSupport.extension, nullptr};
+constexpr const TenonExtension* kWithBatches[] = {&kSupport.extension, &kBatches.extension,
+                                                  nullptr};
+constexpr const TenonExtension* const* kExtensionsByLevel[] = {nullptr, kExtensions, kWithBatches};
 
 }  // namespace
 }  // namespace tenon::sim
@@ -97,16 +99,15 @@ constexpr const TenonExtension* kExtensionsByLevel[][3] = {
 const TenonDriver* tenon_driver() {
   using namespace tenon::sim;
   constexpr auto offer = [](int level, int minor) {
-    return TenonDriver{
-        .size = minor == 0 ? offsetof(TenonDriver, extensions) : sizeof(TenonDriver),
-        .abi_major = TENON_ABI_MAJOR,
-        .abi_minor = minor,
-        .name = "sim",
-        .version = "1.0",
-        .runtime = &kRuntime,
-        .kernels = level >= 2 ? &kKernels : nullptr,
-        .collectives = level >= 3 ? &kCollectives : nullptr,
-        .extensions = level >= 2 && minor >= 1 ? kExtensionsByLevel[level - 1] : nullptr};
+    return TenonDriver{.size = minor == 0 ? offsetof(TenonDriver, extensions) : sizeof(TenonDriver),
+                       .abi_major = TENON_ABI_MAJOR,
+                       .abi_minor = minor,
+                       .name = "sim",
+                       .version = "1.0",
+                       .runtime = &kRuntime,
+                       .kernels = level >= 2 ? &kKernels : nullptr,
+                       .collectives = level >= 3 ? &kCollectives : nullptr,
+                       .extensions = minor >= 1 ? kExtensionsByLevel[level - 1] : nullptr};
   };
   static constexpr TenonDriver kTables[][3] = {{offer(1, 0), offer(2, 0), offer(3, 0)},
                                                {offer(1, 1), offer(2, 1), offer(3, 1)}};

@@ -159,7 +159,7 @@ SETUPS = {
     "bfloat16": (in_precision(torch.bfloat16), BOTH),
     "bfloat16 reduced in float32": (in_precision(torch.bfloat16, torch.float32), BOTH),
     "float32 reduced in bfloat16": (in_precision(None, torch.bfloat16), BOTH),
-    "float16": (in_precision(torch.float16), {"all_gather"}),
+    "float16": (in_precision(torch.float16, torch.float16), {"all_gather"}),
     "divide factor": (with_each(lambda m: m.set_gradient_divide_factor(3)), BOTH),
     "forced sum": (with_each(lambda m: m.set_force_sum_reduction_for_comms(True)), BOTH),
     "asynchronous": (with_each(lambda m: m._set_unshard_async_op(True)), BOTH),
@@ -366,7 +366,12 @@ def copies_of_a_step(rank, world):
         model(inputs).sum().backward()
     names = {event.name for event in profile.events()}
     assert "c10d::reduce_scatter_tensor_coalesced_" in names
-    return {name for name in names if name.startswith("fsdp::") or name == "aten::clone"}
+    return names & {
+        "aten::clone",
+        "fsdp::all_gather_copy_in",
+        "fsdp::split_with_sizes_copy",
+        "fsdp::chunk_cat",
+    }
 
 
 def test_a_step_copies_no_parameter_and_no_gradient():
