@@ -628,7 +628,9 @@ typedef struct TenonCollectives {
   size_t size;
   /* Called on every rank, and may wait for them. To decline, return
    * core->fail(TENON_DECLINED, "why") without leaving the others waiting on the store. If
-   * any rank declines, the core destroys the rest and serves the group with Gloo. */
+   * any rank declines, the core destroys the rest. If the group spans machines, it then calls
+   * create for each machine's ranks, numbered from 0, and joins the machines with Gloo.
+   * Failing that, Gloo serves the group. */
   TenonStatus (*create)(TenonContext* context, const TenonGroup* group, TenonCommunicator** comm,
                         uint64_t* features);
   /* Called when its work has ended, or after abort. Does not wait for peers. */
