@@ -4,6 +4,7 @@ import itertools
 import operator
 import random
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -169,16 +170,11 @@ def test_a_linear_layer_at_real_sizes(tokens, inputs, outputs, dtype, rounding):
         assert_matches(got.double(), want, rtol=rounding, atol=2e-5 * want.std().item())
 
 
-needs_avx2 = pytest.mark.skipif(
-    torch.backends.cpu.get_cpu_capability() != "AVX2", reason="the driver convolves only with AVX2"
-)
+FLAGS = Path("/proc/cpuinfo").read_text().split()
+needs_avx2 = pytest.mark.skipif("avx2" not in FLAGS, reason="the driver convolves only with AVX2")
 
 
-@needs_avx2
-@pytest.mark.usefixtures("_threads")
-@pytest.mark.parametrize("dtype", TOLERANCE)
-@pytest.mark.parametrize("seed", range(6))
-def test_convolution(dtype, seed):
+def check_convolution(dtype, seed):
     draw = random.Random(seed)
     inputs, outputs = draw.choice([32, 35, 70]), draw.choice([32, 41, 128])
     image = [(15, 5, 5), (2, 14, 9), (3, 21, 38)][seed % 3]
@@ -192,6 +188,37 @@ def test_convolution(dtype, seed):
 
     assert_kernel_matches(convolve, [x, weight, torch.randn(outputs)], dtype, "convolution")
     assert convolve(put(x), put(weight)).stride() == convolve(x, weight).stride()
+
+
+@needs_avx2
+@pytest.mark.usefixtures("_threads")
+@pytest.mark.parametrize("seed", range(6))
+def test_convolution(seed):
+    check_convolution(torch.float32, seed)
+
+
+@needs_avx2
+def test_16_bit_convolution_without_16_bit_instructions():
+    code = """
+        import itertools, torch, torch_tenon
+        from tests.ops.test_host_layers import check_convolution
+
+        dtypes = [torch.bfloat16, torch.float16]
+        for threads, dtype, seed in itertools.product([1, 3], dtypes, range(6)):
+            torch.set_num_threads(threads)
+            torch.manual_seed(seed)
+            check_convolution(dtype, seed)
+    """
+    run_python(code, ONEDNN_MAX_CPU_ISA="AVX2")
+
+
+@pytest.mark.skipif("avx512_bf16" not in FLAGS, reason="needs bfloat16 instructions")
+def test_16_bit_instructions_leave_the_convolution_to_aten():
+    x, weight = torch.randn(2, 32, 12, 12).bfloat16(), torch.randn(32, 32, 3, 3).bfloat16()
+    torch.tenon.reset_op_stats()
+    got, want = torch.conv2d(put(x), put(weight)), torch.conv2d(x.double(), weight.double())
+    assert not any(row.route == "driver" and "conv" in row.op for row in torch.tenon.op_stats())
+    assert_matches(got.double(), want, rtol=2**-8, atol=1e-4)
 
 
 @needs_avx2

@@ -92,7 +92,7 @@ struct Problem {
 
   const TenonCore* core;
   const TenonAttention& call;
-  const Tiles* tiles = Avx2Tiles();
+  const Tiles* tiles = NativeTiles();
   const Heads query{call.query}, key{call.key}, value{call.value}, mask{call.mask}, out{call.out},
       logsumexp{call.logsumexp};
   int64_t heads, key_heads, queries, keys, key_width, value_width, tile_rows, tile_columns;

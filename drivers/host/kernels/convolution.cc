@@ -11,6 +11,7 @@
 
 #include "drivers/host/kernels/kernels.h"
 #include "drivers/host/kernels/support/convert.h"
+#include "drivers/host/kernels/support/instruction_sets.h"
 #include "drivers/host/kernels/support/packed_gemm.h"
 #include "drivers/host/kernels/support/packing.h"
 #include "drivers/host/kernels/support/vector_math.h"
@@ -19,6 +20,7 @@
 #include "drivers/host/kernels/support/workers.h"
 #include "drivers/host/runtime/context.h"
 #include "drivers/host/runtime/stream.h"
+#include "oneapi/dnnl/dnnl.h"
 
 namespace tenon::host {
 namespace {
@@ -264,7 +266,12 @@ class Convolver {
 };
 
 bool Suits(const TenonConvolution& call) {
-  if (Avx2Tiles() == nullptr || call.in->rank != 4 || call.groups != 1) return false;
+  if (NativeTiles() == nullptr || call.in->rank != 4 || call.groups != 1) return false;
+  // 16-bit instructions save more than the method does.
+  const TenonDtype dtype = call.in->dtype;
+  if (drivers::IsHalf(dtype) && MultipliesIn16Bits(dnnl_get_effective_cpu_isa(), dtype)) {
+    return false;
+  }
   const int64_t *taps = call.weight->shape, *out = call.out->shape;
   for (int dim = 0; dim < 2; ++dim) {
     if (taps[2 + dim] != 3 || call.stride[dim] != 1 || call.dilation[dim] != 1 ||

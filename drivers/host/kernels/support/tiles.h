@@ -52,12 +52,6 @@ struct Tiles {
 // This processor's. Null unless it has AVX2 or AVX-512.
 const Tiles* NativeTiles();
 
-// Those, if they are AVX2's. For kernels that have not been measured against oneDNN on AVX-512.
-inline const Tiles* Avx2Tiles() {
-  const Tiles* tiles = NativeTiles();
-  return tiles != nullptr && tiles->lanes == 8 ? tiles : nullptr;
-}
-
 }  // namespace tenon::host
 
 #endif  // TENON_DRIVERS_HOST_KERNELS_SUPPORT_TILES_H_
