@@ -421,17 +421,21 @@ def megabytes_at_odd_addresses(rank, world):
     torch.set_num_threads(2)
     everyones = [values(of) for of in range(world)]
     mine, part = everyones[rank], slice(rank * length, (rank + 1) * length)
-    total, out = sum(each.double() for each in everyones).half(), odd(mine)
-    dist.all_reduce(out)
-    assert torch.equal(out.cpu(), total)
-    dist.all_to_all_single(out, odd(mine))
-    assert torch.equal(out.cpu(), torch.cat([each[part] for each in everyones]))
-    all_gather_single(out, odd(mine[:length]))
-    assert torch.equal(out.cpu(), torch.cat([each[:length] for each in everyones]))
-    reduce_scatter_single(out[:length], odd(mine))
-    assert torch.equal(out[:length].cpu(), total[part])
-    dist.broadcast(out := odd(mine), 1)
-    assert torch.equal(out.cpu(), everyones[1])
+    total = sum(each.double() for each in everyones).half()
+    # The driver tries ordinary stores three times, and then non-temporal ones.
+    for _ in range(4):
+        mine, total, everyones = mine + 1, total + world, [each + 1 for each in everyones]
+        out = odd(mine)
+        dist.all_reduce(out)
+        assert torch.equal(out.cpu(), total)
+        dist.all_to_all_single(out, odd(mine))
+        assert torch.equal(out.cpu(), torch.cat([each[part] for each in everyones]))
+        all_gather_single(out, odd(mine[:length]))
+        assert torch.equal(out.cpu(), torch.cat([each[:length] for each in everyones]))
+        reduce_scatter_single(out[:length], odd(mine))
+        assert torch.equal(out[:length].cpu(), total[part])
+        dist.broadcast(out := odd(mine), 1)
+        assert torch.equal(out.cpu(), everyones[1])
     torch.set_num_threads(threads)
 
 

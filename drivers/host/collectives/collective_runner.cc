@@ -1,6 +1,7 @@
 #include "drivers/host/collectives/collective_runner.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <exception>
 #include <mutex>
@@ -20,8 +21,7 @@ using enum Collective::Kind;
 constexpr uint64_t kAtOnceBytes = 16 << 10;
 // From this much a rank and entry, a copy saved is worth a system call and a further barrier.
 constexpr uint64_t kSingleCopyBytes = 32 << 10;
-// From this much a rank, slots are filled past the cache. A core reads from memory twice as fast as
-// from the cache of one that shares no level with it, as most do on AMD's processors.
+// From this much a rank, it may pay to fill the slots past the cache.
 constexpr uint64_t kStreamedSlotBytes = 256 << 10;
 // An output of this size would not stay in a core's share of the cache.
 constexpr uint64_t kStreamedOutputBytes = 4 << 20;
@@ -81,8 +81,9 @@ void CollectiveRunner::Run(const Collective& collective, const TenonCore* caller
   caller_ = caller;
   size_ = ElementSize(call.dtype);
   const uint64_t part_bytes = collective.length() * size_;
-  streams_slots_ = part_bytes >= kStreamedSlotBytes;
-  streams_output_ = part_bytes * (call.kind == kBroadcast ? 1 : world_) >= kStreamedOutputBytes;
+  // An all-reduce writes where it has just read, so those lines are in the cache anyway.
+  streams_output_ = call.kind != kAllReduce &&
+                    part_bytes * (call.kind == kBroadcast ? 1 : world_) >= kStreamedOutputBytes;
   lockstep_.Begin(collective, caller != nullptr ? caller->interrupted : nullptr);
   if (call.count == 0) return lockstep_.Barrier();
   if (call.kind == kAllReduce && call.count * size_ * std::max(world_ - 1, 1) <= kAtOnceBytes) {
@@ -110,6 +111,18 @@ void CollectiveRunner::AllReduceAtOnce() {
 }
 
 void CollectiveRunner::RunThroughSlots() {
+  const uint64_t bytes = mine_->length() * size_;
+  streams_slots_ = false;
+  if (bytes < kStreamedSlotBytes) return RunSteps();
+  StoreTuner& tuner = tuners_[{mine_->call.kind, std::bit_width(bytes)}];
+  streams_slots_ = tuner.streams();
+  const Clock::time_point start = Clock::now() - lockstep_.waited();
+  RunSteps();
+  const Clock::duration busy = Clock::now() - lockstep_.waited() - start;
+  tuner.Record(static_cast<double>(busy.count()) / static_cast<double>(bytes));
+}
+
+void CollectiveRunner::RunSteps() {
   const Collective::Kind kind = mine_->call.kind;
   const bool scatters = kind != kBroadcast && kind != kAllGather;
   const uint64_t most = (scatters ? PieceBytes(world_) : SharedMemory::kSlotBytes) / size_;

@@ -7,11 +7,14 @@
 #define TENON_DRIVERS_HOST_COLLECTIVES_COLLECTIVE_RUNNER_H_
 
 #include <cstdint>
+#include <map>
+#include <utility>
 #include <vector>
 
 #include "drivers/host/collectives/collective.h"
 #include "drivers/host/collectives/lockstep.h"
 #include "drivers/host/collectives/reduce.h"
+#include "drivers/host/collectives/store_tuner.h"
 
 namespace tenon::host {
 
@@ -46,6 +49,7 @@ class CollectiveRunner {
 
   void AllReduceAtOnce();
   void RunThroughSlots();
+  void RunSteps();
   void BroadcastStep(uint64_t begin, uint64_t length);
   void ScatterStep(uint64_t begin, uint64_t length);
   void GatherStep(uint64_t begin, uint64_t length);
@@ -67,6 +71,8 @@ class CollectiveRunner {
   Lockstep lockstep_;
   std::vector<Contribution> inputs_;
   std::vector<std::vector<Entry>> tables_;  // Each peer's entries, in a batch.
+  // By kind and by the logarithm of the size, so that each compares like with like.
+  std::map<std::pair<Collective::Kind, int>, StoreTuner> tuners_;
   // Of the collective in progress.
   const Collective* mine_ = nullptr;
   const TenonCore* caller_ = nullptr;

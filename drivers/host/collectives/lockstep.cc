@@ -47,7 +47,11 @@ void Lockstep::Arrive() {
 }
 
 void Lockstep::Await() {
-  if (!AllArrived()) AwaitPeers();
+  if (!AllArrived()) {
+    const Clock::time_point start = Clock::now();
+    AwaitPeers();
+    waited_ += Clock::now() - start;
+  }
   if (!std::exchange(compared_, true)) CompareCalls();
 }
 

@@ -26,6 +26,8 @@ class Lockstep {
   void Arrive();
   void Await();
   bool AllArrived() const;
+  // In all barriers so far.
+  Clock::duration waited() const { return waited_; }
   // A peer's is valid after a barrier.
   const Collective::Call& Posted(int32_t rank) const;
 
@@ -42,6 +44,7 @@ class Lockstep {
 
   SharedMemory& shared_;
   uint64_t collectives_ = 0, steps_ = 0;
+  Clock::duration waited_{};
   // Of the collective in progress.
   int32_t (*interrupted_)() = nullptr;
   bool compared_ = false;
