@@ -362,6 +362,8 @@ def test_a_gradient_is_reduced_as_it_was_when_fsdp_took_it():
 
 def copies_of_a_step(rank, world):
     model, inputs = shard(build()), rows(rank).to("tenon")
+    # A group's first collective on a tensor clones a few bytes, to choose its communicator.
+    dist.all_reduce(torch.zeros(1, device="tenon"))
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         model(inputs).sum().backward()
     names = {event.name for event in profile.events()}
