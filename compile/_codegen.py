@@ -114,7 +114,7 @@ class _Pass(CustomGraphModulePass):
 def _fingerprint() -> str:
     """What a driver has kernels for decides how operators decompose when they are traced."""
     driver = {**_native.driver_info(), "path": None}
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
     return hashlib.sha256(repr((__version__, driver, sources)).encode()).hexdigest()
 
 

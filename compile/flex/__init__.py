@@ -1,0 +1,1 @@
+"""`flex_attention`, by tiles of scores."""
