@@ -1,4 +1,4 @@
-"""Inductor's C++ backend, for a device whose memory the host can address."""
+"""Gives Inductor a backend: the portable one, or its own C++ one for memory that the host reaches."""
 
 import functools
 import hashlib
@@ -18,6 +18,7 @@ from torch_tenon._C import device as _native
 from torch_tenon._version import __version__
 
 from . import _launch
+from .portable import _operators, _scheduling, _target
 
 _aten = torch.ops.aten
 
@@ -32,6 +33,12 @@ class _Wrapper(PythonWrapperCodegen):
     def write_header(self) -> None:
         super().write_header()
         self.imports.writeline(f"from {_launch.__name__} import launch as tenon_launch")
+        self.imports.writeline(f"from {_launch.__name__} import PortableKernel as tenon_kernel")
+
+    def generate(self, is_inference: bool) -> Any:
+        if _target.has_compiler():
+            _operators.require_all_written()
+        return super().generate(is_inference)  # type: ignore[no-untyped-call]
 
     def make_allocation(self, name: str, device: torch.device, *args: Any, **kwargs: Any) -> str:
         line: str = super().make_allocation(name, device, *args, **kwargs)
@@ -101,6 +108,8 @@ class _Pass(CustomGraphModulePass):
             if isinstance(module, torch.fx.GraphModule):
                 _flatten_before_searching(module.graph)
                 _move_first_operands(module.graph)
+                if _target.has_compiler():
+                    _operators.mark(module.graph)
 
     def uuid(self) -> str:
         """Part of the key of each of Inductor's caches of graphs.
@@ -114,6 +123,7 @@ class _Pass(CustomGraphModulePass):
 def _fingerprint() -> str:
     """What a driver has kernels for decides how operators decompose when they are traced."""
     driver = {**_native.driver_info(), "path": None}
+    driver["targets"] = [_target.target_of(index) for index in range(_native.device_count())]
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
     return hashlib.sha256(repr((__version__, driver, sources)).encode()).hexdigest()
 
@@ -121,4 +131,5 @@ def _fingerprint() -> str:
 @functools.cache
 def register() -> None:
     common.register_device_op_overrides("tenon", _Overrides())
-    common.register_backend_for_device("tenon", CppScheduling, _Wrapper, device_custom_pass=_Pass())
+    scheduling = _scheduling.Scheduling if _target.has_compiler() else CppScheduling
+    common.register_backend_for_device("tenon", scheduling, _Wrapper, device_custom_pass=_Pass())

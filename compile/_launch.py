@@ -7,6 +7,8 @@ import torch
 
 from torch_tenon._C import compile as _native
 
+PortableKernel = _native.PortableKernel
+
 
 def launch(device: int, name: str, kernel: Callable[..., None], *arguments: Any) -> None:
     """Runs a kernel on this thread, once the current stream's earlier work is done."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._inductor import config, cpp_builder, exc
+from torch._inductor import compile_fx, config, cpp_builder, exc
 from torch._inductor.virtualized import V
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
@@ -15,16 +15,14 @@ from torch.utils._pytree import tree_leaves
 from torch_tenon import _device
 
 from . import _codegen, _interface, _streams
+from .portable import _operators, _target
 
-# Inductor takes any device but the CPU for a GPU. These hold it to what its C++ code supports, and
+# Inductor takes any device but the CPU for a GPU. These hold it to what the backends support, and
 # to the driver's matmuls. They outrank the user's options, which only ever ask for speed.
 _SETTINGS = {
     "cpu_backend": "cpp",
     # Also the kind of code that it assumes for a device that it does not know.
     "cuda_backend": "cpp",
-    # As on the CPU, a concatenation's parts are written in place, and not chosen by masks.
-    "max_complex_pointwise_cat_inputs": 0,
-    "max_pointwise_cat_inputs": 0,
     **dict.fromkeys(
         (
             "benchmark_fusion",
@@ -38,6 +36,25 @@ _SETTINGS = {
             "max_autotune",
             "max_autotune_gemm",
             "triton.cudagraphs",
+        ),
+        False,
+    ),
+}
+# As on the CPU, a concatenation's parts are written in place, and not chosen by masks.
+_CPP_SETTINGS = {"max_complex_pointwise_cat_inputs": 0, "max_pointwise_cat_inputs": 0}
+_PORTABLE_SETTINGS = {
+    # A kernel has one index for its results and one for their terms.
+    "triton.max_tiles": 1,
+    **dict.fromkeys(
+        (
+            "align_random_eager",
+            "triton.coalesce_tiling_analysis",
+            "triton.mix_order_reduction",
+            "triton.native_matmul",
+            "triton.nested_reduction",
+            "triton.prefer_nd_tiling",
+            "triton.tiling_prevents_pointwise_fusion",
+            "triton.tiling_prevents_reduction_fusion",
         ),
         False,
     ),
@@ -57,11 +74,17 @@ def _uses_device(graph: GraphModule, inputs: Sequence[Any]) -> bool:
 
 
 def _why_no_code() -> str | None:
+    if _target.has_compiler():
+        return None
     if not all(
         _device.get_device_properties(index).host_addressable
         for index in range(_device.device_count())
     ):
-        return "generated C++ cannot address this driver's memory"
+        return "this driver has no compiler, and generated C++ cannot address its memory"
+    return _why_no_cpp()
+
+
+def _why_no_cpp() -> str | None:
     if config.disable_cpp_codegen:
         return "Inductor's disable_cpp_codegen is set"
     try:
@@ -82,8 +105,11 @@ def _say_once(reason: str) -> None:
 
 def _overrides() -> dict[str, Any]:
     """The settings that this version of Inductor has, and that are not yet in effect."""
-    overrides = {}
-    for name, value in _SETTINGS.items():
+    overrides, wanted = {}, _SETTINGS | _CPP_SETTINGS
+    if _target.has_compiler():
+        # Without C++, the graph's CPU tensors are left to operators.
+        wanted = _SETTINGS | _PORTABLE_SETTINGS | {"disable_cpp_codegen": bool(_why_no_cpp())}
+    for name, value in wanted.items():
         try:
             if operator.attrgetter(name)(config) != value:
                 overrides[name] = value
@@ -114,4 +140,8 @@ def compile_graph(stock: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         # This backend never reads or writes Inductor's caches.
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
     _codegen.register()
-    return stock(**{**arguments, "config_patches": {**options, **overrides}})
+    arguments = {**arguments, "config_patches": options | overrides}
+    if _target.has_compiler() and not arguments["config_patches"]:
+        inner = arguments.get("inner_compile", compile_fx.compile_fx_inner)
+        arguments["inner_compile"] = functools.partial(_operators.compile_with_retries, inner)
+    return stock(**arguments)

@@ -1,7 +1,13 @@
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/python_variable.h>
 
+#include <map>
 #include <string>
+#include <vector>
 
+#include "compile/portable_kernel.h"
 #include "device/stream/trace.h"
 
 namespace tenon {
@@ -26,8 +32,52 @@ void RunGenerated(c10::DeviceIndex device, const std::string& name, const py::ob
   kernel(*arguments);
 }
 
+at::TensorBase TensorOf(py::handle object) {
+  TORCH_CHECK_TYPE(THPVariable_Check(object.ptr()), "A generated kernel expected a tensor.");
+  return THPVariable_Unpack(object.ptr());
+}
+
+void LaunchPortable(const PortableKernel& kernel, c10::DeviceIndex device, int64_t groups,
+                    const py::list& written, const py::list& read, const py::list& words) {
+  std::vector<at::TensorBase> outputs, inputs;
+  std::vector<PortableKernel::Word> numbers;
+  for (const py::handle each : written) outputs.push_back(TensorOf(each));
+  for (const py::handle each : read) inputs.push_back(TensorOf(each));
+  for (const py::handle each : words) {
+    if (py::isinstance<py::int_>(each)) {
+      numbers.emplace_back(each.cast<int64_t>());
+    } else if (py::isinstance<py::float_>(each)) {
+      numbers.emplace_back(each.cast<double>());
+    } else {
+      numbers.emplace_back(TensorOf(each));
+    }
+  }
+  const py::gil_scoped_release no_gil;
+  kernel.Launch(device, groups, outputs, inputs, numbers);
+}
+
+std::optional<std::map<std::string, int64_t>> DescribeTarget(c10::DeviceIndex device) {
+  const TenonTarget* target = PortableTarget(device);
+  if (target == nullptr) return {};
+  return {{{"group_size", target->group_size},
+           {"vector_width", target->vector_width},
+           {"float64", (target->flags & TENON_TARGET_FLOAT64) != 0},
+           {"argument_bytes", target->argument_bytes},
+           {"compute_units", UseDriver().devices[device].compute_units}}};
+}
+
 }  // namespace
 
-void BindCompile(py::module_ module) { module.def("run_generated", RunGenerated); }
+void BindCompile(py::module_ module) {
+  module.def("run_generated", RunGenerated);
+  module.def("portable_target", DescribeTarget);
+  py::class_<PortableKernel>(module, "PortableKernel")
+      .def(py::init<const std::string&, std::string, std::vector<PortableKernel::Fault>>())
+      .def("compile", torch::wrap_pybind_function_no_gil(
+                          [](const PortableKernel& kernel, c10::DeviceIndex device) {
+                            return kernel.Compile(device);
+                          }))
+      .def("__call__", torch::wrap_pybind_function(LaunchPortable));
+}
 
 }  // namespace tenon

@@ -1,0 +1,278 @@
+"""The loops around a kernel's sections, in the form that suits the device and the memory's order.
+
+Each form takes `results` and `chunk` as given, and does the chunk of results whose number is
+`group`. A reduction's loop is cut into spans, each with its own partial totals, since rounding
+errors grow with the number of terms that are added in a row.
+"""
+
+import abc
+from collections.abc import Callable, Iterator, Sequence
+
+import sympy
+import torch
+from torch._inductor.scheduler import SchedulerNode
+from torch._inductor.virtualized import V
+from torch.utils._sympy.functions import FloorDiv, Max
+
+from ._indexing import hint
+from ._kernel import Accumulator, Kernel, R, Section, Value, X
+
+_LONGEST_SUM = 256
+# A core needs some microseconds of work to be worth waking.
+_SERIAL_ELEMENTS = 16384
+
+Lines = Iterator[str]
+
+
+def _stores(section: Section) -> list[str]:
+    return [store.line for store in section.stores]
+
+
+def _power_of_two(number: int, low: int, high: int) -> int:
+    return min(max(1 << (max(number, 1).bit_length() - 1), low), high)
+
+
+class Loops(abc.ABC):
+    live: Value | None = None
+    """Whether the item has a result to work on."""
+
+    def __init__(self, kernel: Kernel, chunk: sympy.Expr | int) -> None:
+        self.kernel, self.chunk = kernel, sympy.sympify(chunk)
+
+    def runs_along(self, in_loop: bool) -> sympy.Symbol | None:
+        return None
+
+    def partial(self, name: str) -> str:
+        """The partial total to which the current term is added."""
+        return name
+
+    def total(self, name: str, dtype: torch.dtype) -> Value:
+        return Value(name, dtype)
+
+    def keep(self, value: Value) -> Value:
+        """The same value of the current result, for later sections too."""
+        return value
+
+    @abc.abstractmethod
+    def write(self) -> Lines: ...
+
+    def _runs(self, section: Section, first: str, last: str, body: Sequence[str] = ()) -> Lines:
+        index = section.runs_along
+        yield f"for (i64 {index} = {first}, run; {index} < {last}; {index} += run) {{"
+        yield f"run = {last} - {index};"
+        yield from section.head
+        yield "INDEPENDENT for (i64 j = 0; j < run; ++j) {"
+        yield from (*body, *section.body, *_stores(section), "}", "}")
+
+    def _states(self, section: Section, of: str, shape: str = "") -> Lines:
+        """Declares the partial totals or the totals, as arrays if there is a shape."""
+        for each in section.accumulators:
+            how = each.reducer
+            for name, dtype, start in zip(getattr(each, of), how.dtypes, how.starts, strict=True):
+                kind = self.kernel.target.type_of(dtype)
+                if shape:
+                    yield f"{kind} {name}[{shape}];"
+                    yield f"for (int i = 0; i < {shape}; ++i) {name}[i] = {start};"
+                else:
+                    yield f"{kind} {name} = {start};"
+
+    @staticmethod
+    def _spans(terms: str, span: int) -> Lines:
+        yield f"for (i64 first = 0; first < {terms}; first += {span}) {{"
+        yield f"const i64 last = least({terms}, first + {span});"
+
+    @staticmethod
+    def _joins(
+        section: Section, to: Callable[[Accumulator], Sequence[str]], at: str, by: str
+    ) -> Lines:
+        """Adds element `by` of the partial totals to element `at` of others."""
+        for each in section.accumulators:
+            yield each.reducer.join(
+                [name + at for name in to(each)], [name + by for name in each.partial]
+            )
+
+
+class Elements(Loops):
+    """For a kernel that reduces nothing."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        target = kernel.target
+        super().__init__(kernel, _SERIAL_ELEMENTS if target.serial else 4 * target.group_size)
+
+    def runs_along(self, in_loop: bool) -> sympy.Symbol | None:
+        return X if self.kernel.target.serial else None
+
+    def write(self) -> Lines:
+        (section,) = self.kernel.sections
+        yield "const i64 end = least(results, (group + 1) * chunk);"
+        if self.kernel.target.serial:
+            yield from self._runs(section, "group * chunk", "end")
+        else:
+            yield "for (i64 x = group * chunk + ITEM; x < end; x += GROUP_SIZE) {"
+            yield from (*section.head, *_stores(section), "}")
+
+
+class Rows(Loops):
+    """A lone item takes one result after another, with a partial total for each lane of vectors."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel, Max(FloorDiv(_SERIAL_ELEMENTS, kernel.terms + 16), 1))
+        terms = hint(kernel.terms)
+        self._lanes = 1 if terms < 16 else 16 if terms < 256 else 64
+
+    def runs_along(self, in_loop: bool) -> sympy.Symbol | None:
+        return R if in_loop else None
+
+    def partial(self, name: str) -> str:
+        return f"{name}[lane]"
+
+    def write(self) -> Lines:
+        yield "for (i64 x = group * chunk; x < least(results, (group + 1) * chunk); ++x) {"
+        for section in self.kernel.sections:
+            if not section.in_loop:
+                yield from (*section.head, *_stores(section))
+            elif section.accumulators:
+                yield from self._reduce(section)
+            else:
+                yield from self._runs(section, "0", "terms")
+        yield "}"
+
+    def _reduce(self, section: Section) -> Lines:
+        lanes = self._lanes
+        yield from self._states(section, "total")
+        yield from self._spans("terms", lanes * _LONGEST_SUM)
+        yield from self._states(section, "partial", str(lanes))
+        yield from (
+            "for (i64 r = first, run; r < last; r += run) {",
+            "run = last - r;",
+            *section.head,
+        )
+        yield f"for (i64 done = 0; done < run; done += {lanes}) {{"
+        yield f"const i64 lanes = least(run - done, {lanes});"
+        yield "INDEPENDENT for (i64 lane = 0; lane < lanes; ++lane) {"
+        yield from ("const i64 j = done + lane;", *section.body, *_stores(section), "}", "}", "}")
+        yield f"UNROLL for (int apart = {lanes // 2}; apart > 0; apart /= 2) {{"
+        yield "for (int i = 0; i < apart; ++i) {"
+        yield from self._joins(section, lambda each: each.partial, "[i]", "[i + apart]")
+        yield from ("}", "}", *self._joins(section, lambda each: each.total, "", "[0]"), "}")
+
+
+class Columns(Loops):
+    """A lone item takes neighbouring results together, since it is they that lie along memory."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        share = hint(kernel.results) // max(kernel.target.compute_units, 1)
+        super().__init__(kernel, _power_of_two(share, 32, 256))
+
+    def runs_along(self, in_loop: bool) -> sympy.Symbol | None:
+        return X
+
+    def partial(self, name: str) -> str:
+        return f"{name}[column]"
+
+    def total(self, name: str, dtype: torch.dtype) -> Value:
+        return Value(f"{name}[column]", dtype, inner=True)
+
+    def keep(self, value: Value) -> Value:
+        name, kind = self.kernel.name("k"), self.kernel.target.type_of(value.dtype)
+        self.kernel.declarations.append(f"{kind} {name}[{self.chunk}];")
+        self.kernel.section.body.append(f"{name}[column] = {value.text};")
+        return self.total(name, value.dtype)
+
+    def write(self) -> Lines:
+        yield "const i64 begin = group * chunk, end = least(results, begin + chunk);"
+        for section in self.kernel.sections:
+            across = self._runs(section, "begin", "end", ["const i64 column = x - begin + j;"])
+            if not section.in_loop:
+                yield from across
+                continue
+            yield from self._states(section, "total", str(self.chunk))
+            yield from self._spans("terms", _LONGEST_SUM)
+            yield from self._states(section, "partial", str(self.chunk))
+            yield from ("for (i64 r = first; r < last; ++r) {", *across, "}")
+            yield "for (i64 i = 0; i < end - begin; ++i) {"
+            yield from (*self._joins(section, lambda each: each.total, "[i]", "[i]"), "}", "}")
+
+
+class Teams(Loops):
+    """Some of a group's items share the terms of a result. Neighbours read neighbouring memory."""
+
+    live = Value("live", torch.bool)
+
+    def __init__(self, kernel: Kernel, by_columns: bool) -> None:
+        group = kernel.target.group_size
+        abreast = _power_of_two(hint(kernel.results), 1, min(group, 32)) if by_columns else 1
+        self._team = _power_of_two(hint(kernel.terms) // 4, 1, group // abreast)
+        super().__init__(kernel, group // self._team)
+        # From one member of a team to the next
+        self._step = group // self._team if by_columns else 1
+        self._place = f"ITEM % {self.chunk}" if by_columns else f"ITEM / {self._team}"
+
+    def write(self) -> Lines:
+        yield f"const int member = ITEM / {self._step} % {self._team};"
+        yield f"const bool live = group * chunk + {self._place} < results;"
+        yield f"const i64 x = live ? group * chunk + {self._place} : 0, own = live ? terms : 0;"
+        stores = []
+        for section in self.kernel.sections:
+            if not section.in_loop:
+                yield from section.head
+                stores += _stores(section)
+                continue
+            yield from self._states(section, "total")
+            yield from self._spans("own", self._team * _LONGEST_SUM)
+            yield from self._states(section, "partial")
+            yield f"for (i64 r = first + member; r < last; r += {self._team}) {{"
+            yield from (*section.head, *section.body, *_stores(section), "}")
+            yield from (*self._joins(section, lambda each: each.total, "", ""), "}")
+            for each in section.accumulators if self._team > 1 else ():
+                yield from self._share(each)
+        # Every member has read a result's old value before one writes the new.
+        yield from ("BARRIER();", "if (live && member == 0) {", *stores, "}")
+
+    def _share(self, accumulator: Accumulator) -> Lines:
+        """Gives every member the team's totals."""
+        arrays = []
+        for part, dtype in enumerate(accumulator.reducer.dtypes):
+            kind = self.kernel.target.type_of(dtype)
+            arrays.append(f"shared_{kind}{part}")
+            if (
+                line := f"TENON_SHARED {kind} {arrays[-1]}[GROUP_SIZE];"
+            ) not in self.kernel.declarations:
+                self.kernel.declarations.append(line)
+        pairs = list(zip(accumulator.total, arrays, strict=True))
+        yield from (f"{array}[ITEM] = {name};" for name, array in pairs)
+        yield from (f"for (int apart = {self._team // 2}; apart > 0; apart /= 2) {{", "BARRIER();")
+        mine, other = (
+            [f"{array}[{at}]" for array in arrays]
+            for at in ("ITEM", f"ITEM + apart * {self._step}")
+        )
+        yield from (
+            "if (member < apart) {",
+            accumulator.reducer.join(mine, other),
+            "}",
+            "}",
+            "BARRIER();",
+        )
+        yield from (f"{name} = {array}[ITEM - member * {self._step}];" for name, array in pairs)
+        yield "BARRIER();"
+
+
+def _results_lie_along_memory(nodes: Sequence[SchedulerNode]) -> bool:
+    votes = 0
+    for node in filter(SchedulerNode.is_reduction, nodes):
+        kept, reduced = node._body.vars
+        for index in node._body.get_read_exprs() if kept and reduced else ():
+            last = [kept[-1], reduced[-1]]
+            across, along = map(abs, V.graph.sizevars.stride_hints(index, last, [*kept, *reduced]))
+            if across and along:
+                votes += 1 if across < along else -1
+    return votes > 0
+
+
+def choose(kernel: Kernel, nodes: Sequence[SchedulerNode]) -> Loops:
+    if not any(node.is_reduction() for node in nodes):
+        return Elements(kernel)
+    by_columns = hint(kernel.results) >= 8 and _results_lie_along_memory(nodes)
+    if not kernel.target.serial:
+        return Teams(kernel, by_columns)
+    return Columns(kernel) if by_columns else Rows(kernel)
