@@ -17,7 +17,7 @@ from torch._inductor.virtualized import V
 from torch_tenon._C import device as _native
 from torch_tenon._version import __version__
 
-from . import _launch
+from . import _launch, flex
 from .portable import _operators, _scheduling, _target
 
 _aten = torch.ops.aten
@@ -106,6 +106,7 @@ class _Pass(CustomGraphModulePass):
     def __call__(self, gm: torch.fx.GraphModule) -> None:
         for module in gm.modules():
             if isinstance(module, torch.fx.GraphModule):
+                flex.rewrite(module.graph)
                 _flatten_before_searching(module.graph)
                 _move_first_operands(module.graph)
                 if _target.has_compiler():

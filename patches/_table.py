@@ -4,12 +4,13 @@ from . import _process
 from ._cuda_scripts import _rows as cuda_scripts
 from ._hugging_face import _rows as hugging_face
 from ._registry import REGISTRY
+from ._torch import _flex_attention
 from ._torch import _rows as torch
 
 # docs/patches.md has a table for each of these.
 SECTIONS = {
     "process": (REGISTRY.import_hook_row, *_process.ROWS),
-    "torch": torch.ROWS,
+    "torch": (*torch.ROWS, *_flex_attention.ROWS),
     "hugging_face": hugging_face.ROWS,
     "cuda_scripts": cuda_scripts.ROWS,
 }

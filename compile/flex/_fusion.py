@@ -1,0 +1,153 @@
+"""Compiles a function of a tile for all sizes at once, by whichever route the driver has.
+
+This runs inside an operator, so it leaves Dynamo out: the user's settings and limits for
+recompiling are about their own code.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._guards import TracingContext, tracing
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from ._program import TILE_DIMS
+
+Code = Callable[..., Sequence[Tensor]]
+
+# Inductor lays out its loops for these sizes, and not for those of whichever tile comes first.
+_USUAL_TILE = (3, 5, 128, 768)
+# Past this many compilations of a function, what they do not serve runs unfused.
+_MOST_VERSIONS = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class _Symbol:
+    """A place in the list of integers that the code takes first."""
+
+    place: int
+    is_size: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class _TensorForm:
+    sizes: tuple[int | _Symbol, ...]
+    strides: tuple[int | _Symbol, ...] | None
+    """None if it is contiguous."""
+    dtype: torch.dtype
+    device: torch.device
+
+
+def _abstract(arguments: Sequence[Any], tiled: Sequence[bool]) -> tuple[tuple[Any, ...], list[int]]:
+    """Splits the arguments into what code is compiled for, and the integers that it takes."""
+    integers: list[int] = []
+
+    def size(value: int) -> int | _Symbol:
+        if value <= 1:  # torch's symbols cannot stand for these.
+            return value
+        integers.append(value)
+        return _Symbol(len(integers) - 1)
+
+    tile = [size(each) for each in arguments[0].shape]
+
+    def form(value: Any, in_tile: bool) -> Any:
+        if type(value) is int:
+            integers.append(value)
+            return _Symbol(len(integers) - 1, is_size=False)
+        if not isinstance(value, Tensor):
+            return value
+        sizes = tuple(
+            tile[dim] if in_tile and dim < TILE_DIMS and each != 1 else size(each)
+            for dim, each in enumerate(value.shape)
+        )
+        strides = None if value.is_contiguous() else tuple(map(size, value.stride()))
+        return _TensorForm(sizes, strides, value.dtype, value.device)
+
+    return tuple(form(*each) for each in zip(arguments, tiled, strict=True)), integers
+
+
+class _Version:
+    """Code for one form of the arguments, and the integers that it is right for."""
+
+    def __init__(self, function: Code, forms: Sequence[Any], hints: Sequence[int]) -> None:
+        from torch._dynamo.source import LocalSource
+        from torch._inductor import compile_fx
+        from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+        self._shapes = shapes = ShapeEnv(duck_shape=False)
+        numbers = {each.place for each in forms if isinstance(each, _Symbol)}
+        symbols = []
+        for place, hint in enumerate(hints):
+            source = LocalSource(f"integer{place}")
+            create = shapes.create_unspecified_symbol if place in numbers else shapes.create_symbol
+            symbol = create(hint, source, DimDynamic.DYNAMIC)
+            symbols.append(shapes.create_symintnode(symbol, hint=hint, source=source))
+
+        def example(form: Any) -> Any:
+            if isinstance(form, _Symbol):
+                return symbols[form.place]
+            if not isinstance(form, _TensorForm):
+                return form
+            sizes, options = [example(each) for each in form.sizes], (form.dtype, form.device)
+            if form.strides is None:
+                return torch.empty(sizes, dtype=options[0], device=options[1])
+            strides = [example(each) for each in form.strides]
+            return torch.empty_strided(sizes, strides, dtype=options[0], device=options[1])
+
+        self._tensors = [i for i, form in enumerate(forms) if isinstance(form, _TensorForm)]
+
+        def on_inputs(*inputs: Any) -> Sequence[Tensor]:
+            tensors = dict(zip(self._tensors, inputs[len(symbols) :], strict=True))
+            arguments = (tensors[i] if i in tensors else example(f) for i, f in enumerate(forms))
+            return [each.contiguous() for each in function(*arguments)]
+
+        mode = FakeTensorMode(shape_env=shapes)
+        with mode:
+            inputs = [*symbols, *(example(forms[place]) for place in self._tensors)]
+        with tracing(TracingContext(mode)):
+            graph = make_fx(on_inputs, tracing_mode="symbolic")(*inputs)
+            self._code: Any = compile_fx.compile_fx(graph, inputs)
+        guards = shapes.produce_guards_expression(symbols, ignore_static=False)
+        self._guards = guards and compile(guards, "<guards of a tile>", "eval")
+
+    def serves(self, integers: Sequence[int]) -> bool:
+        guards: Any = self._guards
+        return not guards or bool(self._shapes.evaluate_guards_expression(guards, integers))
+
+    def __call__(self, integers: Sequence[int], *arguments: Any) -> Sequence[Tensor]:
+        results: Sequence[Tensor] = self._code(*integers, *(arguments[i] for i in self._tensors))
+        return results
+
+
+class Fused:
+    def __init__(self, function: Code) -> None:
+        self._function = function
+        self._versions: list[tuple[Any, _Version]] = []
+
+    def code_for(self, arguments: Sequence[Any], tiled: Sequence[bool]) -> Code:
+        """For arguments with these sizes, strides and numbers.
+
+        The first has the tile's shape, to which the first sizes of the `tiled` ones broadcast.
+        """
+        from torch._dynamo.convert_frame import compile_lock
+
+        forms, integers = _abstract(arguments, tiled)
+        forms_and_threads = forms, torch.get_num_threads()
+        while True:
+            fitting = [version for key, version in self._versions if key == forms_and_threads]
+            for version in fitting:
+                if version.serves(integers):
+                    return functools.partial(version, integers)
+            if len(self._versions) >= _MOST_VERSIONS:
+                return self._function
+            hints = list(integers)
+            if not fitting:
+                usual = zip(_USUAL_TILE, forms[0].sizes, strict=True)
+                tile = [size for size, form in usual if isinstance(form, _Symbol)]
+                hints[: len(tile)] = tile
+            with compile_lock:
+                self._versions.append((forms_and_threads, _Version(self._function, forms, hints)))
