@@ -1,4 +1,4 @@
-"""Gives Inductor a backend: the portable one, or its own C++ one for memory that the host reaches."""
+"""Gives Inductor a backend: the portable one, or its C++ one where the host reaches the memory."""
 
 import functools
 import hashlib
@@ -17,10 +17,8 @@ from torch._inductor.virtualized import V
 from torch_tenon._C import device as _native
 from torch_tenon._version import __version__
 
-from . import _launch, flex
+from . import _launch, _passes, flex
 from .portable import _operators, _scheduling, _target
-
-_aten = torch.ops.aten
 
 
 class _Wrapper(PythonWrapperCodegen):
@@ -69,47 +67,15 @@ class _Overrides(CpuDeviceOpOverrides):
         return "torch.tenon.synchronize()"
 
 
-def _flatten_before_searching(graph: torch.fx.Graph) -> None:
-    """For an unknown device, Inductor's argmax over all elements counts them in memory order."""
-    for search in (_aten.argmax.default, _aten.argmin.default):
-        for node in graph.find_nodes(op="call_function", target=search):
-            tensor, dim = (*node.args, node.kwargs.get("dim"))[:2]
-            value = tensor.meta["val"]
-            if dim is not None or value.dim() < 2 or value.device.type != "tenon":
-                continue
-            with graph.inserting_before(node), value.fake_mode:
-                steps = (
-                    (_aten.reshape.default, [-1]),
-                    (search, 0),
-                    (_aten.reshape.default, list(node.meta["val"].shape)),
-                )
-                for step, argument in steps:
-                    tensor = graph.call_function(step, (tensor, argument))
-                    value = tensor.meta["val"] = step(value, argument)
-            node.replace_all_uses_with(tensor)
-            graph.erase_node(node)
-
-
-def _move_first_operands(graph: torch.fx.Graph) -> None:
-    """Inductor puts addcmul's result on its first operand's device, even a CPU scalar's."""
-    move = torch.ops.prims.device_put.default
-    for node in graph.find_nodes(op="call_function", target=_aten.addcmul.default):
-        value, device = node.args[0].meta["val"], node.meta["val"].device
-        if device.type == "tenon" and value.device != device:
-            with graph.inserting_before(node), value.fake_mode:
-                moved = graph.call_function(move, (node.args[0], device))
-                moved.meta["val"] = move(value, device)
-            node.update_arg(0, moved)
-
-
 class _Pass(CustomGraphModulePass):
     def __call__(self, gm: torch.fx.GraphModule) -> None:
         for module in gm.modules():
             if isinstance(module, torch.fx.GraphModule):
                 flex.rewrite(module.graph)
-                _flatten_before_searching(module.graph)
-                _move_first_operands(module.graph)
+                _passes.flatten_before_searching(module.graph)
+                _passes.move_first_operands(module.graph)
                 if _target.has_compiler():
+                    _passes.unmask_puts(module.graph)
                     _operators.mark(module.graph)
 
     def uuid(self) -> str:

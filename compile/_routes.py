@@ -48,6 +48,8 @@ _PORTABLE_SETTINGS = {
     **dict.fromkeys(
         (
             "align_random_eager",
+            # The weights of convolutions would be copied at every step.
+            "layout_optimization",
             "triton.coalesce_tiling_analysis",
             "triton.mix_order_reduction",
             "triton.native_matmul",

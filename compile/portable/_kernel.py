@@ -21,6 +21,9 @@ from ._target import Target
 X = sympy.Symbol("x", integer=True, nonnegative=True)
 R = sympy.Symbol("r", integer=True, nonnegative=True)
 
+# Whether it is an index out of range, and its message
+Fault = tuple[bool, str]
+
 
 @dataclasses.dataclass(frozen=True)
 class Value:
@@ -63,13 +66,13 @@ class Kernel:
     def __init__(self, target: Target, results: sympy.Expr, terms: sympy.Expr) -> None:
         self.target, self.results, self.terms = target, results, terms
         self.sections: list[Section] = []
-        self.declarations: list[str] = []
+        self.shared: list[str] = []
         # By Inductor's name for each buffer, its pointer and its dtype.
         self.pointers: dict[str, tuple[str, torch.dtype]] = {}
         self.loaded: set[str] = set()
         # By the Python that computes each word, its name.
         self.words: dict[str, str] = {}
-        self.faults: list[tuple[bool, str]] = []
+        self.faults: list[Fault] = []
         self._variables = 0
 
     @property

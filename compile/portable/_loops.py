@@ -163,6 +163,7 @@ class Columns(Loops):
     def __init__(self, kernel: Kernel) -> None:
         share = hint(kernel.results) // max(kernel.target.compute_units, 1)
         super().__init__(kernel, _power_of_two(share, 32, 256))
+        self._kept: list[str] = []
 
     def runs_along(self, in_loop: bool) -> sympy.Symbol | None:
         return X
@@ -175,11 +176,12 @@ class Columns(Loops):
 
     def keep(self, value: Value) -> Value:
         name, kind = self.kernel.name("k"), self.kernel.target.type_of(value.dtype)
-        self.kernel.declarations.append(f"{kind} {name}[{self.chunk}];")
+        self._kept.append(f"{kind} {name}[{self.chunk}];")
         self.kernel.section.body.append(f"{name}[column] = {value.text};")
         return self.total(name, value.dtype)
 
     def write(self) -> Lines:
+        yield from self._kept
         yield "const i64 begin = group * chunk, end = least(results, begin + chunk);"
         for section in self.kernel.sections:
             across = self._runs(section, "begin", "end", ["const i64 column = x - begin + j;"])
@@ -235,10 +237,7 @@ class Teams(Loops):
         for part, dtype in enumerate(accumulator.reducer.dtypes):
             kind = self.kernel.target.type_of(dtype)
             arrays.append(f"shared_{kind}{part}")
-            if (
-                line := f"TENON_SHARED {kind} {arrays[-1]}[GROUP_SIZE];"
-            ) not in self.kernel.declarations:
-                self.kernel.declarations.append(line)
+            self.kernel.shared.append(f"TENON_SHARED {kind} {arrays[-1]}[GROUP_SIZE];")
         pairs = list(zip(accumulator.total, arrays, strict=True))
         yield from (f"{array}[ITEM] = {name};" for name, array in pairs)
         yield from (f"for (int apart = {self._team // 2}; apart > 0; apart /= 2) {{", "BARRIER();")

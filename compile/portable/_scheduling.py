@@ -1,6 +1,7 @@
 """The backend, as Inductor's scheduler sees it. It fuses by the rules that it has for GPUs."""
 
-import collections
+import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch._inductor.codegen.common import BackendFeature
 from torch._inductor.codegen.simd import SIMDScheduling
 from torch._inductor.codegen.simd_kernel_features import DisableReduction, EnableReduction
-from torch._inductor.scheduler import BaseSchedulerNode
+from torch._inductor.scheduler import BaseSchedulerNode, NopKernelSchedulerNode, Scheduler
 from torch._inductor.utils import get_fused_kernel_name
 from torch._inductor.virtualized import V
 from torch.utils._ordered_set import OrderedSet
@@ -33,6 +34,11 @@ def _place(node: BaseSchedulerNode) -> tuple[torch.device, Target]:
 
 
 class Scheduling(SIMDScheduling):
+    def __init__(self, scheduler: Scheduler | None) -> None:
+        super().__init__(scheduler)
+        self._pending: dict[_program.Code, list[_program.Row]] = {}
+        self._pending_names: set[str] = set()
+
     @classmethod
     def get_backend_features(cls, device: torch.device) -> OrderedSet[BackendFeature]:
         return OrderedSet([BackendFeature.FOREACH])
@@ -48,10 +54,42 @@ class Scheduling(SIMDScheduling):
     can_fuse_horizontal = can_fuse_vertical = can_fuse
 
     def codegen_node(self, node: Any) -> None:
-        self._generate([node])
+        self._pending_names.update(node.get_operation_names())
+        for fused in node.get_subkernel_nodes() if node.is_foreach() else [node]:
+            try:
+                code, row = self._write(fused)
+                self._pending.setdefault(code, []).append(row)
+            except UnsupportedError as error:
+                _operators.give_up(fused.get_nodes(), str(error))
+            for each in fused.get_nodes():
+                each.mark_run()
 
     def codegen_combo_kernel(self, combo_kernel_node: Any) -> None:
-        self._generate(combo_kernel_node.get_subkernel_nodes())
+        self.codegen_node(combo_kernel_node)
+
+    @functools.cached_property
+    def _following(self) -> dict[BaseSchedulerNode, BaseSchedulerNode]:
+        assert self.scheduler is not None
+        working = [
+            each for each in self.scheduler.nodes if not isinstance(each, NopKernelSchedulerNode)
+        ]
+        return dict(itertools.pairwise(working))
+
+    def ready_to_flush(self) -> bool:
+        """Neighbours that need nothing of each other share a launch. Buffers are freed after it."""
+        following = self._following.get(V.graph.scheduler.current_node)
+        return (
+            following is None
+            or following.is_extern()
+            or not self._pending_names.isdisjoint(following.ancestors)
+        )
+
+    def flush(self) -> None:
+        for rows in list(self._pending.values())[:1]:
+            for program in _program.Program.covering(_place(rows[0].node)[1], self._pending):
+                self._launch(program)
+        self._pending.clear()
+        self._pending_names.clear()
 
     def codegen_sync(self) -> None:
         V.graph.wrapper_code.writeline(V.graph.device_ops.synchronize())
@@ -90,39 +128,20 @@ class Scheduling(SIMDScheduling):
         kernel.sections = [
             each for each in kernel.sections if each.head or each.body or each.stores or not reduces
         ]
-        return _program.finish(kernel, loops)
+        return _program.finish(fused, kernel, loops)
 
-    def _generate(self, independent: Sequence[BaseSchedulerNode]) -> None:
-        """Those that have the same code share launches."""
-        alike = collections.defaultdict(list)
-        for fused in independent:
-            try:
-                code, row = self._write(fused)
-                alike[code].append((fused, row))
-            except UnsupportedError as error:
-                _operators.give_up(fused.get_nodes(), str(error))
-            for node in fused.get_nodes():
-                node.mark_run()
-        for code, members in alike.items():
-            nodes = [node for fused, _ in members for node in fused.get_nodes()]
-            self._launch(code, [row for _, row in members], nodes)
-        self.free_buffers_in_scheduler()
-
-    def _launch(
-        self, code: _program.Code, rows: Sequence[_program.Row], nodes: Sequence[BaseSchedulerNode]
-    ) -> None:
-        wrapper, device = V.graph.wrapper_code, _place(nodes[0])[0].index
-        count = min(len(rows), code.most_rows)
-        source, faults = code.source(count), list(code.faults)
+    def _launch(self, program: _program.Program) -> None:
+        wrapper = V.graph.wrapper_code
+        nodes = [node for row in program.rows for node in row.node.get_nodes()]
+        device = _place(nodes[0])[0].index
+        source, faults = program.source(), program.faults
         key = repr((source, faults))
         if key not in wrapper.src_to_kernel:
-            # The name is that of the kernel in the profiler, in op_stats and in its errors.
+            # Its name in the profiler, in op_stats and in its errors
             label = get_fused_kernel_name(nodes, "original_aten").rstrip("_")
             if not _native.PortableKernel(label, source, faults).compile(device):
                 _operators.give_up(nodes, "the driver's compiler rejected it")
             name = wrapper.src_to_kernel[key] = f"portable_{label}_{wrapper.next_kernel_suffix()}"
             definition = f"tenon_kernel({label!r}, '''\n{source}\n''', {faults!r})"
             wrapper.define_kernel(name, definition, gpu=False)
-        for first in range(0, len(rows), count):
-            batch = rows[first : first + count]
-            wrapper.writeline(_program.call(wrapper.src_to_kernel[key], device, batch, count))
+        wrapper.writeline(f"{wrapper.src_to_kernel[key]}({device}, {program.arguments()})")
