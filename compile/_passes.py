@@ -5,14 +5,16 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from ._lowering import keep_operator
+
 _aten = torch.ops.aten
 
 
-def _call_before(node: Node, operator: Any, *arguments: Any, **options: Any) -> Node:
+def _call_before(node: Node, operator: Any, *arguments: Any) -> Node:
     with node.graph.inserting_before(node), node.meta["val"].fake_mode:
-        made = node.graph.call_function(operator, arguments, options)
+        made = node.graph.call_function(operator, arguments)
         values = torch.fx.map_arg(arguments, lambda each: each.meta["val"])
-        made.meta["val"] = operator(*values, **options)
+        made.meta["val"] = operator(*values)
     return made
 
 
@@ -46,17 +48,13 @@ def move_first_operands(graph: Graph) -> None:
             )
 
 
-def unmask_puts(graph: Graph) -> None:
-    """Where an embedding's gradient stays an operator, its masking and clamping can still fuse."""
-    masked_put = _aten._unsafe_masked_index_put_accumulate.default
-    for node in graph.find_nodes(op="call_function", target=masked_put):
-        table, mask, (index, *others), values = node.args
-        rows = table.meta["val"].shape[0] if table.meta["val"].dim() > 0 else None
-        if others or index is None or not isinstance(rows, int) or rows == 0:
-            continue
-        index = _call_before(node, _aten.clamp_min.default, index, -rows)
-        index = _call_before(node, _aten.clamp_max.default, index, rows - 1)
-        like = values.meta["val"]
-        zero = _call_before(node, _aten.full.default, [], 0, dtype=like.dtype, device=like.device)
-        values = _call_before(node, _aten.where.self, mask, values, zero)
-        _replace(node, _call_before(node, _aten.index_put.default, table, [index], values, True))
+def keep_operators_that_lower_wrongly(graph: Graph) -> None:
+    """With `ceil_mode`, Inductor's gradient of an average divides the last window by too much.
+
+    It also fails on a size that is given once for all the dimensions.
+    """
+    for gradient in (_aten.avg_pool2d_backward.default, _aten.avg_pool3d_backward.default):
+        for node in graph.find_nodes(op="call_function", target=gradient):
+            *sizes, ceil_mode = node.args[2:6]
+            if (ceil_mode or 1 in map(len, sizes)) and node.meta["val"].device.type == "tenon":
+                keep_operator(node)

@@ -12,23 +12,20 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch._inductor.ir import Buffer, get_device_type
+from torch._inductor import lowering
+from torch._inductor.ir import Buffer, IndexPutFallback, get_device_type
 from torch._inductor.scheduler import BaseSchedulerNode
 from torch._inductor.virtualized import V
 from torch.fx import Graph, GraphModule, Node
+
+from .._lowering import keep_operator, lower_with
 
 _aten = torch.ops.aten
 _log = logging.getLogger(__name__)
 
 # These need atomics, and are too common to pay for a second compilation.
-_ADDING = {
-    _aten._unsafe_masked_index_put_accumulate,
-    _aten.scatter_add,
-    _aten.scatter_add_,
-    _aten.scatter_reduce,
-    _aten.scatter_reduce_,
-}
-_ADDING_IF_ASKED = {_aten._unsafe_index_put, _aten.index_put, _aten.index_put_}
+_ADDING_SCATTERS = {_aten.scatter_add, _aten.scatter_reduce}
+_PUTS = {_aten._unsafe_index_put, _aten.index_put}
 
 
 @dataclasses.dataclass
@@ -41,11 +38,20 @@ class _Attempt:
 _attempt: contextvars.ContextVar[_Attempt] = contextvars.ContextVar("attempt")
 
 
-def _adds_at_indices(node: Node) -> bool:
-    family = getattr(node.target, "overloadpacket", None)
-    if family in _ADDING_IF_ASKED:
-        return bool(node.args[3] if len(node.args) > 3 else node.kwargs.get("accumulate"))
-    return family in _ADDING or "reduce" in node.kwargs
+def _add_at(table: Any, indices: Any, values: Any, accumulate: bool = True) -> Any:
+    """The operator works in place, on a copy that fuses with whatever made the table."""
+    result = lowering.clone(table)
+    IndexPutFallback(_aten.index_put_.default, result, indices, values, True)
+    return result
+
+
+def _add_masked_at(table: Any, mask: Any, indices: Any, values: Any) -> Any:
+    """An embedding's gradient. All but the addition can still be fused."""
+    clamped = [
+        index and lowering.clamp(index, -size, size - 1)
+        for index, size in zip(indices, table.get_size(), strict=False)
+    ]
+    return _add_at(table, clamped, lowering.where(mask, values, 0))
 
 
 def _can_stay(node: Node) -> bool:
@@ -54,7 +60,7 @@ def _can_stay(node: Node) -> bool:
     target = node.target
     return (
         isinstance(target, torch._ops.OpOverload)
-        and not target.is_view
+        and not (target.is_view or target._schema.is_mutable)
         and not target.name().startswith("prims::inductor_")
     )
 
@@ -62,8 +68,13 @@ def _can_stay(node: Node) -> bool:
 def mark(graph: Graph) -> None:
     given_up = _attempt.get(_Attempt(set())).operators
     for node in filter(_can_stay, graph.nodes):
-        if node.name in given_up or _adds_at_indices(node):
-            node.meta["should_fallback"] = True
+        family = node.target.overloadpacket
+        if node.name in given_up or family in _ADDING_SCATTERS:
+            keep_operator(node)
+        elif family is _aten._unsafe_masked_index_put_accumulate:
+            lower_with(node, _add_masked_at)
+        elif family in _PUTS and (*node.args, node.kwargs.get("accumulate"))[3]:
+            lower_with(node, _add_at)
 
 
 def give_up(nodes: Iterable[BaseSchedulerNode], reason: str) -> None:

@@ -39,10 +39,11 @@ def _outranks_the_cpu(stock: Stock, device: str | None) -> bool:
 
 def _constant_divisor(stock: Stock, x: Any) -> Any:
     """Off the CPU, Inductor would multiply by its reciprocal, and 41 / 41 would be below 1."""
-    from torch._inductor.ir import get_device_type
+    from torch._inductor.ir import IRNode, get_device_type
     from torch._inductor.virtualized import V
 
-    return None if "tenon" in (*V.graph.device_types, get_device_type(x)) else stock(x)
+    own = get_device_type(x) if isinstance(x, IRNode) else None
+    return None if "tenon" in (*V.graph.device_types, own) else stock(x)
 
 
 def _remove_zero_bias(stock: Stock, gm: Any, uniform_values: dict[Any, Any]) -> None:

@@ -1,0 +1,23 @@
+"""Chooses how Inductor lowers one node, whatever it does with that operator elsewhere."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch._inductor import lowering
+from torch.fx import Node
+
+
+def lower_with(node: Node, lower: Callable[..., Any]) -> None:
+    """`lower` takes and gives Inductor's tensors, like the replacement of one of its patterns."""
+
+    def lowered(*args: Any, **kwargs: Any) -> Any:
+        return lower(*args, **kwargs)
+
+    vars(lowered)["_inductor_lowering_function"] = True
+    node.target = lowered
+
+
+def keep_operator(node: Node) -> None:
+    """With Inductor's `should_fallback`, the node could later be made to work in place, and its
+    result's memory would then be given to another tensor."""
+    lower_with(node, lowering.fallback_handler(node.target, add_to_fallback_set=False))
