@@ -1,4 +1,4 @@
-"""The portable kernels on OpenCL, beside the same step in tinygrad."""
+"""The portable kernels on OpenCL, beside the same step in tinygrad and under torch.compile."""
 
 import argparse
 import statistics
@@ -24,16 +24,23 @@ def _start(size: Training) -> tuple[Llama, torch.Tensor]:
     return model, torch.randint(256, (size.batch, size.length + 1))
 
 
-def tenon_step(device: str, size: Training) -> Work:
+def tenon_step(device: str, size: Training, fused: bool = True) -> Work:
+    """Without `fused`, AdamW is torch's default one, and is compiled if the model is."""
     model, tokens = _start(size)
     model, tokens = model.to(device), tokens.to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), RATE, fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), RATE, fused=fused or None)
+
+    def loss_of(tokens: torch.Tensor) -> torch.Tensor:
+        return F.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+
+    forward = torch.compile(loss_of, disable=not size.compiled)
+    update = torch.compile(optimizer.step, disable=fused or not size.compiled)
 
     def step() -> float:
         optimizer.zero_grad()
-        loss = F.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+        loss = forward(tokens)
         loss.backward()
-        optimizer.step()
+        update()
         return loss.item()
 
     return {"step": step}
@@ -127,6 +134,16 @@ def opencl(options: argparse.Namespace) -> Iterator[Row]:
         yield Row(f"{name}: with CLBlast", speed["CLBlast"], "")
         error = largest_error(sides["portable"].results, sides["tinygrad"].results)
         yield Row(f"{name}: largest relative error of the loss", error, "<= 1e-3")
+    for optimizer, fused in (("torch's default AdamW", False), ("fused AdamW", True)):
+        eager, compiled = (tenon(tenon_step, Training(compiled=on), fused) for on in (False, True))
+        with running({"eager": eager, "compiled": compiled}) as sides:
+            race(sides, "step", 2)
+            times = race(sides, "step", 15)
+            name = f"Compiled step on OpenCL, with {optimizer}"
+            speed = times["eager"] / times["compiled"]
+            yield Row(f"{name}: against eager", speed, ">= 1.2", milliseconds(times))
+            error = largest_error(sides["compiled"].results, sides["eager"].results)
+            yield Row(f"{name}: largest relative error of the loss", error, "<= 1e-3")
     with running({"tenon": tenon(launches)}) as sides:
         race(sides, "launch", 25)
         seconds = statistics.median(sides["tenon"].results[1:])

@@ -74,6 +74,7 @@ class _Pass(CustomGraphModulePass):
                 flex.rewrite(module.graph)
                 _passes.flatten_before_searching(module.graph)
                 _passes.move_first_operands(module.graph)
+                _passes.round_before_comparing(module.graph)
                 _passes.keep_operators_that_lower_wrongly(module.graph)
                 if _target.has_compiler():
                     _operators.mark(module.graph)

@@ -58,3 +58,14 @@ def keep_operators_that_lower_wrongly(graph: Graph) -> None:
             *sizes, ceil_mode = node.args[2:6]
             if (ceil_mode or 1 in map(len, sizes)) and node.meta["val"].device.type == "tenon":
                 keep_operator(node)
+
+
+def round_before_comparing(graph: Graph) -> None:
+    """Fused 16-bit values are rounded only if they are stored, and then no longer equal themselves.
+
+    The gradient of a maximum would find no element that equals it, and divide by that count.
+    """
+    for name in ("eq", "ne", "lt", "le", "gt", "ge"):
+        for node in graph.find_nodes(op="call_function", target=getattr(_aten, name).Tensor):
+            if node.meta["val"].device.type == "tenon":
+                node.meta["low_precision_pointwise_barrier"] = True

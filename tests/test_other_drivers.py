@@ -35,6 +35,7 @@ PATHS = [f"tests/{file}" for file in FILES]
 PORTABLE_PATHS = [
     f"tests/portable/{file}" for file in ("ops", "test_kernels.py", "test_training.py")
 ]
+COMPILE_PATHS = ["tests/compile/portable"]
 
 # The reasons for which a test may be skipped, as patterns. First, what each driver lacks:
 LACKS = {
@@ -76,9 +77,11 @@ def test_the_device_on(driver, marks, request):
 
 
 @needs_pocl
-@pytest.mark.timeout(2400)
+@pytest.mark.timeout(7200)
 @pytest.mark.parametrize("marks", ["not sweep", pytest.param("sweep", marks=pytest.mark.sweep)])
-@pytest.mark.parametrize("paths", [PATHS, PORTABLE_PATHS], ids=["device", "portable"])
+@pytest.mark.parametrize(
+    "paths", [PATHS, PORTABLE_PATHS, COMPILE_PATHS], ids=["device", "portable", "compile"]
+)
 @pytest.mark.parametrize("group_size", ["1", pytest.param("256", marks=pytest.mark.sweep)])
 def test_the_device_on_opencl(group_size, paths, marks, request):
     run = run_on("opencl", "-m", marks, *paths, TENON_OPENCL_GROUP_SIZE=group_size)

@@ -408,9 +408,9 @@ ROWS = (
     ),
     Patch(
         "compile",
-        "Inductor has no backend for a plugin's device. The patch has it generate C++ where the "
-        "host can address the device's memory, and elsewhere runs the graph one operator at a "
-        "time.",
+        "Inductor takes a plugin's device for a GPU that runs Triton. The patch has it write "
+        "portable kernels where the driver has a compiler, and C++ where the host can address the "
+        "device's memory. Elsewhere it runs the graph one operator at a time.",
         (
             Target(
                 ("torch._inductor.compile_fx:compile_fx",),

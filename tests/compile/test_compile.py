@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from tests import ranks
 from tests.docs import blocks
 from tests.ops.attention import attention_inputs
+from tests.portable.opencl import needs_pocl
 from tests.support import assert_matches, once, put, ramp, run_python
 
 pytestmark = [once, pytest.mark.timeout(900)]
@@ -25,6 +26,7 @@ EVERY_DRIVER = pytest.mark.parametrize(
     [
         "host",
         "sim3",
+        pytest.param("opencl", marks=needs_pocl),
         pytest.param("unified", marks=pytest.mark.sweep),
         pytest.param("sim1", marks=pytest.mark.sweep),
     ],
@@ -103,7 +105,7 @@ def test_one_graph_trains_at_every_shape(on, driver):
     used = on(driver, dynamic_shapes)
     assert ("mm", "staged" if driver == "sim1" else "driver") in used
     fused = not any(op in ("silu", "sigmoid") for op, _ in used)
-    assert fused == (driver in ("host", "unified"))
+    assert fused == (driver in ("host", "opencl", "unified"))
 
 
 def each_kind_of_attention():
@@ -161,6 +163,25 @@ def where_inductor_expects_a_gpu():
 @EVERY_DRIVER
 def test_operators_that_inductor_treats_by_device(on, driver):
     on(driver, where_inductor_expects_a_gpu)
+
+
+def pools_and_maxima():
+    def function(x, y):
+        pools = F.avg_pool2d(x, 2).sum() + F.avg_pool2d(x, 7, 3, ceil_mode=True).square().sum()
+        # The products fall between 16-bit values.
+        return pools + torch.maximum(y * 1.1, (y * 1.1).amax(1, keepdim=True)).sum()
+
+    exact = [torch.randn(2, 3, 9, 9).double(), ramp(2, 20).double()]
+    ours = [put(exact[0].float()).requires_grad_(), put(exact[1].bfloat16()).requires_grad_()]
+    torch.compile(function, fullgraph=True)(*ours).backward()
+    function(*(each.requires_grad_() for each in exact)).backward()
+    for got, want in zip(ours, exact, strict=True):
+        assert_matches(got.grad, want.grad.to(got.dtype))
+
+
+@pytest.mark.parametrize("driver", ["host", pytest.param("opencl", marks=needs_pocl)])
+def test_gradients_that_stock_inductor_gets_wrong(on, driver):
+    on(driver, pools_and_maxima)
 
 
 def generated_code():
@@ -321,7 +342,7 @@ def warnings_from_two_graphs(options):
 @pytest.mark.parametrize(
     ("driver", "options", "reason"),
     [
-        ("sim3", {}, "cannot address this driver's memory"),
+        ("sim3", {}, "has no compiler, and generated C++ cannot address its memory"),
         ("host", {"cpp.cxx": ("/nonexistent/g++",)}, "no C++ compiler"),
     ],
 )
@@ -356,9 +377,45 @@ def test_the_caches_serve_only_the_driver_and_threads_that_the_code_was_made_for
     assert not on("sim3", cache_hits, unseen, 1)
 
 
-def refusals():
-    from torch_tenon._compile._launch import launch
+@needs_pocl
+def test_the_caches_serve_only_the_device_that_kernels_were_written_for(on):
+    unseen = random.SystemRandom().randrange(1 << 22)
+    assert not on("opencl", cache_hits, unseen, 1)
+    hits = [
+        ranks.run(afresh, cache_hits, (unseen, 1), world=1, driver="opencl", backend=None, **given)
+        for given in ({}, {"TENON_OPENCL_GROUP_SIZE": "64"})
+    ]
+    assert [bool(count) for (count,) in hits] == [True, False]
 
+
+def without_float64_or_cpp():
+    def function(x, wide, step):
+        return (
+            (x * (1 - 0.999**step)).exp(),
+            torch.cat([wide.flip(0), wide]),
+            (wide / 3).float() + x,
+        )
+
+    given = torch.randn(8), torch.randn(8, dtype=torch.float64), torch.tensor(2.0).double()
+    compiled = torch.compile(function, options={"cpp.cxx": ("/nonexistent/g++",)}, fullgraph=True)
+    got = compiled(put(given[0]), put(given[1]), given[2])
+    torch.testing.assert_close([each.cpu() for each in got], list(function(*given)))
+    return {op for op, _ in routes()}
+
+
+@needs_pocl
+def test_kernels_are_written_without_float64_and_without_a_cpp_compiler():
+    settings = {"driver": "opencl", "backend": None, "TENON_OPENCL_FLOAT64": "0"}
+    (used,) = ranks.run(afresh, without_float64_or_cpp, (), world=1, **settings)
+    assert "div" in used
+    assert any(op.startswith("fused") and "flip" in op for op in used)
+
+
+def refusals():
+    from torch_tenon._compile._launch import PortableKernel, launch
+
+    with pytest.raises(RuntimeError, match="fused_add was written for a driver that compiles"):
+        PortableKernel("fused_add", "", [])(0, 1, [put(ramp(3))], [], [])
     with pytest.raises(RuntimeError, match="cpp_fused_0 was compiled for memory that the host can"):
         launch(0, "cpp_fused_0", pytest.fail, put(ramp(3)))
     program = torch.export.export(nn.ReLU(), (put(ramp(3)),))
@@ -390,8 +447,12 @@ def profiled():
     return [event.name for event in profiler.events() if event.device_type != DeviceType.CPU]
 
 
-def test_the_profiler_shows_generated_code(on):
-    assert "cpp_fused_add_mul_0 [generated]" in on("host", profiled)
+@pytest.mark.parametrize(
+    ("driver", "name"),
+    [("host", "cpp_fused_add_mul_0"), pytest.param("opencl", "fused_add_mul", marks=needs_pocl)],
+)
+def test_the_profiler_shows_generated_code(on, driver, name):
+    assert f"{name} [generated]" in on(driver, profiled)
 
 
 def execute(code):

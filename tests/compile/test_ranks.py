@@ -9,11 +9,17 @@ from torch.distributed import _functional_collectives
 from torch.distributed.fsdp import fully_shard
 
 from tests import ranks
+from tests.portable.opencl import needs_pocl
 from tests.support import assert_matches, once, put, ramp
 
 pytestmark = [once, pytest.mark.timeout(900)]
 
-DRIVERS = ["host", "sim3", pytest.param("unified", marks=pytest.mark.sweep)]
+DRIVERS = [
+    "host",
+    "sim3",
+    pytest.param("opencl", marks=[needs_pocl, pytest.mark.sweep]),
+    pytest.param("unified", marks=pytest.mark.sweep),
+]
 
 
 class Layer(nn.Linear):
