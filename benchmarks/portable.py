@@ -140,8 +140,8 @@ def opencl(options: argparse.Namespace) -> Iterator[Row]:
             race(sides, "step", 2)
             times = race(sides, "step", 15)
             name = f"Compiled step on OpenCL, with {optimizer}"
-            speed = times["eager"] / times["compiled"]
-            yield Row(f"{name}: against eager", speed, ">= 1.2", milliseconds(times))
+            gain = times["eager"] / times["compiled"]
+            yield Row(f"{name}: against eager", gain, ">= 1.2", milliseconds(times))
             error = largest_error(sides["compiled"].results, sides["eager"].results)
             yield Row(f"{name}: largest relative error of the loss", error, "<= 1e-3")
     with running({"tenon": tenon(launches)}) as sides:

@@ -36,7 +36,7 @@ class _Wrapper(PythonWrapperCodegen):
     def generate(self, is_inference: bool) -> Any:
         if _target.has_compiler():
             _operators.require_all_written()
-        return super().generate(is_inference)  # type: ignore[no-untyped-call]
+        return super().generate(is_inference)
 
     def make_allocation(self, name: str, device: torch.device, *args: Any, **kwargs: Any) -> str:
         line: str = super().make_allocation(name, device, *args, **kwargs)

@@ -82,7 +82,7 @@ class Arithmetic:
 
     def _elementwise(self, name: str, *operands: Operand, **options: Any) -> Value:
         if options or not all(isinstance(each, Operand) for each in operands):
-            raise UnsupportedError(f"it has {name}")
+            raise UnsupportedError(f"it has {name}", name)
         dtype = self._common_dtype(*operands)
         if name in _formulas.OF_FLOATS and not dtype.is_floating_point:
             dtype = torch.float64 if name == "int_truediv" else torch.float32

@@ -102,5 +102,5 @@ def formula(name: str, dtype: torch.dtype) -> str:
     tables = {torch.float32: _FLOAT32, torch.float64: _FLOATS, torch.bool: _BOOLS}
     found = PREDICATES.get(name) or tables.get(dtype, _INTEGERS).get(name)
     if found is None:
-        raise UnsupportedError(f"it has {name} of {dtype}")
+        raise UnsupportedError(f"it has {name} of {dtype}", name)
     return found

@@ -19,6 +19,7 @@ from torch._inductor.virtualized import V
 from torch.fx import Graph, GraphModule, Node
 
 from .._lowering import keep_operator, lower_with
+from ._target import UnsupportedError
 
 _aten = torch.ops.aten
 _log = logging.getLogger(__name__)
@@ -77,11 +78,13 @@ def mark(graph: Graph) -> None:
             lower_with(node, _add_at)
 
 
-def give_up(nodes: Iterable[BaseSchedulerNode], reason: str) -> None:
+def give_up(nodes: Iterable[BaseSchedulerNode], error: UnsupportedError) -> None:
     attempt = _attempt.get()
-    attempt.reasons.append(reason)
-    origins = (origin for node in nodes if node.node for origin in node.node.get_origins())
-    attempt.operators.update(origin.name for origin in origins)
+    attempt.reasons.append(str(error))
+    origins = [origin for node in nodes if node.node for origin in node.node.get_origins()]
+    # Inductor has inlined the neighbours of the operator that is at fault.
+    named = [each for each in origins if error.operation and error.operation in str(each.target)]
+    attempt.operators.update(origin.name for origin in named or origins)
 
 
 def require_all_written() -> None:
@@ -92,7 +95,7 @@ def require_all_written() -> None:
             if any(
                 get_device_type(each) == "tenon" for each in buffers if isinstance(each, Buffer)
             ):
-                give_up([node], "code for the CPU would read the device's memory")
+                give_up([node], UnsupportedError("code for the CPU would read the device's memory"))
     if reasons := _attempt.get(_Attempt(set())).reasons:
         raise NotImplementedError(f"torch.compile cannot write a tenon kernel, since {reasons[0]}.")
 

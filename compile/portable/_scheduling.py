@@ -49,7 +49,7 @@ class Scheduling(SIMDScheduling):
             tensors = len(names) - len(self._temporaries([*node1.get_nodes(), *node2.get_nodes()]))
             if 2 * tensors > _place(node1)[1].argument_words - _SPARE_WORDS:
                 return False
-        return bool(super().can_fuse(node1, node2))  # type: ignore[no-untyped-call]
+        return bool(super().can_fuse(node1, node2))
 
     can_fuse_horizontal = can_fuse_vertical = can_fuse
 
@@ -60,7 +60,7 @@ class Scheduling(SIMDScheduling):
                 code, row = self._write(fused)
                 self._pending.setdefault(code, []).append(row)
             except UnsupportedError as error:
-                _operators.give_up(fused.get_nodes(), str(error))
+                _operators.give_up(fused.get_nodes(), error)
             for each in fused.get_nodes():
                 each.mark_run()
 
@@ -68,7 +68,7 @@ class Scheduling(SIMDScheduling):
         self.codegen_node(combo_kernel_node)
 
     @functools.cached_property
-    def _following(self) -> dict[BaseSchedulerNode, BaseSchedulerNode]:
+    def _following(self) -> dict[BaseSchedulerNode | None, BaseSchedulerNode]:
         assert self.scheduler is not None
         working = [
             each for each in self.scheduler.nodes if not isinstance(each, NopKernelSchedulerNode)
@@ -114,11 +114,14 @@ class Scheduling(SIMDScheduling):
         statements = Statements(kernel, loops, device)
         reduces = any(node.is_reduction() for node in nodes)
         statements.begin_section(in_loop=reduces)
-        for step in self.generate_node_schedule(nodes, results, terms):  # type: ignore[no-untyped-call]
+        for step in self.generate_node_schedule(nodes, results, terms):
             if step is EnableReduction or step is DisableReduction:
                 statements.begin_section(in_loop=step is EnableReduction)
-            else:
+                continue
+            try:
                 statements.add_node(step)
+            except UnsupportedError as error:
+                _operators.give_up([step], error)
         if reduces:
             statements.begin_section(in_loop=False)
         unneeded = self._temporaries(nodes) - kernel.loaded
@@ -140,7 +143,7 @@ class Scheduling(SIMDScheduling):
             # Its name in the profiler, in op_stats and in its errors
             label = get_fused_kernel_name(nodes, "original_aten").rstrip("_")
             if not _native.PortableKernel(label, source, faults).compile(device):
-                _operators.give_up(nodes, "the driver's compiler rejected it")
+                _operators.give_up(nodes, UnsupportedError("the driver's compiler rejected it"))
             name = wrapper.src_to_kernel[key] = f"portable_{label}_{wrapper.next_kernel_suffix()}"
             definition = f"tenon_kernel({label!r}, '''\n{source}\n''', {faults!r})"
             wrapper.define_kernel(name, definition, gpu=False)

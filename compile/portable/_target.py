@@ -14,6 +14,10 @@ from torch_tenon._C import device as _devices
 class UnsupportedError(Exception):
     """The dialect cannot express a kernel, so its operators must stay operators."""
 
+    def __init__(self, reason: str, operation: str | None = None) -> None:
+        super().__init__(reason)
+        self.operation = operation
+
 
 _NUMBERS = {
     torch.bool: "bool",

@@ -230,12 +230,12 @@ def test_numbers_and_cpu_scalars_are_arguments():
 
 def test_what_the_dialect_lacks_stays_an_operator():
     def function(x, index):
-        special = torch.special.i0(x).cumsum(0)
+        special = torch.special.i0(x.cos()).exp().cumsum(0)
         return special.index_add(0, index, x).sin() * 2, torch.rand_like(x).digamma().isnan()
 
     check(function, torch.rand(6, 4), torch.tensor([0, 2, 2, 5, 0, 2]), only_fused=False)
     assert {op.split(".")[0] for op in operators()} >= {"aten::i0", "aten::cumsum"}
-    assert not any("sin" in op for op in operators())
+    assert not any(name in op for op in operators() for name in ("sin", "cos", "exp"))
 
 
 @sweep
