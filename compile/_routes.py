@@ -42,25 +42,18 @@ _SETTINGS = {
 }
 # As on the CPU, a concatenation's parts are written in place, and not chosen by masks.
 _CPP_SETTINGS = {"max_complex_pointwise_cat_inputs": 0, "max_pointwise_cat_inputs": 0}
-_PORTABLE_SETTINGS = {
-    # A kernel has one index for its results and one for their terms.
-    "triton.max_tiles": 1,
-    **dict.fromkeys(
-        (
-            "align_random_eager",
-            # The weights of convolutions would be copied at every step.
-            "layout_optimization",
-            "triton.coalesce_tiling_analysis",
-            "triton.mix_order_reduction",
-            "triton.native_matmul",
-            "triton.nested_reduction",
-            "triton.prefer_nd_tiling",
-            "triton.tiling_prevents_pointwise_fusion",
-            "triton.tiling_prevents_reduction_fusion",
-        ),
-        False,
+_PORTABLE_SETTINGS = dict.fromkeys(
+    (
+        # The weights of convolutions would be copied at every step.
+        "layout_optimization",
+        # Only Triton has these.
+        "align_random_eager",
+        "triton.native_matmul",
+        "triton.nested_reduction",
+        "triton.split_reductions_as_grid",
     ),
-}
+    False,
+)
 
 
 def _uses_device(graph: GraphModule, inputs: Sequence[Any]) -> bool:

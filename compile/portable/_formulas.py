@@ -29,6 +29,7 @@ _FLOATS = {
     **dict.fromkeys(("fmod", "mod"), "fmod({0}, {1})"),
     "abs": "fabs({0})",
     "add": "{0} + {1}",
+    "fmaximum": "fmax({0}, {1})",
     "fma": "fma({0}, {1}, {2})",
     "neg": "-{0}",
     "reciprocal": "1 / {0}",

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import sympy
 import torch
@@ -48,10 +47,7 @@ _TO_WHOLE = {
 
 def hint(size: sympy.Expr) -> int:
     """A likely value of a size, for choices that affect only speed."""
-    sizes: Any = V.graph.sizevars
-    # Before torch 2.12 this was `size_hint`.
-    guess = getattr(sizes, "optimization_hint", None) or sizes.size_hint
-    return int(guess(size, fallback=8192))
+    return int(V.graph.sizevars.optimization_hint(size, fallback=8192))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,6 +11,7 @@ from ._target import UnsupportedError, literal
 
 _OPERATIONS = {
     "any": "logical_or",
+    "fmax": "fmaximum",
     "max": "maximum",
     "min": "minimum",
     "prod": "mul",

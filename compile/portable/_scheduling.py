@@ -1,4 +1,4 @@
-"""The backend, as Inductor's scheduler sees it. It fuses by the rules that it has for GPUs."""
+"""The backend, as Inductor's scheduler sees it."""
 
 import functools
 import itertools
@@ -9,7 +9,12 @@ import torch
 from torch._inductor.codegen.common import BackendFeature
 from torch._inductor.codegen.simd import SIMDScheduling
 from torch._inductor.codegen.simd_kernel_features import DisableReduction, EnableReduction
-from torch._inductor.scheduler import BaseSchedulerNode, NopKernelSchedulerNode, Scheduler
+from torch._inductor.scheduler import (
+    BaseSchedulerNode,
+    ForeachKernelSchedulerNode,
+    NopKernelSchedulerNode,
+    Scheduler,
+)
 from torch._inductor.utils import get_fused_kernel_name
 from torch._inductor.virtualized import V
 from torch.utils._ordered_set import OrderedSet
@@ -34,6 +39,8 @@ def _place(node: BaseSchedulerNode) -> tuple[torch.device, Target]:
 
 
 class Scheduling(SIMDScheduling):
+    """Only a subclass of that one is given the lists of `_foreach_*` operators."""
+
     def __init__(self, scheduler: Scheduler | None) -> None:
         super().__init__(scheduler)
         self._pending: dict[_program.Code, list[_program.Row]] = {}
@@ -43,13 +50,17 @@ class Scheduling(SIMDScheduling):
     def get_backend_features(cls, device: torch.device) -> OrderedSet[BackendFeature]:
         return OrderedSet([BackendFeature.FOREACH])
 
-    def can_fuse(self, node1: BaseSchedulerNode, node2: BaseSchedulerNode) -> bool:
-        if not (node1.is_foreach() or node2.is_foreach()):
-            names = node1.used_buffer_names() | node2.used_buffer_names()
-            tensors = len(names) - len(self._temporaries([*node1.get_nodes(), *node2.get_nodes()]))
-            if 2 * tensors > _place(node1)[1].argument_words - _SPARE_WORDS:
-                return False
-        return bool(super().can_fuse(node1, node2))
+    def can_fuse(self, node1: Any, node2: Any) -> bool:
+        if node1.is_foreach() or node2.is_foreach():
+            return ForeachKernelSchedulerNode.can_fuse(node1, node2)
+        first, second = sorted((node1, node2), key=lambda node: not node.is_reduction())
+        (_, (results, terms)), (_, sizes) = first.group, second.group
+        # An elementwise node can run once for each result of a reduction, or once for each term.
+        if sizes not in ((results, terms), (results, 1), (results * terms, 1)):
+            return False
+        temporaries = self._temporaries([*node1.get_nodes(), *node2.get_nodes()])
+        tensors = len(node1.used_buffer_names() | node2.used_buffer_names()) - len(temporaries)
+        return 2 * tensors <= _place(node1)[1].argument_words - _SPARE_WORDS
 
     can_fuse_horizontal = can_fuse_vertical = can_fuse
 
