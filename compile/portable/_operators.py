@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch._inductor import lowering
-from torch._inductor.ir import Buffer, IndexPutFallback, get_device_type
+from torch._inductor.ir import IndexPutFallback, IRNode, get_device_type
 from torch._inductor.scheduler import BaseSchedulerNode
 from torch._inductor.virtualized import V
 from torch.fx import Graph, GraphModule, Node
@@ -93,7 +93,7 @@ def require_all_written() -> None:
         for node in fused.get_nodes() if fused.is_cpu() and not fused.is_extern() else ():
             buffers = (V.graph.try_get_buffer(read.name) for read in node.read_writes.reads)
             if any(
-                get_device_type(each) == "tenon" for each in buffers if isinstance(each, Buffer)
+                get_device_type(each) == "tenon" for each in buffers if isinstance(each, IRNode)
             ):
                 give_up([node], UnsupportedError("code for the CPU would read the device's memory"))
     if reasons := _attempt.get(_Attempt(set())).reasons:

@@ -228,6 +228,31 @@ def test_numbers_and_cpu_scalars_are_arguments():
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
 
 
+def test_sizes_and_numbers_that_depend_on_the_data():
+    def function(x):
+        chosen = x[x > 0]
+        return chosen.exp().sum(), torch.cat([chosen * 2, x]) + 1, x * x[0].item()
+
+    with torch._dynamo.config.patch(
+        capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True
+    ):
+        compiled = torch.compile(function, fullgraph=True)
+        for x in (torch.randn(50), -torch.rand(50)):
+            check(function, x, compiled=compiled, only_fused=False)
+
+
+def test_a_tensor_is_read_before_another_kernel_overwrites_it():
+    def function(x, y):
+        sums = x.sum(0)
+        x.copy_(y * 2)
+        return sums
+
+    x, y = torch.randn(300, 400), torch.randn(300, 400)
+    ours = put(x)
+    assert_matches(torch.compile(function)(ours, put(y)), x.sum(0), rtol=1e-4, atol=1e-4)
+    assert_matches(ours, y * 2)
+
+
 def test_what_the_dialect_lacks_stays_an_operator():
     def function(x, index):
         special = torch.special.i0(x.cos()).exp().cumsum(0)
