@@ -7,7 +7,16 @@ import os
 import subprocess
 from pathlib import Path
 
-from benchmarks import collectives, finetune, machines, models, portable, report, training
+from benchmarks import (
+    attention,
+    collectives,
+    finetune,
+    machines,
+    models,
+    portable,
+    report,
+    training,
+)
 
 SECTIONS = {
     each.__name__: each
@@ -22,6 +31,7 @@ SECTIONS = {
         models.models,
         models.overhead,
         training.scaling,
+        attention.attention,
         portable.opencl,
     )
 }

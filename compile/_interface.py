@@ -9,8 +9,6 @@ from torch._dynamo.device_interface import DeviceInterface, register_interface_f
 from torch_tenon import _device
 from torch_tenon._C import device as _native
 
-from . import flex
-
 
 def _exchange_device(index: int) -> int:
     previous = _device.current_device()
@@ -56,7 +54,6 @@ def register() -> None:
     count = _native.MAX_DEVICES if _native.awaits_start() else _device.device_count()
     for name in ("tenon", *(f"tenon:{index}" for index in range(count))):
         register_interface_for_device(name, _Interface)
-    flex.register()
     # Their answers never change, so a model may ask without breaking its graph.
     for question in (_device.is_available, _device.device_count, _device.is_bf16_supported):
         # As `assume_constant_result` does, which a Dynamo that is still being imported lacks.

@@ -72,7 +72,7 @@ class Attention:
         """Of the scores, and of every sum."""
         return torch.float64 if self.query.dtype == torch.float64 else torch.float32
 
-    def _start(self, stage: _scores.Stage) -> tuple[Plan, _scores.Call]:
+    def _start(self, stage: _scores.Softmax) -> tuple[Plan, _scores.Call]:
         captures: dict[str, Sequence[Any]] = {"tensor": self.tensors, "number": self.numbers}
         sizes = (*self.query.shape[:3], self.key.size(2))
         call = _scores.Call(stage, captures, sizes, self.query.device, fuse=self.fuse)
@@ -112,6 +112,7 @@ class Attention:
             peaks[strip.queries], totals[strip.queries] = peak, total
             # The largest score's weight is 1, so this changes only the total of an empty row.
             out[strip.queries] = mixed.view(*rows, out.size(3)).div_(total.clamp(min=1))
+        softmax.require_good_indices()
         return ((peaks + totals.log()) / _LN2).squeeze(3), (peaks / _LN2).squeeze(3)
 
     def backward(

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ._description import SCATTER
-from ._program import TILE_DIMS, Program, Step, Values, decode, steps_in
+from ._program import TILE_DIMS, Program, Step, Values, decode, steps_in, within
 
 # A sum over the scores may come before these as well as after, like one before a view.
 _ADDITIVE = {
@@ -102,9 +102,7 @@ class CapturedGradients:
             row = torch.zeros((1,) * TILE_DIMS, dtype=torch.int64, device=device)
             sizes = decode(term.shape, values, device) or ()
             for number, size in zip(term.indices, sizes, strict=False):
-                index = program.spread(number, values, device)
-                # The lookup has checked the kept scores' indices, and the others add zeros.
-                row = row * size + torch.where(index < 0, index + size, index).clamp(0, size - 1)
+                row = row * size + within(program.spread(number, values, device), size)
             results += [row.expand(value.shape[:TILE_DIMS]).contiguous(), value.contiguous()]
         return results
 

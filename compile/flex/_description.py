@@ -169,6 +169,7 @@ def _is_functional_aten(function: GraphModule) -> bool:
 
 def _trace(function: Callable[..., Any], scalars: Sequence[Any], captures: Sequence[Any]) -> Any:
     from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     def on_copies(*inputs: Any) -> Any:
         # For `score += bias`.
@@ -179,7 +180,8 @@ def _trace(function: Callable[..., Any], scalars: Sequence[Any], captures: Seque
             return each
         return torch.empty_strided(each.shape, each.stride(), dtype=each.dtype, device=each.device)
 
-    with FakeTensorMode(allow_non_fake_inputs=True):
+    # Dynamo passes a float that has changed as a tensor, whose `item()` needs a symbol.
+    with FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv()):
         inputs = [like(each) for each in (*scalars, *captures)]
     with TransformGetItemToIndex():
         graph = make_fx(on_copies)(*inputs)
@@ -194,6 +196,8 @@ _traces = weakref.WeakKeyDictionary[GraphModule, tuple[Any, GraphModule]]()
 
 def as_aten(function: GraphModule, scalars: Sequence[Any], captures: Sequence[Any]) -> GraphModule:
     """Outside `torch.compile`, the functions come as Dynamo's graphs of calls into torch."""
+    from torch._dynamo.convert_frame import compile_lock
+
     if _is_functional_aten(function):
         return function
     inputs = [
@@ -202,5 +206,6 @@ def as_aten(function: GraphModule, scalars: Sequence[Any], captures: Sequence[An
     ]
     latest = _traces.get(function)
     if latest is None or latest[0] != inputs:
-        latest = _traces[function] = inputs, _trace(function, scalars, captures)
+        with compile_lock:  # Each device's backward pass has a thread, and tracing is global.
+            latest = _traces[function] = inputs, _trace(function, scalars, captures)
     return latest[1]

@@ -1,7 +1,6 @@
 """The device's kernels for torch's two higher-order operators, wherever Inductor does not run."""
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +19,24 @@ from ._attention import Attention
 from ._description import PLACES, as_aten, describe
 from ._tiles import Blocks
 
-_AUTOCAST = DispatchKey.AutocastPrivateUse1
+_AUTOCAST = DispatchKey.AutocastPrivateUse1  # type: ignore[attr-defined]
+
+
+def as_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Runs it without Dynamo, gradients or autocast, whatever its caller has turned on."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        # Below a dispatch mode, the keys that `vmap` and tracing need are excluded.
+        included = torch._C._dispatch_tls_local_include_set()
+        excluded = torch._C.DispatchKeySet(DispatchKey.Undefined)
+        with (
+            torch._C._ForceDispatchKeyGuard(included, excluded),
+            torch._C._DisableAutocast(),
+            torch.no_grad(),
+        ):
+            return function(*args, **kwargs)
+
+    return torch._disable_dynamo(run)
 
 
 def blocks_of(block_mask: Sequence[Any]) -> Blocks:
@@ -109,9 +125,8 @@ def _backward(
 ) -> tuple[Any, ...]:
     tensors, results = (query, key, value), (out, logsumexp, out_gradient, logsumexp_gradient)
     if not _are_graphs(score_mod, joint, block_mask[-1]):
-        return sdpa_dense_backward(
-            *tensors, *results, score_mod, joint, block_mask, scale, options, of_score, of_mask
-        )
+        others = score_mod, joint, block_mask, scale, options, of_score, of_mask
+        return sdpa_dense_backward(query, key, value, *results, *others)
     attention = _attention(tensors, score_mod, joint, block_mask, scale, of_score, of_mask)
     gradients = [
         # Tracing sums the gradient of a broadcast key, which makes it contiguous.
@@ -132,19 +147,9 @@ def _autocast(query: Tensor, key: Tensor, value: Tensor, *others: Any, **named: 
         return flex_attention(query, key, value, *others, **named)
 
 
-def _kernel(function: Any) -> Any:
-    @torch._disable_dynamo
-    def run(*args: Any, **kwargs: Any) -> Any:
-        with torch.no_grad(), torch._C._DisableAutocast():
-            return function(*args, **kwargs)
-
-    return run
-
-
-@functools.cache
 def register() -> None:
-    flex_attention.py_impl(DispatchKey.PrivateUse1)(_kernel(_forward))
-    flex_attention_backward.py_impl(DispatchKey.PrivateUse1)(_kernel(_backward))
+    flex_attention.py_impl(DispatchKey.PrivateUse1)(as_kernel(_forward))
+    flex_attention_backward.py_impl(DispatchKey.PrivateUse1)(as_kernel(_backward))
     flex_attention_backward.fallthrough(_AUTOCAST)
     if not flex_attention.has_kernel_for_dispatch_key(_AUTOCAST):  # A later torch has its own.
         flex_attention.py_impl(_AUTOCAST)(_autocast)

@@ -30,7 +30,6 @@ class _Symbol:
     """A place in the list of integers that the code takes first."""
 
     place: int
-    is_size: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,32 +41,41 @@ class _TensorForm:
     device: torch.device
 
 
-def _abstract(arguments: Sequence[Any], tiled: Sequence[bool]) -> tuple[tuple[Any, ...], list[int]]:
-    """Splits the arguments into what code is compiled for, and the integers that it takes."""
-    integers: list[int] = []
+class _Signature:
+    """Splits arguments into the forms that code is compiled for, and the integers that it takes."""
 
-    def size(value: int) -> int | _Symbol:
+    def __init__(self, arguments: Sequence[Any], tiled: Sequence[bool]) -> None:
+        self.integers: list[int] = []
+        self._tile: dict[int, int | _Symbol] = {}
+        self.forms = tuple(self._form(*each) for each in zip(arguments, tiled, strict=True))
+
+    def _size(self, value: int) -> int | _Symbol:
         if value <= 1:  # torch's symbols cannot stand for these.
             return value
-        integers.append(value)
-        return _Symbol(len(integers) - 1)
+        self.integers.append(value)
+        return _Symbol(len(self.integers) - 1)
 
-    tile = [size(each) for each in arguments[0].shape]
+    def _tile_size(self, dim: int, value: int) -> int | _Symbol:
+        if value > 1 and dim not in self._tile:
+            self._tile[dim] = self._size(value)
+        return self._tile[dim] if value > 1 else value
 
-    def form(value: Any, in_tile: bool) -> Any:
+    def _form(self, value: Any, tiled: bool) -> Any:
         if type(value) is int:
-            integers.append(value)
-            return _Symbol(len(integers) - 1, is_size=False)
+            self.integers.append(value)
+            return _Symbol(len(self.integers) - 1)
         if not isinstance(value, Tensor):
             return value
         sizes = tuple(
-            tile[dim] if in_tile and dim < TILE_DIMS and each != 1 else size(each)
+            self._tile_size(dim, each) if tiled and dim < TILE_DIMS else self._size(each)
             for dim, each in enumerate(value.shape)
         )
-        strides = None if value.is_contiguous() else tuple(map(size, value.stride()))
+        strides = None if value.is_contiguous() else tuple(map(self._size, value.stride()))
         return _TensorForm(sizes, strides, value.dtype, value.device)
 
-    return tuple(form(*each) for each in zip(arguments, tiled, strict=True)), integers
+    def of_usual_tile(self) -> list[int]:
+        usual = {s.place: _USUAL_TILE[d] for d, s in self._tile.items() if isinstance(s, _Symbol)}
+        return [usual.get(place, each) for place, each in enumerate(self.integers)]
 
 
 class _Version:
@@ -80,7 +88,7 @@ class _Version:
 
         self._shapes = shapes = ShapeEnv(duck_shape=False)
         numbers = {each.place for each in forms if isinstance(each, _Symbol)}
-        symbols = []
+        symbols: list[Any] = []
         for place, hint in enumerate(hints):
             source = LocalSource(f"integer{place}")
             create = shapes.create_unspecified_symbol if place in numbers else shapes.create_symbol
@@ -92,11 +100,11 @@ class _Version:
                 return symbols[form.place]
             if not isinstance(form, _TensorForm):
                 return form
-            sizes, options = [example(each) for each in form.sizes], (form.dtype, form.device)
+            sizes = [example(each) for each in form.sizes]
             if form.strides is None:
-                return torch.empty(sizes, dtype=options[0], device=options[1])
+                return torch.empty(sizes, dtype=form.dtype, device=form.device)
             strides = [example(each) for each in form.strides]
-            return torch.empty_strided(sizes, strides, dtype=options[0], device=options[1])
+            return torch.empty_strided(sizes, strides, dtype=form.dtype, device=form.device)
 
         self._tensors = [i for i, form in enumerate(forms) if isinstance(form, _TensorForm)]
 
@@ -131,23 +139,19 @@ class Fused:
     def code_for(self, arguments: Sequence[Any], tiled: Sequence[bool]) -> Code:
         """For arguments with these sizes, strides and numbers.
 
-        The first has the tile's shape, to which the first sizes of the `tiled` ones broadcast.
+        The first dimensions of those that are `tiled` are the tile's, or 1.
         """
         from torch._dynamo.convert_frame import compile_lock
 
-        forms, integers = _abstract(arguments, tiled)
-        forms_and_threads = forms, torch.get_num_threads()
+        signature = _Signature(arguments, tiled)
+        key, integers = (signature.forms, torch.get_num_threads()), signature.integers
         while True:
-            fitting = [version for key, version in self._versions if key == forms_and_threads]
+            fitting = [version for each, version in self._versions if each == key]
             for version in fitting:
                 if version.serves(integers):
                     return functools.partial(version, integers)
             if len(self._versions) >= _MOST_VERSIONS:
                 return self._function
-            hints = list(integers)
-            if not fitting:
-                usual = zip(_USUAL_TILE, forms[0].sizes, strict=True)
-                tile = [size for size, form in usual if isinstance(form, _Symbol)]
-                hints[: len(tile)] = tile
+            hints = integers if fitting else signature.of_usual_tile()
             with compile_lock:
-                self._versions.append((forms_and_threads, _Version(self._function, forms, hints)))
+                self._versions.append((key, _Version(self._function, signature.forms, hints)))

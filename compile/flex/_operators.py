@@ -16,7 +16,7 @@ from torch.fx.node import map_arg
 
 from ._attention import Attention
 from ._description import describe
-from ._dispatch import blocks_of
+from ._dispatch import as_kernel, blocks_of
 from ._tiles import Blocks
 
 _ATTENTION = (
@@ -33,7 +33,7 @@ def _attention(arguments: Sequence[Any]) -> Attention:
 
 
 def _new(model: Tensor, shape: Sequence[int], order: Sequence[int]) -> Tensor:
-    return torch.empty_permuted(shape, order, dtype=model.dtype, device=model.device)
+    return torch.empty_permuted(shape, list(order), dtype=model.dtype, device=model.device)
 
 
 def _forward_results(order: Sequence[int], *arguments: Any) -> list[Tensor]:
@@ -45,9 +45,8 @@ def _forward_results(order: Sequence[int], *arguments: Any) -> list[Tensor]:
 
 def _forward(order: Sequence[int], *arguments: Any) -> list[Tensor]:
     out, logsumexp, peaks = _forward_results(order, *arguments)
-    with torch.no_grad(), torch._C._DisableAutocast():
-        statistics = _attention(arguments).forward(out)
-        return [out, logsumexp.copy_(statistics[0]), peaks.copy_(statistics[1])]
+    statistics = _attention(arguments).forward(out)
+    return [out, logsumexp.copy_(statistics[0]), peaks.copy_(statistics[1])]
 
 
 def _input_gradients(orders: Sequence[int], inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -69,21 +68,20 @@ def _backward(
     """`learned` are the captures whose gradients are used, and `wanted` their places among all."""
     out, logsumexp, out_gradient, logsumexp_gradient = arguments[:4]
     gradients = _input_gradients(orders, arguments[4:7])
-    with torch.no_grad(), torch._C._DisableAutocast():
-        captured = _attention(arguments[4:]).backward(
-            out, logsumexp, out_gradient, logsumexp_gradient, gradients
-        )
-        for place, capture in zip(wanted, learned, strict=True):
-            # Always a copy, since Inductor takes no two results to share memory.
-            result, gradient = capture.new_empty(capture.shape), captured[place]
-            gradients.append(result.zero_() if gradient is None else result.copy_(gradient))
+    captured = _attention(arguments[4:]).backward(
+        out, logsumexp, out_gradient, logsumexp_gradient, gradients
+    )
+    for place, capture in zip(wanted, learned, strict=True):
+        # Always a copy, since Inductor takes no two results to share memory.
+        result, gradient = capture.new_empty(capture.shape), captured[place]
+        gradients.append(result.zero_() if gradient is None else result.copy_(gradient))
     return gradients
 
 
 def _define(name: str, parameters: str, kernel: Any, results: Any) -> Any:
     schema = f"({parameters}, {_ATTENTION}) -> Tensor[]"
     torch.library.define(f"tenon::{name}", schema, tags=(torch.Tag.flexible_layout,))
-    torch.library.register_kernel(f"tenon::{name}", "tenon", kernel)
+    torch.library.register_kernel(f"tenon::{name}", "tenon", as_kernel(kernel))
     torch.library.register_fake(f"tenon::{name}", results)
     return getattr(torch.ops.tenon, name).default
 
@@ -114,10 +112,10 @@ def _attention_arguments(node: Node, score_mod: Node, joint: Node | None) -> lis
     args: Any = node.args
     block_mask, scale, _, of_score, of_mask = args[-5:]
 
-    def function(fetch: Node) -> Any:
-        return operator.attrgetter(str(fetch.target))(node.graph.owning_module)
+    def function(fetch: Node | None) -> Any:
+        return fetch and operator.attrgetter(str(fetch.target))(node.graph.owning_module)
 
-    functions = function(score_mod), function(block_mask[-1]), joint and function(joint)
+    functions = function(score_mod), function(block_mask[-1]), function(joint)
     description = describe(*functions, _traced(of_score), _traced(of_mask))
     tensors = [each for each in (*of_score, *of_mask) if isinstance(_traced(each), Tensor)]
     numbers = [each for each in (*of_score, *of_mask) if each not in tensors]

@@ -89,6 +89,11 @@ def _widened(value: Any) -> Any:
     return value.float() if isinstance(value, Tensor) and value.dtype in NARROW else value
 
 
+def within(index: Tensor, size: int) -> Tensor:
+    """Counted from the start, and moved into the table if it is outside."""
+    return torch.where(index < 0, index + size, index).clamp(0, size - 1)
+
+
 def _scattered(shape: list[int], indices: list[Tensor], values: Tensor) -> Tensor:
     """torch's own operator for this also sums over whatever it is mapped over."""
     if not indices:
@@ -139,13 +144,23 @@ class Program:
             value = value[(slice(None),) * TILE_DIMS + (None,) * (rank - step.rank)]
         return value
 
-    def run(
-        self, numbers: Iterable[int], values: Values, device: torch.device, kept: Any = None
-    ) -> None:
-        """Adds the results that `values` lacks. Only those at `kept` scores have to be right."""
+    def run(self, numbers: Iterable[int], values: Values, device: torch.device) -> None:
+        """Adds the results that `values` lacks."""
         for number in numbers:
             if number not in values:
-                values[number] = self._result(self[number], values, device, kept)
+                values[number] = self._result(self[number], values, device)
+
+    def moves_indices(self, step: Step) -> bool:
+        """Into its table, since a table of distances need not reach past the mask's window."""
+        return step.per_score and self._is_lookup(step)
+
+    def out_of_range(self, numbers: Iterable[int], values: Values) -> Iterator[Tensor]:
+        """Where these steps had to move an index."""
+        for step in filter(self.moves_indices, map(self.__getitem__, numbers)):
+            table, *indices = steps_in(step.args)
+            for number, size in zip(indices, values[table].shape, strict=False):
+                index = self.spread(number, values, values[table].device)
+                yield (index < -size) | (index >= size)
 
     def call(self, step: Step, operands: Values, device: torch.device) -> Any:
         if not (step.name == INDEX or getattr(step.function, "is_view", False)):
@@ -153,11 +168,11 @@ class Program:
         kwargs = {key: decode(each, operands, device) for key, each in step.kwargs.items()}
         return step.function(*decode(step.args, operands, device), **kwargs)
 
-    def _result(self, step: Step, values: Values, device: torch.device, kept: Any) -> Any:
+    def _result(self, step: Step, values: Values, device: torch.device) -> Any:
         if not step.varies or step.function is operator.getitem:
             return self.call(step, values, device)
-        if step.name == INDEX and self._is_lookup(*step.args):
-            return self._look_up(step, values, device, kept)
+        if self._is_lookup(step):
+            return self._look_up(step, values, device)
         tags = getattr(step.function, "tags", ())
         if step.rank is not None and (
             torch.Tag.pointwise in tags or step.operator in _ALSO_POINTWISE
@@ -166,20 +181,16 @@ class Program:
             return self.call(step, operands, device)
         return self._map(step, values, device)
 
-    def _is_lookup(self, table: Any, indices: list[Any]) -> bool:
-        return not self[table["step"]].varies and all(
-            each and self[each["step"]].rank == 0 for each in indices
-        )
+    def _is_lookup(self, step: Step) -> bool:
+        if step.name != INDEX or self[step.args[0]["step"]].varies:
+            return False
+        return all(each and self[each["step"]].rank == 0 for each in step.args[1])
 
-    def _look_up(self, step: Step, values: Values, device: torch.device, kept: Any) -> Any:
+    def _look_up(self, step: Step, values: Values, device: torch.device) -> Any:
         table, *numbers = steps_in(step.args)
         indices = [self.spread(number, values, device) for number in numbers]
-        if kept is not None:
-            # A table of distances need not reach past the mask's window.
-            indices = [
-                torch.where(kept, index, 0) if self[number].per_score else index
-                for number, index in zip(numbers, indices, strict=True)
-            ]
+        if self.moves_indices(step):
+            indices = list(map(within, indices, values[table].shape))
         return _widened(step.function(values[table], indices))
 
     def _map(self, step: Step, values: Values, device: torch.device) -> Any:

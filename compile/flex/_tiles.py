@@ -36,7 +36,7 @@ class Blocks:
 class Tile:
     keys: slice | Tensor
     in_full_block: Tensor
-    """For each key. `mask_mod` has no say there."""
+    """1 or 0 for each key. `mask_mod` has no say in a full block."""
     masked: bool
 
 
@@ -205,4 +205,4 @@ def _tensor(values: NDArray[Any], device: torch.device) -> Tensor:
 
 
 def _upload(flags: bytes, device: torch.device) -> Tensor:
-    return _tensor(np.frombuffer(bytearray(flags), bool).reshape(1, 1, 1, -1), device)
+    return _tensor(np.frombuffer(flags, bool).astype(np.float32).reshape(1, 1, 1, -1), device)
