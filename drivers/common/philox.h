@@ -20,6 +20,15 @@ constexpr std::array<uint32_t, 4> Philox(std::array<uint32_t, 4> counter,
   return counter;
 }
 
+// The ABI's w(k) at the four positions that share `position`'s counter, and at that one alone.
+constexpr std::array<uint32_t, 4> RandomWords(uint64_t seed, uint64_t position, uint32_t k) {
+  const auto low = [](uint64_t value) { return static_cast<uint32_t>(value); };
+  return Philox({low(position / 4), low(position / 4 >> 32), k, 0}, {low(seed), low(seed >> 32)});
+}
+constexpr uint32_t RandomWord(uint64_t seed, uint64_t position, uint32_t k) {
+  return RandomWords(seed, position, k)[position % 4];
+}
+
 }  // namespace tenon::drivers
 
 #endif  // TENON_DRIVERS_COMMON_PHILOX_H_

@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "drivers/common/attention.h"
 #include "drivers/common/error.h"
 #include "drivers/common/settings.h"
 #include "drivers/host/collectives/collectives.h"
@@ -57,6 +58,13 @@ constexpr TenonRuntime kRuntime = {
 constexpr TenonNamedKernel kMaxPool = {sizeof(TenonNamedKernel), kMaxPoolSchema, Guard<MaxPool>};
 constexpr const TenonNamedKernel* kNamed[] = {&kMaxPool, nullptr};
 
+template <auto kernel, int32_t minor>
+TenonStatus AttendAt(TenonContext* context, const TenonLaunch* launch, const TenonAttention* args) {
+  const TenonAttention complete = drivers::Complete(args, minor);
+  return Guard<kernel>(context, launch, &complete);
+}
+
+template <int32_t minor>
 constexpr TenonKernels kKernels = {
     .size = sizeof(TenonKernels),
     .named = kNamed,
@@ -65,8 +73,8 @@ constexpr TenonKernels kKernels = {
     .convolution_backward = Guard<ConvolutionBackward>,
     .norm = Guard<Norm>,
     .norm_backward = Guard<NormBackward>,
-    .attention = Guard<Attention>,
-    .attention_backward = Guard<AttentionBackward>,
+    .attention = AttendAt<Attention, minor>,
+    .attention_backward = AttendAt<AttentionBackward, minor>,
 };
 
 constexpr const TenonExtension* kExtensions[] = {&kBatches.extension, nullptr};
@@ -78,7 +86,7 @@ constexpr TenonDriver TablesOf(int32_t minor) {
           .name = "host",
           .version = "0.1.0",
           .runtime = &kRuntime,
-          .kernels = &kKernels,
+          .kernels = minor == 0 ? &kKernels<0> : &kKernels<TENON_ABI_MINOR>,
           .collectives = &kCollectives,
           .extensions = minor == 0 ? nullptr : kExtensions};
 }

@@ -1,7 +1,12 @@
 // Attention by blocks of queries. Only one block's scores exist at a time, so memory is linear in
-// the length, and a causal block skips the keys that none of its queries sees.
+// the length, and a block skips the keys that none of its queries sees.
+#include "drivers/common/attention.h"
+
 #include <algorithm>
+#include <cmath>
+#include <string>
 #include <utility>
+#include <vector>
 
 #include "portable/general/contract.h"
 #include "portable/general/map.h"
@@ -11,8 +16,39 @@
 namespace tenon::portable {
 namespace {
 
+using drivers::Range;
+
 // A block has at least this many queries of every head, and more while its scores are few.
 constexpr int64_t kLeastQueries = 128, kFewScores = 1 << 20;
+
+// Some queries of one sequence, and the keys that any of them sees. Its query i sees its keys
+// i + low to i + high.
+struct Extent {
+  Range queries, keys;
+  int64_t low, high;
+};
+
+std::vector<Extent> Blocks(const TenonAttention& args) {
+  const int64_t* shape = args.query->shape;
+  std::vector<Extent> blocks;
+  for (const drivers::Sequence& each : drivers::SequencesOf(args, shape[2], args.key->shape[2])) {
+    const int64_t row = std::max<int64_t>(shape[0] * shape[1] * each.keys.size(), 1);
+    const int64_t most = std::max(kFewScores / row / kLeastQueries * kLeastQueries, kLeastQueries);
+    for (int64_t first = 0; first < each.queries.size(); first += most) {
+      const int64_t rows = std::min(most, each.queries.size() - first);
+      const Range seen = each.KeysSeen(first, rows);
+      blocks.push_back({{each.queries.begin + first, each.queries.begin + first + rows},
+                        {each.keys.begin + seen.begin, each.keys.begin + seen.end},
+                        each.low + first - seen.begin,
+                        each.high + first - seen.begin});
+    }
+  }
+  return blocks;
+}
+
+void Zero(Call& call, TenonDtype compute, const View& out) {
+  Compute(call, compute, out, "x", {Number("x", 0)});
+}
 
 // All tensors as [B, G, H / G, length, width], where the keys and values have size 1 in the third.
 struct Heads {
@@ -23,51 +59,77 @@ struct Heads {
         query(OfQueries(args.query)),
         key(Unsqueezed(args.key, 2)),
         value(Unsqueezed(args.value, 2)),
-        logsumexp(Unsqueezed(OfQueries(args.logsumexp), 4)) {
-    const int64_t row =
-        std::max<int64_t>(drivers::CountOf(With(With(query.shape, 3, 1), 4, keys())), 1);
-    block = std::clamp<int64_t>(kFewScores / row / kLeastQueries * kLeastQueries, kLeastQueries,
-                                std::max(queries(), kLeastQueries));
-  }
+        logsumexp(Unsqueezed(OfQueries(args.logsumexp), 4)),
+        blocks(Blocks(args)) {}
 
-  int64_t queries() const { return query.shape[3]; }
-  int64_t keys() const { return key.shape[3]; }
   View OfQueries(const TenonTensor* tensor) const { return Split(tensor, 1, args.key->shape[1]); }
+  Dims ScoresShape(int64_t queries, int64_t keys) const {
+    return With(With(query.shape, 3, queries), 4, keys);
+  }
+  // Room for any block's.
   View NewScores() const {
-    return call.Scratch(With(With(query.shape, 3, std::min(block, queries())), 4, keys()), compute);
+    int64_t most = 1;
+    for (const Extent& each : blocks) most = std::max(most, each.queries.size() * each.keys.size());
+    return call.Scratch(ScoresShape(1, most), compute);
   }
 
   Call& call;
   const TenonAttention& args;
   TenonDtype compute;
   View query, key, value, logsumexp;
-  int64_t block;
+  std::vector<Extent> blocks;
 };
 
-// Some queries, and the keys that any of them sees.
-struct Block {
-  Block(const Heads& heads, int64_t first)
-      : heads(heads),
-        first(first),
-        rows(std::min(heads.block, heads.queries() - first)),
-        seen(heads.args.causal ? std::min(heads.keys(), first + rows) : heads.keys()),
-        shape(With(With(heads.query.shape, 3, rows), 4, seen)),
+struct Block : Extent {
+  Block(const Heads& heads, const Extent& extent)
+      : Extent(extent),
+        heads(heads),
+        shape(heads.ScoresShape(queries.size(), keys.size())),
         kept(With(shape, 4, 1)) {}
 
-  View Rows(const View& view) const { return view.Narrowed(3, first, rows); }
-  View Keys(const View& view) const { return view.Narrowed(3, 0, seen); }
+  View Rows(const View& view) const { return view.Narrowed(3, queries.begin, queries.size()); }
+  View Keys(const View& view) const { return view.Narrowed(3, keys.begin, keys.size()); }
+  View Pairs(const TenonTensor* all) const {
+    return Rows(heads.OfQueries(all)).Narrowed(4, keys.begin, keys.size());
+  }
   View Within(const View& scratch) const { return scratch.As(shape, drivers::DenseStrides(shape)); }
 
   // Fills `scores`, and gives the operands that the formulas below share.
   Operands Score(const View& scores) const {
     MatrixProduct(heads.call, scores, Rows(heads.query), Keys(heads.key).Transposed(3, 4),
-                  heads.args.scale, Rows(heads.OfQueries(heads.args.mask)).Narrowed(4, 0, seen));
-    return {In("score", scores), Position("ahead", shape, {0, 0, 0, -1, 1}),
-            Long("reach", heads.args.causal ? first : seen)};
+                  heads.args.scale, Pairs(heads.args.mask));
+    return {In("score", scores), Position("ahead", shape, {0, 0, 0, -1, 1}), Long("low", low),
+            Long("high", high)};
+  }
+
+  // Runs `statements` for each score, with the `factor` that dropout gives its `weight`. A weight
+  // of 0 needs no random number.
+  void MapWithDropout(const std::string& weight, std::string_view statements,
+                      Operands operands) const {
+    const TenonDropout* dropout = heads.args.dropout;
+    std::string factor = "1";
+    std::string_view file;
+    if (dropout != nullptr && dropout->kept != nullptr) {
+      factor = "kept * boost";
+      operands.push_back(In("kept", Pairs(dropout->kept)));
+    } else if (dropout != nullptr) {
+      factor = "weight != 0 && random_word(seed, offset + start + at, 0) < threshold ? boost : 0";
+      file = "random.cl";
+      const Dims strides =
+          drivers::DenseStrides(heads.ScoresShape(heads.query.shape[3], heads.key.shape[3]));
+      operands.insert(
+          operands.end(),
+          {Index("seed", dropout->seed), Index("offset", dropout->offset),
+           Position("at", shape, strides), Long("start", queries.begin * strides[3] + keys.begin),
+           Long("threshold", std::ceil(dropout->keep * 0x1p32))});
+    }
+    if (dropout != nullptr) operands.push_back(Number("boost", 1 / dropout->keep));
+    const std::string code = "const T weight = " + weight + ", factor = " + factor + "; ";
+    Map(heads.call, heads.compute, shape, {code + std::string(statements), file}, operands,
+        file.empty() ? 1 : 4);
   }
 
   const Heads& heads;
-  int64_t first, rows, seen;
   Dims shape, kept;
 };
 
@@ -76,23 +138,32 @@ struct Block {
 void Attention(Call& call, const TenonAttention& args) {
   const Heads heads(call, args);
   const View out = heads.OfQueries(args.out), scratch = heads.NewScores();
-  for (int64_t first = 0; first < heads.queries(); first += heads.block) {
-    const Block block(heads, first);
+  for (const Extent& extent : heads.blocks) {
+    const Block block(heads, extent);
+    if (block.keys.size() == 0) {
+      for (const View& each : {out, heads.logsumexp}) Zero(call, heads.compute, block.Rows(each));
+      continue;
+    }
     const View scores = block.Within(scratch);
     Operands operands = block.Score(scores);
     // A row with nothing to attend to gets the sum 1, and so the weights and the logsumexp 0.
     const View top = Reduced(call, heads.compute, block.shape, block.kept,
-                             {Reducer::kMax, "ahead > reach ? LOWEST : score",
+                             {Reducer::kMax, "ahead < low || ahead > high ? LOWEST : score",
                               "put(out, 0, total == LOWEST ? 0 : total);"},
                              operands);
     operands.push_back(In("top", top));
-    Compute(call, heads.compute, scores, "ahead > reach ? 0 : exponential(score - top)", operands);
+    Compute(call, heads.compute, scores,
+            "ahead < low || ahead > high ? 0 : exponential(score - top)", operands);
     const View sum = Reduced(
         call, heads.compute, block.shape, block.kept,
         {Reducer::kSum, "weight",
          "const T sum = total == 0 ? 1 : total; put(out, 0, sum); put(logsumexp, 0, top + "
          "log(sum));"},
         {In("weight", scores), In("top", top), Ref("logsumexp", block.Rows(heads.logsumexp))});
+    if (args.dropout != nullptr) {
+      block.MapWithDropout("get(weights, 0)", "put(weights, 0, weight * factor);",
+                           {Ref("weights", scores)});
+    }
     const View weighted = call.Scratch(block.Rows(out).shape, heads.compute);
     MatrixProduct(call, weighted, scores, block.Keys(heads.value));
     Compute(call, heads.compute, block.Rows(out), "x / y", {In("x", weighted), In("y", sum)});
@@ -109,23 +180,27 @@ void AttentionBackward(Call& call, const TenonAttention& args) {
   // The blocks add to these, for each head, in full precision.
   const auto zeros = [&](const View& like) {
     const View sums = call.Scratch(With(like.shape, 2, grad.shape[2]), heads.compute);
-    Compute(call, heads.compute, sums, "x", {Number("x", 0)});
+    Zero(call, heads.compute, sums);
     return sums;
   };
   const View of_keys = zeros(heads.key), of_values = zeros(heads.value);
   const View weights_scratch = heads.NewScores(), slopes_scratch = heads.NewScores();
-  for (int64_t first = 0; first < heads.queries(); first += heads.block) {
-    const Block block(heads, first);
+  for (const Extent& extent : heads.blocks) {
+    const Block block(heads, extent);
+    if (block.keys.size() == 0) {
+      Zero(call, heads.compute, block.Rows(grad_query));
+      continue;
+    }
     const View weights = block.Within(weights_scratch), slopes = block.Within(slopes_scratch);
     Operands operands = block.Score(weights);
     MatrixProduct(call, slopes, block.Rows(grad), block.Keys(heads.value).Transposed(3, 4));
     operands.insert(operands.end(),
                     {Ref("weights", weights), Ref("slopes", slopes),
                      In("logsumexp", block.Rows(heads.logsumexp)), In("along", block.Rows(along))});
-    Map(call, heads.compute, block.shape,
-        {"const T weight = ahead > reach ? 0 : exponential(score - logsumexp); "
-         "put(weights, 0, weight); put(slopes, 0, weight * (get(slopes, 0) - along));"},
-        operands);
+    block.MapWithDropout("ahead < low || ahead > high ? 0 : exponential(score - logsumexp)",
+                         "put(weights, 0, weight * factor); "
+                         "put(slopes, 0, weight * (factor * get(slopes, 0) - along));",
+                         operands);
     MatrixProduct(call, block.Rows(grad_query), slopes, block.Keys(heads.key), args.scale);
     MatrixProduct(call, block.Keys(of_keys), slopes.Transposed(3, 4), block.Rows(heads.query),
                   args.scale, block.Keys(of_keys));

@@ -1,5 +1,6 @@
 // Attention. cuDNN's fused kernels take 16-bit calls with no mask. The rest is composed from matrix
 // products in float32 or float64, on a bounded tile of the scores at a time.
+#include "drivers/common/attention.h"
 #include "drivers/cuda/kernels/kernels.h"
 #include "drivers/cuda/kernels/support/cudnn.h"
 #include "drivers/cuda/kernels/support/layout.cuh"
@@ -215,6 +216,7 @@ void Compose(Call& call, const TenonAttention& args, bool backward) {
 }
 
 bool Attend(Call& call, const TenonAttention& args, bool backward) {
+  if (drivers::UsesAdditions(drivers::Complete(&args))) return false;
   for (const Tensor tensor : {args.query, args.key, args.value}) {
     if (!IsFloating(tensor.dtype) || tensor.dtype != args.out->dtype || tensor.count() == 0) {
       return false;

@@ -14,6 +14,7 @@ TenonStatus Convolution(TenonContext*, const TenonLaunch*, const TenonConvolutio
 TenonStatus ConvolutionBackward(TenonContext*, const TenonLaunch*, const TenonConvolution*);
 TenonStatus Norm(TenonContext*, const TenonLaunch*, const TenonNorm*);
 TenonStatus NormBackward(TenonContext*, const TenonLaunch*, const TenonNorm*);
+// These two read every field of their arguments, whatever `size` says.
 TenonStatus Attention(TenonContext*, const TenonLaunch*, const TenonAttention*);
 TenonStatus AttentionBackward(TenonContext*, const TenonLaunch*, const TenonAttention*);
 

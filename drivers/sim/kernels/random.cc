@@ -11,9 +11,7 @@ namespace {
 template <typename T>
 T Draw(const TenonRandom& random, uint64_t position) {
   const auto word = [&](uint32_t k) -> uint64_t {
-    const auto low = [](uint64_t value) { return static_cast<uint32_t>(value); };
-    return drivers::Philox({low(position / 4), low(position / 4 >> 32), k, 0},
-                           {low(random.seed), low(random.seed >> 32)})[position % 4];
+    return drivers::RandomWord(random.seed, position, k);
   };
   const auto unit = [&](uint32_t k) -> T {
     if (sizeof(T) == sizeof(float)) return (word(k) >> 8) * 0x1p-24;

@@ -1,25 +1,13 @@
-// The random kernel, against a Philox generator written here.
-#include <array>
+// The random kernel.
 #include <cmath>
 #include <numbers>
 
+#include "sdk/conformance/kernels/philox.h"
 #include "sdk/conformance/suites.h"
 #include "sdk/conformance/test_case.h"
 
 namespace tenon::conformance {
 namespace {
-
-uint64_t RandomWord(uint64_t seed, uint64_t position, uint32_t k) {
-  constexpr uint64_t kLow = 0xffffffff;
-  std::array<uint64_t, 4> c = {position / 4 & kLow, position / 4 >> 32, k, 0};
-  for (uint64_t round = 0; round < 10; ++round) {
-    const uint64_t even = c[0] * 0xd2511f53, odd = c[2] * 0xcd9e8d57;
-    const uint64_t key0 = seed + round * 0x9e3779b9, key1 = (seed >> 32) + round * 0xbb67ae85;
-    c = {(odd >> 32 ^ c[1] ^ key0) & kLow, odd & kLow, (even >> 32 ^ c[3] ^ key1) & kLow,
-         even & kLow};
-  }
-  return c[position % 4];
-}
 
 void Random(int32_t distribution, TestCase& test) {
   const bool coin = distribution == TENON_BERNOULLI;

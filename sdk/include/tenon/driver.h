@@ -396,6 +396,37 @@ typedef struct TenonNorm {
   const TenonTensor *grad_out, *grad_in, *grad_weight, *grad_bias;
 } TenonNorm;
 
+#if TENON_ABI_MINOR >= 1
+/* A query sees the keys from its diagonal + low to its diagonal + high, both included. Either may
+ * be negative. low <= high, and both lie within L + S of 0, which is as good as no limit. */
+typedef struct TenonWindow {
+  size_t size;
+  int64_t low, high;
+} TenonWindow;
+
+/* Sequences that lie end to end, in a call with B = 1 and no mask. Sequence n has the queries from
+ * query_starts[n] up to query_starts[n + 1], and they see only its keys. Each list is in host
+ * memory, and has count + 1 numbers that never fall, from 0 to L or S. So a sequence may have no
+ * queries or no keys. A diagonal is reckoned within its sequence, from that one's lengths. */
+typedef struct TenonSequences {
+  size_t size;
+  int64_t count;
+  const int64_t *query_starts, *key_starts;
+} TenonSequences;
+
+/* Each weight of the softmax is multiplied by 1 / keep if it is kept, and otherwise by 0. That does
+ * not change logsumexp. Either `kept` is set, or `seed` and `offset` are. With those, the weight at
+ * [b,h,l,s] is kept where TENON_BERNOULLI with a = keep gives 1 at the position
+ * offset + ((b * H + h) * L + l) * S + s. All four count over the whole call, whatever is masked
+ * and whatever the sequences are. */
+typedef struct TenonDropout {
+  size_t size;
+  double keep;                      /* In (0, 1]. */
+  const TenonTensor *seed, *offset; /* int64 of rank 0, with the bits of TenonRandom's. */
+  const TenonTensor* kept;          /* [B,H,L,S], bool */
+} TenonDropout;
+#endif
+
 /* out[B,H,L,V] = softmax(scale * query[B,H,L,E] @ key[B,G,S,E]^T + mask) @ value[B,G,S,V].
  * Head h uses key head h / (H / G). The forward kernel writes out and logsumexp, both
  * 0 for a row with nothing to attend to. The backward one reads them and grad_out. */
@@ -405,8 +436,15 @@ typedef struct TenonAttention {
   const TenonTensor* mask;      /* Optional, [B,H,L,S], of query's dtype or float32. */
   const TenonTensor* logsumexp; /* [B,H,L], float32, or float64 for float64 inputs. */
   double scale;
-  int32_t causal; /* Query l sees keys 0 to l. */
+  int32_t causal; /* A query sees no key past its diagonal, which for query l is key l. */
   const TenonTensor *grad_out, *grad_query, *grad_key, *grad_value;
+#if TENON_ABI_MINOR >= 1
+  /* A kernel must heed or decline each of these that is not 0 or NULL. */
+  int32_t lower_right; /* The diagonal of query l is key l + S - L instead. */
+  const TenonWindow* window;
+  const TenonSequences* sequences;
+  const TenonDropout* dropout;
+#endif
 } TenonAttention;
 
 /* `index` (int32 or int64) and `values` share a shape, which is no larger than table's

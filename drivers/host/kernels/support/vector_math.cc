@@ -84,6 +84,15 @@ void Add(float* x, const float* y, size_t n) {
   ForEach(n, [&](auto lanes) HWY_ATTR { lanes.Store(x, hn::Add(lanes.Load(x), lanes.Load(y))); });
 }
 
+void Drop(float* x, const uint8_t* kept, size_t n, float factor) {
+  const hn::Rebind<uint8_t, Tag> bytes;
+  ForEach(n, [&](auto lanes) HWY_ATTR {
+    const auto flags = hn::LoadN(bytes, kept + lanes.at, lanes.count);
+    const Vector ones = hn::ConvertTo(kTag, hn::PromoteTo(hn::RebindToSigned<Tag>(), flags));
+    lanes.Store(x, hn::Mul(lanes.Load(x), hn::Mul(ones, All(factor))));
+  });
+}
+
 // Within two units in the last place. Unlike Highway's, it keeps NaN, which loss scaling must see,
 // and it gives 0 for a result that would be subnormal and slow the product that it goes into.
 HWY_INLINE Vector Exp(Vector x) {
@@ -185,7 +194,8 @@ void KeepLarger(float* best, int32_t* where, size_t n, const float* x, int32_t f
 }
 
 VectorMath Table() {
-  return {Max, Dot, Scale, Add, Exponentiate, SoftmaxBackward, Norm, NormBackward, KeepLarger};
+  return {Max,  Dot,          Scale,     Add, Drop, Exponentiate, SoftmaxBackward,
+          Norm, NormBackward, KeepLarger};
 }
 
 }  // namespace

@@ -18,6 +18,8 @@ struct VectorMath {
   float (*dot)(const float* x, const float* y, size_t n);
   void (*scale)(float* x, size_t n, float factor);
   void (*add)(float* x, const float* y, size_t n);
+  // x *= kept * factor, where each of `kept` is 0 or 1.
+  void (*drop)(float* x, const uint8_t* kept, size_t n, float factor);
   // x = exp(x - shift). Returns the sum.
   float (*exponentiate)(float* x, size_t n, float shift);
   // grad = probability * (grad - mean_grad) * factor
