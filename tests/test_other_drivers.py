@@ -19,6 +19,8 @@ FILES = [
     "device",
     "ops/test_aliasing.py",
     "ops/test_attention.py",
+    "ops/test_attention_dropout.py",
+    "ops/test_attention_varlen.py",
     "ops/test_cpu_defects.py",
     "ops/test_kernels.py",
     "ops/test_kernels_pointwise.py",
@@ -74,6 +76,15 @@ def test_the_device_on(driver, marks, request):
     run.require_only_skips([*LACKS[driver], RUNS_WITH_HOST, *OTHER_TORCH])
     if marks != "sweep":  # Few files have a sweep.
         run.require_each_to_run(PATHS, excuses=LACKS[driver])
+
+
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("marks", ["not sweep", pytest.param("sweep", marks=pytest.mark.sweep)])
+def test_attention_on_sim_with_abi_1_1(marks):
+    """The other runs have a sim of ABI 1.0, which is never sent dropout, windows or sequences."""
+    run = run_on("sim3-1.1", "-m", marks, *[path for path in PATHS if "attention_" in path])
+    run.require_success()
+    run.require_only_skips([RUNS_WITH_HOST, *OTHER_TORCH])
 
 
 @needs_pocl

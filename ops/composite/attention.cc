@@ -3,9 +3,11 @@
 // torch hands a plugin's calls to its "overrideable" operator. But DTensor, context parallelism and
 // the FLOP counter know only CUDA's operators, so that one is expressed, above autograd, in CUDA's
 // flash and efficient attention. Their results have the shapes and layouts that tracing expects.
-// They in turn call the one fused operator that has routes, which is named for the CPU.
+// They in turn call the one fused operator that has routes, which is named for the CPU. It has no
+// dropout and no lower-right mask, so calls with those go to ops/attention.
 #include <ATen/Context.h>
 #include <ATen/ExpandUtils.h>
+#include <ATen/OpMathType.h>
 #include <ATen/SDPBackend.h>
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/core/Tensor.h>
@@ -20,8 +22,13 @@
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/library.h>
 
+#include <algorithm>
+#include <array>
+#include <cmath>
 #include <tuple>
 
+#include "ops/attention/hooks.h"
+#include "ops/attention/pass.h"
 #include "ops/composite/attention_support.h"
 #include "ops/ignore_warnings.h"
 
@@ -55,6 +62,20 @@ SDPBackend FusedBackendFor(at::TensorList tensors) {
                                                            : SDPBackend::overrideable;
 }
 
+bool HasEagerSubclass(at::TensorList tensors) {
+  return !IsTracing() && std::ranges::any_of(tensors, [](const Tensor& tensor) {
+    return tensor.key_set().has(c10::DispatchKey::Python);
+  });
+}
+
+// Whether the fused backend can stand in for the math one's dropout.
+bool CanDrop(double probability, SDPBackend backend, at::TensorList tensors) {
+  const auto has_tangent = [](const Tensor& tensor) { return tensor._fw_grad(0).defined(); };
+  return 0 < probability && probability < 1 && backend == SDPBackend::overrideable &&
+         std::ranges::none_of(tensors, has_tangent) &&
+         (!HasEagerSubclass(tensors) || attention::CanAttendSubclass());
+}
+
 // The CPU's chooser looks only at shapes and strides. But a script may allow nothing except one of
 // CUDA's fused backends, which take calls that the CPU's does not. Those get the math one.
 int64_t ChooseAttention(const Tensor& query, const Tensor& key, const Tensor& value,
@@ -62,15 +83,18 @@ int64_t ChooseAttention(const Tensor& query, const Tensor& key, const Tensor& va
                         std::optional<double> scale, bool grouped) {
   const at::Context& context = at::globalContext();
   const auto choose = [&] {
-    const auto cpus = static_cast<SDPBackend>(at::native::_fused_sdp_choice_cpp(
-        query, key, value, mask, dropout_p, causal, scale, grouped));
-    const bool fused = cpus == SDPBackend::flash_attention;
-    if (fused && context.userEnabledMathSDP() &&
-        AttentionWouldBeStaged(query, key, value, mask.value_or(Tensor()), causal, scale)) {
-      return static_cast<int64_t>(SDPBackend::math);
-    }
-    return static_cast<int64_t>(fused ? FusedBackendFor({query, key, value, mask.value_or(query)})
-                                      : cpus);
+    const auto cpus = static_cast<SDPBackend>(
+        at::native::_fused_sdp_choice_cpp(query, key, value, mask, 0, causal, scale, grouped));
+    if (cpus != SDPBackend::flash_attention) return static_cast<int64_t>(cpus);
+    const std::array tensors{query, key, value, mask.value_or(query)};
+    const SDPBackend fused = FusedBackendFor(tensors);
+    // What the driver declines of a call with dropout is composed on the device.
+    const bool by_math =
+        dropout_p != 0
+            ? !CanDrop(dropout_p, fused, tensors)
+            : context.userEnabledMathSDP() &&
+                  AttentionWouldBeStaged(query, key, value, mask.value_or(Tensor()), causal, scale);
+    return static_cast<int64_t>(by_math ? SDPBackend::math : fused);
   };
   const bool any_fused = context.userEnabledFlashSDP() || context.userEnabledMemEfficientSDP() ||
                          context.userEnabledCuDNNSDP();
@@ -100,31 +124,94 @@ std::optional<Tensor> Mask(const std::optional<Tensor>& bias) {
   return bias.has_value() && bias->defined() ? std::optional(Rows(*bias)) : std::nullopt;
 }
 
+// What CUDA's two operators have beyond the CPU's.
+struct Additions {
+  explicit operator bool() const { return dropout || lower_right; }
+
+  std::optional<attention::Dropout> dropout;
+  bool lower_right = false;
+};
+
+template <typename... State>
+std::optional<attention::Dropout> MathDropout(double probability, const Tensor& query,
+                                              const State&... state) {
+  if (probability == 0) return std::nullopt;
+  return attention::DropoutOf(probability, attention::CoinsOfMathBackend(query.device()), state...);
+}
+
+attention::Pass PassOf(const Tensor& query, const Tensor& key, const Tensor& value,
+                       const std::optional<Tensor>& bias, const Additions& additions, bool causal,
+                       std::optional<double> scale) {
+  attention::CheckInputs(query, key, value);
+  attention::Pass pass{.query = query,
+                       .key = key,
+                       .value = value,
+                       .scale = scale.value_or(1 / std::sqrt(query.size(3))),
+                       .causal = causal,
+                       .lower_right = additions.lower_right,
+                       .dropout = additions.dropout};
+  if (bias.has_value() && bias->defined()) {
+    pass.mask = bias->expand(pass.scores());
+    attention::CheckTensor("bias", pass.mask, query, pass.scores(),
+                           bias->dtype() == at::kFloat ? at::kFloat : query.scalar_type());
+  }
+  return pass;
+}
+
+// [B,H,L,E], stored as [B,L,H,E].
+Tensor NewByPosition(const Tensor& like) {
+  return like.new_empty(like.transpose(1, 2).sizes()).transpose(1, 2);
+}
+
 std::tuple<Tensor, Tensor> Attend(const Tensor& query, const Tensor& key, const Tensor& value,
-                                  const std::optional<Tensor>& bias, double dropout_p, bool causal,
-                                  std::optional<double> scale) {
-  TORCH_CHECK_NOT_IMPLEMENTED(dropout_p == 0,
-                              "Fused attention has no dropout on the tenon device. ",
-                              "Use torch.nn.functional.scaled_dot_product_attention.");
+                                  const std::optional<Tensor>& bias, const Additions& additions,
+                                  bool causal, std::optional<double> scale) {
   CheckShapes(query, key, value);
-  return at::_scaled_dot_product_flash_attention_for_cpu(Rows(query), Rows(key), Rows(value), 0,
-                                                         causal, Mask(bias), scale);
+  if (!additions) {
+    return at::_scaled_dot_product_flash_attention_for_cpu(Rows(query), Rows(key), Rows(value), 0,
+                                                           causal, Mask(bias), scale);
+  }
+  attention::Pass pass = PassOf(query, key, value, bias, additions, causal, scale);
+  pass.out = at::empty_like(query);
+  pass.logsumexp = query.new_empty(query.sizes().slice(0, 3),
+                                   query.options().dtype(at::toOpMathType(query.scalar_type())));
+  attention::Run(pass);
+  return {pass.out, pass.logsumexp};
 }
 
 std::tuple<Tensor, Tensor, Tensor> AttendBackward(const Tensor& grad_out, const Tensor& query,
                                                   const Tensor& key, const Tensor& value,
                                                   const std::optional<Tensor>& bias,
                                                   const Tensor& out, const Tensor& logsumexp,
-                                                  bool causal, std::optional<double> scale) {
+                                                  const Additions& additions, bool causal,
+                                                  std::optional<double> scale) {
+  if (!grad_out.defined()) return {};
   CheckShapes(query, key, value);
-  return at::_scaled_dot_product_flash_attention_for_cpu_backward(
-      Rows(grad_out), Rows(query), Rows(key), Rows(value), Rows(out), logsumexp, 0, causal,
-      Mask(bias), scale);
+  if (!additions) {
+    return at::_scaled_dot_product_flash_attention_for_cpu_backward(
+        Rows(grad_out), Rows(query), Rows(key), Rows(value), Rows(out), logsumexp, 0, causal,
+        Mask(bias), scale);
+  }
+  attention::Pass pass = PassOf(query, key, value, bias, additions, causal, scale);
+  pass.out = out;
+  pass.logsumexp = logsumexp;
+  pass.grad_out = grad_out;
+  pass.grad_query = NewByPosition(query);
+  pass.grad_key = NewByPosition(key);
+  pass.grad_value = NewByPosition(value);
+  attention::Run(pass);
+  return {pass.grad_query, pass.grad_key, pass.grad_value};
 }
 
-// Stands for the random state, of which there is none without dropout.
-Tensor NoState(const Tensor& like, at::IntArrayRef shape, at::ScalarType dtype) {
+// Room for the random state, which only dropout writes.
+Tensor NewState(const Tensor& like, at::IntArrayRef shape, at::ScalarType dtype) {
   return like.new_empty(shape, like.options().dtype(dtype));
+}
+
+// Flash attention aligns a causal mask to the last key, and the other operators to the first.
+Additions OfFlash(const Tensor& query, const Tensor& key, double dropout_p, bool causal,
+                  const Tensor& state) {
+  return {MathDropout(dropout_p, query, state), causal && query.size(-2) != key.size(-2)};
 }
 
 // `x`, with the strides that empty_like gives for `model`.
@@ -138,29 +225,23 @@ Tensor LaidOutLike(const Tensor& x, const Tensor& model) {
 
 Results Flash(const Tensor& query, const Tensor& key, const Tensor& value, double dropout_p,
               bool causal, bool /*return_debug_mask*/, std::optional<double> scale) {
-  // CUDA's kernel aligns such a mask to the last key, and the CPU's to the first.
-  TORCH_CHECK_NOT_IMPLEMENTED(!causal || query.size(-2) == key.size(-2),
-                              "Causal flash attention needs as many queries as keys on the tenon ",
-                              "device, but got ", query.size(-2), " and ", key.size(-2), ".");
-  auto [out, logsumexp] = Attend(query, key, value, std::nullopt, dropout_p, causal, scale);
-  return {LaidOutLike(out, query),
-          logsumexp.contiguous(),
-          Tensor(),
-          Tensor(),
-          query.size(-2),
-          key.size(-2),
-          NoState(query, {2}, at::kUInt64),
-          NoState(query, {}, at::kUInt64),
-          query.new_empty({0})};
+  const Tensor state = NewState(query, {2}, at::kUInt64);
+  auto [out, logsumexp] = Attend(query, key, value, std::nullopt,
+                                 OfFlash(query, key, dropout_p, causal, state), causal, scale);
+  return {
+      LaidOutLike(out, query), logsumexp.contiguous(), Tensor(), Tensor(),
+      query.size(-2),          key.size(-2),           state,    NewState(query, {}, at::kUInt64),
+      query.new_empty({0})};
 }
 
 std::tuple<Tensor, Tensor, Tensor> FlashBackward(
     const Tensor& grad_out, const Tensor& query, const Tensor& key, const Tensor& value,
     const Tensor& out, const Tensor& logsumexp, const Tensor& /*cum_seq_q*/,
-    const Tensor& /*cum_seq_k*/, int64_t /*max_q*/, int64_t /*max_k*/, double /*dropout_p*/,
-    bool causal, const Tensor& /*seed*/, const Tensor& /*offset*/, std::optional<double> scale) {
+    const Tensor& /*cum_seq_k*/, int64_t /*max_q*/, int64_t /*max_k*/, double dropout_p,
+    bool causal, const Tensor& state, const Tensor& /*unused*/, std::optional<double> scale) {
   const auto [of_query, of_key, of_value] =
-      AttendBackward(grad_out, query, key, value, std::nullopt, out, logsumexp, causal, scale);
+      AttendBackward(grad_out, query, key, value, std::nullopt, out, logsumexp,
+                     OfFlash(query, key, dropout_p, causal, state), causal, scale);
   return {LaidOutLike(of_query, query), LaidOutLike(of_key, key), LaidOutLike(of_value, value)};
 }
 
@@ -169,7 +250,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> Efficient(const Tensor& query, const 
                                                      const std::optional<Tensor>& bias,
                                                      bool /*compute_logsumexp*/, double dropout_p,
                                                      bool causal, std::optional<double> scale) {
-  auto [out, logsumexp] = Attend(query, key, value, bias, dropout_p, causal, scale);
+  const Tensor seed = NewState(query, {}, at::kLong), offset = NewState(query, {}, at::kLong);
+  auto [out, logsumexp] =
+      Attend(query, key, value, bias, {MathDropout(dropout_p, query, seed, offset)}, causal, scale);
   // CUDA pads it, and compiled graphs check for that. Context parallelism, which passes no bias,
   // could not merge padded ones.
   const int64_t length = query.size(2),
@@ -177,21 +260,21 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> Efficient(const Tensor& query, const 
   const Tensor padded = logsumexp.new_empty(
       {query.size(0), query.size(1), (length + alignment - 1) / alignment * alignment});
   padded.narrow(2, 0, length).copy_(logsumexp);
-  return {out.transpose(1, 2).contiguous().transpose(1, 2), padded, NoState(query, {}, at::kLong),
-          NoState(query, {}, at::kLong)};
+  return {out.transpose(1, 2).contiguous().transpose(1, 2), padded, seed, offset};
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor> EfficientBackward(
     const Tensor& grad_out, const Tensor& query, const Tensor& key, const Tensor& value,
-    const Tensor& bias, const Tensor& out, const Tensor& logsumexp, const Tensor& /*seed*/,
-    const Tensor& /*offset*/, double /*dropout_p*/, std::array<bool, 4> wanted, bool causal,
+    const Tensor& bias, const Tensor& out, const Tensor& logsumexp, const Tensor& seed,
+    const Tensor& offset, double dropout_p, std::array<bool, 4> wanted, bool causal,
     std::optional<double> scale) {
   TORCH_CHECK_NOT_IMPLEMENTED(
       !wanted[3], "Fused attention gives no gradient for its bias on the ",
       "tenon device. Use torch.nn.functional.scaled_dot_product_attention.");
-  return std::tuple_cat(AttendBackward(grad_out, query, key, value, bias, out,
-                                       logsumexp.slice(2, 0, query.size(2)), causal, scale),
-                        std::tuple(Tensor()));
+  return std::tuple_cat(
+      AttendBackward(grad_out, query, key, value, bias, out, logsumexp.slice(2, 0, query.size(2)),
+                     {MathDropout(dropout_p, query, seed, offset)}, causal, scale),
+      std::tuple(Tensor()));
 }
 
 // ---- The overrideable operator. Its tensors may be subclasses, with symbolic sizes.
@@ -215,6 +298,12 @@ Results Overrideable(const Tensor& query, const Tensor& key, const Tensor& value
                      bool /*return_debug_mask*/, std::optional<double> scale) {
   const c10::SymInt queries = query.sym_size(-2), keys = key.sym_size(-2);
   const bool has_bias = bias.has_value() && bias->defined();
+  if (dropout_p != 0 && HasEagerSubclass({query, key, value, has_bias ? *bias : query})) {
+    Results results;
+    std::get<0>(results) =
+        attention::AttendSubclass(query, key, value, bias, dropout_p, causal, scale);
+    return results;
+  }
   if (!has_bias && (!causal || TORCH_GUARD_OR_FALSE(queries.sym_eq(keys)))) {
     return at::_scaled_dot_product_flash_attention(query, key, value, dropout_p, causal, false,
                                                    scale);

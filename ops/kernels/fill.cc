@@ -17,7 +17,10 @@ bool FillWithTensor(const Tensor& self, const Tensor& value) {
   return true;
 }
 
-bool Zero(const Tensor& self) { return Fill(self, 0); }
+// The ABI has no uint64, in which attention keeps its random state.
+bool Zero(const Tensor& self) {
+  return Fill(self.dtype() == at::kUInt64 ? self.view(at::kLong) : self, 0);
+}
 
 bool Range(const Scalar& start, const Scalar& end, const Scalar& step, const Tensor& out) {
   const bool integral = IsIn(out.scalar_type(), kIntegers);

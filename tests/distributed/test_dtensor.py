@@ -1,5 +1,7 @@
 """Attention and random numbers on DTensors."""
 
+import itertools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -8,12 +10,13 @@ from torch import nn
 from torch.distributed import tensor as dtensor
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
-from torch.distributed.tensor.experimental import context_parallel
+from torch.distributed.tensor.experimental import context_parallel, implicit_replication
 from torch.distributed.tensor.experimental._attention import context_parallel_unshard
 
 from tests import ranks
 from tests.ops.attention import KINDS, attend, attention_inputs
 from tests.support import assert_matches, once, put
+from torch_tenon import patches
 
 pytestmark = once
 each_driver = pytest.mark.parametrize("driver", ["host", "sim1", "sim3"])
@@ -51,6 +54,38 @@ def test_attention_stays_sharded(driver, kind, dim):
     if torch.__version__.startswith("2.11.") and kind not in ("plain", "causal", "grouped"):
         pytest.skip("this DTensor cannot differentiate efficient attention with a bias")
     run(sharded_attention, kind, dim, driver=driver)
+
+
+def sharded_dropout(rank, world):
+    mesh = dist.init_device_mesh("tenon", (world,))
+
+    def step(kind, placement):
+        torch.manual_seed(0)
+        inputs, options = attention_inputs(kind)
+        ours = [distribute_tensor(put(x), mesh, [placement]).requires_grad_() for x in inputs]
+        if "attn_mask" in options:
+            options["attn_mask"] = distribute_tensor(put(options["attn_mask"]), mesh, [Replicate()])
+        torch.tenon.reset_op_stats()
+        with implicit_replication():  # The math backend makes a plain causal mask.
+            out = F.scaled_dot_product_attention(*ours, dropout_p=0.3, **options)
+        grads = torch.autograd.grad(out.square().sum(), ours)
+        by_math = any("softmax" in row.op for row in torch.tenon.op_stats())
+        return [x.full_tensor().cpu() for x in (out, *grads)], torch.tenon.get_rng_state(), by_math
+
+    kinds = ["causal", "grouped with a mask", "mask for each head"]
+    for kind, placement in itertools.product(kinds, [Shard(0), Shard(1), Replicate()]):
+        *got, by_math = step(kind, placement)
+        assert not by_math
+        with patches.disabled("dtensor_attention_dropout"):
+            *want, by_math = step(kind, placement)
+        assert by_math
+        torch.testing.assert_close(got[0], want[0], **CLOSE, msg=f"{kind}, {placement}")
+        assert torch.equal(got[1], want[1])
+
+
+@pytest.mark.parametrize("driver", ["host", pytest.param("sim3-1.1", marks=pytest.mark.sweep)])
+def test_fused_attention_drops_what_the_math_backend_drops(driver):
+    run(sharded_dropout, driver=driver)
 
 
 def ring_attention(rank, world):

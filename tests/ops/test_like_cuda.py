@@ -216,8 +216,9 @@ def test_cudas_attention_operators(kind):
     want.square().sum().backward()
     for x, reference in zip(ours, inputs, strict=True):
         assert_matches(x.grad, reference.grad)
-    with pytest.raises(NotImplementedError, match="dropout"):
-        op(*ours, *extra, dropout_p=0.5)
+    dropped, same = op(*ours, *extra, is_causal=True, dropout_p=0.5)[:2]
+    assert not torch.allclose(dropped, got)
+    assert_matches(same, scores.logsumexp(-1))
 
 
 @pytest.mark.parametrize("backend", ["FLASH", "EFFICIENT", "CUDNN"])

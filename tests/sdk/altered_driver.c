@@ -136,6 +136,10 @@ static TenonStatus ReadOneField(Context c, Launch l, const TenonFill* given) {
   return sim->kernels->fill(c, l, &fill);
 }
 
+static TenonStatus DeclineRandom(Context c, Launch l, const TenonRandom* random) {
+  return TENON_DECLINED;
+}
+
 /* ---- Extensions ---- */
 
 /* Head size 9 has no kernel, 4 has no backward kernel, and 32 takes no mask. */
@@ -251,6 +255,7 @@ const TenonDriver* tenon_driver(void) {
   if (Is("next_major")) ++driver.abi_major;
 
   if (Is("fill_reads_one_field")) kernels.fill = ReadOneField;
+  if (Is("random_declines")) kernels.random = DeclineRandom;
   if (Is("probes")) kernels.named = ProbeKernels(sim);
   if (Is("starts_late")) runtime.start = CountStart, driver.flags = TENON_DRIVER_STARTS_LATE;
   if (Is("survives_fork") || Is("hangs_after_fork")) runtime.start = StartThread;

@@ -74,6 +74,36 @@ def test_the_math_backend_is_chosen_exactly_where_it_saves_staging(altered_drive
     run_forking(altered_driver, CASES)
 
 
+DROPOUT = """
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+    from torch.nn.functional import scaled_dot_product_attention as attend
+
+    def step(size):
+        torch.manual_seed(0)
+        inputs = [torch.randn(1, 2, 23, size, device="tenon", requires_grad=True) for _ in range(3)]
+        out = attend(*inputs, dropout_p=0.3, is_causal=True)
+        return out, torch.autograd.grad(out.square().sum(), inputs), torch.tenon.get_rng_state()
+
+    def takes(alteration, size, expected):
+        load(alteration, TENON_STAGING="quiet")
+        got = step(size)
+        rows = torch.tenon.op_stats()
+        assert {row.op.split("_")[-1] for row in rows if "attention" in row.op} == expected, rows
+        with sdpa_kernel(SDPBackend.MATH):
+            torch.testing.assert_close(got, step(size), rtol=1e-4, atol=1e-4)
+
+    join(
+        fork(lambda: takes("declines_some_heads", 4, {"forward"})),
+        fork(lambda: takes("extensions_in_minor_0", 8, set())),
+        fork(lambda: takes("random_declines", 8, {"forward", "backward"})),
+    )
+"""
+
+
+def test_dropout_is_the_math_backends_whatever_the_driver_declines(altered_driver):
+    run_forking(altered_driver, DROPOUT)
+
+
 def test_true_answers_conform(altered_driver):
     done = conformance("--only=kernel.attention*", altered_driver, ALTERATION="declines_some_heads")
     assert set(verdicts(done.stdout).values()) == {"passed"}
