@@ -5,6 +5,7 @@ from torch_tenon.distributed import _abandon_step
 from .._patch import Patch, Setting, Target
 from .._registry import REGISTRY
 from . import (
+    _attention,
     _batch_isend_irecv,
     _compile,
     _cuda_assumptions,
@@ -495,4 +496,5 @@ ROWS = (
             ),
         ),
     ),
+    *_attention.ROWS,
 )
