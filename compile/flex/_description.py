@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
 PLACES = ("batch", "head", "query", "key")
@@ -21,6 +21,7 @@ NARROW = (torch.bfloat16, torch.float16)
 INDEX, SCATTER = "aten.index.Tensor", "flex_lib.zeros_and_scatter.default"
 
 _aten = torch.ops.aten
+_OPERATOR = "tenon_flex_operator"
 # Where the functions on symbolic sizes live.
 _NUMBER_MODULES = ("_operator", "builtins", "math", "torch")
 _COPIES = (
@@ -49,6 +50,18 @@ def _name(target: Any) -> str:
     if getattr(target, "__module__", None) not in _NUMBER_MODULES:
         raise _refuse(f"call {target}")
     return f"{target.__module__}:{target.__name__}"
+
+
+def remember_operators(graph: Graph) -> None:
+    """The backend's passes may put a lowering in place of a node's operator."""
+    for node in graph.nodes:
+        if isinstance(node.target, torch._ops.OpOverload):
+            node.meta[_OPERATOR] = node.target
+
+
+def _operator_of(node: Node) -> Any:
+    is_lowering = hasattr(node.target, "_inductor_lowering_function")
+    return node.meta.get(_OPERATOR, node.target) if is_lowering else node.target
 
 
 def function_named(name: str) -> Any:
@@ -113,9 +126,10 @@ class _Steps:
             elif node.target in _COPIES:
                 steps[node] = steps[node.args[0]]
             elif node.op == "call_function":
-                name, args, value = _name(node.target), _encode(node.args, steps), node.meta["val"]
+                name, args = _name(_operator_of(node)), _encode(node.args, steps)
                 kwargs = {key: _encode(each, steps) for key, each in node.kwargs.items()}
                 args = self._join_lookups(*args) if name == INDEX else args
+                value = node.meta.get("val")
                 rank = value.dim() if isinstance(value, torch.Tensor) else None
                 steps[node] = self.add(name, args, kwargs, rank)
         results = function.graph.output_node().args[0]

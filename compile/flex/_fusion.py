@@ -78,6 +78,10 @@ class _Signature:
         return [usual.get(place, each) for place, each in enumerate(self.integers)]
 
 
+class _UntraceableError(Exception):
+    """Some of `vmap`'s rules need the real sizes. Any other error comes again, unfused."""
+
+
 class _Version:
     """Code for one form of the arguments, and the integers that it is right for."""
 
@@ -117,7 +121,10 @@ class _Version:
         with mode:
             inputs = [*symbols, *(example(forms[place]) for place in self._tensors)]
         with tracing(TracingContext(mode)):
-            graph = make_fx(on_inputs, tracing_mode="symbolic")(*inputs)
+            try:
+                graph = make_fx(on_inputs, tracing_mode="symbolic")(*inputs)
+            except RuntimeError as error:
+                raise _UntraceableError from error
             self._code: Any = compile_fx.compile_fx(graph, inputs)
         guards = shapes.produce_guards_expression(symbols, ignore_static=False)
         self._guards = guards and compile(guards, "<guards of a tile>", "eval")
@@ -133,7 +140,7 @@ class _Version:
 
 class Fused:
     def __init__(self, function: Code) -> None:
-        self._function = function
+        self._function, self._traceable = function, True
         self._versions: list[tuple[Any, _Version]] = []
 
     def code_for(self, arguments: Sequence[Any], tiled: Sequence[bool]) -> Code:
@@ -150,8 +157,11 @@ class Fused:
             for version in fitting:
                 if version.serves(integers):
                     return functools.partial(version, integers)
-            if len(self._versions) >= _MOST_VERSIONS:
+            if len(self._versions) >= _MOST_VERSIONS or not self._traceable:
                 return self._function
             hints = integers if fitting else signature.of_usual_tile()
-            with compile_lock:
-                self._versions.append((key, _Version(self._function, signature.forms, hints)))
+            try:
+                with compile_lock:
+                    self._versions.append((key, _Version(self._function, signature.forms, hints)))
+            except _UntraceableError:
+                self._traceable = False

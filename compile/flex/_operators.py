@@ -15,7 +15,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from ._attention import Attention
-from ._description import describe
+from ._description import describe, remember_operators
 from ._dispatch import as_kernel, blocks_of
 from ._tiles import Blocks
 
@@ -165,7 +165,11 @@ def _replace_backward(node: Node) -> None:
 
 
 def rewrite(graph: Graph) -> None:
-    """Replaces the device's calls in a graph that Inductor is about to lower."""
+    """Replaces the device's calls in a graph that Inductor is about to lower.
+
+    It must come before the backend's other passes, which also visit the user's functions.
+    """
+    remember_operators(graph)
     for target, replace in (
         (flex_attention, _replace_forward),
         (flex_attention_backward, _replace_backward),

@@ -326,7 +326,9 @@ def compare(case, attend):
 
 def trains(name, how):
     compiled = torch.compile(flex.flex_attention, fullgraph=True)
+    torch.tenon.reset_op_stats()
     compare(CASES[name], compiled if how == "compiled" else flex.flex_attention)
+    return {row.op.split(".")[0].removeprefix("aten::") for row in torch.tenon.op_stats()}
 
 
 def _is_default(driver, how, name):
@@ -340,4 +342,7 @@ def _is_default(driver, how, name):
     runs(*((how, name) for how in ("eager", "compiled") for name in CASES), default=_is_default),
 )
 def test_results_and_gradients(driver, how, name):
-    on(driver, trains, name, how)
+    operators = on(driver, trains, name, how)
+    assert ("bmm" in operators) == (name != "all_masked")
+    if how == "compiled" and driver != "sim3" and name != "embedded":
+        assert not {"maximum", "clamp", "where"} & operators  # So the softmax was fused.
