@@ -186,7 +186,7 @@ CASES = {
     "bias_used_twice": Case(lambda s, b, h, q, k, t: s * t[q] + t[k] * t[0], learned=((40,),)),
     "bias_chained": Case(chained, learned=((2, 40, 40),)),
     "bias_transformed": Case(
-        lambda s, b, h, q, k, t: s + (t.T * 2).exp()[k, h], learned=((2, 40),)
+        lambda s, b, h, q, k, t: s + (t.T * 2).tanh()[k, h], learned=((2, 40),)
     ),
     "bias_as_wide_as_the_window": Case(
         lambda s, b, h, q, k, t: s + t[q - k],
@@ -194,7 +194,7 @@ CASES = {
         learned=((5,),),
     ),
     "bias_from_the_end": Case(lambda s, b, h, q, k, t: s + t[k - q], None, learned=((79,),)),
-    "temperature": Case(lambda s, b, h, q, k, t: s * t.exp(), learned=((),)),
+    "temperature": Case(lambda s, b, h, q, k, t: s * t.sigmoid(), learned=((),)),
     "row_of_table": Case(row_of_table, learned=((40, 3),)),
     "embedded": Case(embedded, learned=((7, 2),)),
     "pick_from_row": Case(pick_from_row, learned=((40, 3),)),
@@ -345,4 +345,4 @@ def test_results_and_gradients(driver, how, name):
     operators = on(driver, trains, name, how)
     assert ("bmm" in operators) == (name != "all_masked")
     if how == "compiled" and driver != "sim3" and name != "embedded":
-        assert not {"maximum", "clamp", "where"} & operators  # So the softmax was fused.
+        assert not {"exp", "maximum"} & operators  # So the softmax was fused.
