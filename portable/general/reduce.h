@@ -15,7 +15,7 @@ inline Operand DefineReducer(Reducer reducer) {
 
 struct Reduction {
   Reducer reducer;
-  std::string_view term;
+  std::string_view term;  // Evaluated once for each element, so it may also store.
   // Runs once for each result, with `total`, and with the operands that are the same for all its
   // terms.
   std::string_view finish = "put(out, 0, total);";

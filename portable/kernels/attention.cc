@@ -94,7 +94,8 @@ struct Block : Extent {
   }
   View Within(const View& scratch) const { return scratch.As(shape, drivers::DenseStrides(shape)); }
 
-  // Fills `scores`, and gives the operands that the formulas below share.
+  // Fills `scores`, and gives the operands that the formulas below share. One that writes the
+  // scores replaces the first, since two pointers to one element keep a loop from being vectorised.
   Operands Score(const View& scores) const {
     MatrixProduct(heads.call, scores, Rows(heads.query), Keys(heads.key).Transposed(3, 4),
                   heads.args.scale, Pairs(heads.args.mask));
@@ -151,15 +152,18 @@ void Attention(Call& call, const TenonAttention& args) {
                              {Reducer::kMax, "ahead < low || ahead > high ? LOWEST : score",
                               "put(out, 0, total == LOWEST ? 0 : total);"},
                              operands);
-    operands.push_back(In("top", top));
-    Compute(call, heads.compute, scores,
-            "ahead < low || ahead > high ? 0 : exponential(score - top)", operands);
+    // The weights take the scores' place as they are added up.
+    operands.front() = Ref("weights", scores);
+    operands.insert(operands.end(),
+                    {In("top", top), Ref("logsumexp", block.Rows(heads.logsumexp))});
     const View sum = Reduced(
         call, heads.compute, block.shape, block.kept,
-        {Reducer::kSum, "weight",
+        {Reducer::kSum,
+         "put(weights, 0, ahead < low || ahead > high ? 0 : exponential(get(weights, 0) - top)), "
+         "get(weights, 0)",
          "const T sum = total == 0 ? 1 : total; put(out, 0, sum); put(logsumexp, 0, top + "
          "log(sum));"},
-        {In("weight", scores), In("top", top), Ref("logsumexp", block.Rows(heads.logsumexp))});
+        operands);
     if (args.dropout != nullptr) {
       block.MapWithDropout("get(weights, 0)", "put(weights, 0, weight * factor);",
                            {Ref("weights", scores)});
@@ -177,13 +181,17 @@ void AttentionBackward(Call& call, const TenonAttention& args) {
   const View along =
       Reduced(call, heads.compute, grad.shape, With(grad.shape, 4, 1), {Reducer::kSum, "x * y"},
               {In("x", grad), In("y", heads.OfQueries(args.out))});
-  // The blocks add to these, for each head, in full precision.
-  const auto zeros = [&](const View& like) {
-    const View sums = call.Scratch(With(like.shape, 2, grad.shape[2]), heads.compute);
+  // The blocks add to these, for each head, in full precision. A lone term needs no sum.
+  const bool direct = grad.shape[2] == 1 && heads.blocks.size() == 1 &&
+                      heads.blocks[0].keys.size() == heads.key.shape[3];
+  const auto zeros = [&](const View& result) {
+    if (direct) return result;
+    const View sums = call.Scratch(With(result.shape, 2, grad.shape[2]), heads.compute);
     Zero(call, heads.compute, sums);
     return sums;
   };
-  const View of_keys = zeros(heads.key), of_values = zeros(heads.value);
+  const View grad_key = Unsqueezed(args.grad_key, 2), grad_value = Unsqueezed(args.grad_value, 2);
+  const View of_keys = zeros(grad_key), of_values = zeros(grad_value);
   const View weights_scratch = heads.NewScores(), slopes_scratch = heads.NewScores();
   for (const Extent& extent : heads.blocks) {
     const Block block(heads, extent);
@@ -194,22 +202,23 @@ void AttentionBackward(Call& call, const TenonAttention& args) {
     const View weights = block.Within(weights_scratch), slopes = block.Within(slopes_scratch);
     Operands operands = block.Score(weights);
     MatrixProduct(call, slopes, block.Rows(grad), block.Keys(heads.value).Transposed(3, 4));
+    operands.front() = Ref("weights", weights);
     operands.insert(operands.end(),
-                    {Ref("weights", weights), Ref("slopes", slopes),
-                     In("logsumexp", block.Rows(heads.logsumexp)), In("along", block.Rows(along))});
-    block.MapWithDropout("ahead < low || ahead > high ? 0 : exponential(score - logsumexp)",
-                         "put(weights, 0, weight * factor); "
-                         "put(slopes, 0, weight * (factor * get(slopes, 0) - along));",
-                         operands);
+                    {Ref("slopes", slopes), In("logsumexp", block.Rows(heads.logsumexp)),
+                     In("along", block.Rows(along))});
+    block.MapWithDropout(
+        "ahead < low || ahead > high ? 0 : exponential(get(weights, 0) - logsumexp)",
+        "put(weights, 0, weight * factor); "
+        "put(slopes, 0, weight * (factor * get(slopes, 0) - along));",
+        operands);
     MatrixProduct(call, block.Rows(grad_query), slopes, block.Keys(heads.key), args.scale);
     MatrixProduct(call, block.Keys(of_keys), slopes.Transposed(3, 4), block.Rows(heads.query),
-                  args.scale, block.Keys(of_keys));
+                  args.scale, direct ? View() : block.Keys(of_keys));
     MatrixProduct(call, block.Keys(of_values), weights.Transposed(3, 4), block.Rows(grad), 1,
-                  block.Keys(of_values));
+                  direct ? View() : block.Keys(of_values));
   }
-  for (const auto& [sums, result] :
-       {std::pair(of_keys, args.grad_key), std::pair(of_values, args.grad_value)}) {
-    const View out = Unsqueezed(result, 2);
+  if (direct) return;
+  for (const auto& [sums, out] : {std::pair(of_keys, grad_key), std::pair(of_values, grad_value)}) {
     if (sums.shape == out.shape) {
       Compute(call, heads.compute, out, "x", {In("x", sums)});
     } else {
