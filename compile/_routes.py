@@ -46,7 +46,8 @@ _PORTABLE_SETTINGS = dict.fromkeys(
     (
         # The weights of convolutions would be copied at every step.
         "layout_optimization",
-        # Only Triton has these.
+        # These are for Triton and CUDA graphs.
+        "graph_partition",
         "align_random_eager",
         "triton.native_matmul",
         "triton.nested_reduction",

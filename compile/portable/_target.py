@@ -6,6 +6,7 @@ import functools
 import math
 
 import torch
+from torch._inductor.scheduler import BaseSchedulerNode
 
 from torch_tenon._C import compile as _native
 from torch_tenon._C import device as _devices
@@ -74,6 +75,13 @@ def target_of(device: int) -> Target | None:
     """None if the driver has no compiler for the device."""
     described = _native.portable_target(device)
     return None if described is None else Target(**described)
+
+
+def target_of_node(node: BaseSchedulerNode) -> Target:
+    device = node.get_device()
+    target = device and target_of(device.index)
+    assert target is not None
+    return target
 
 
 def has_compiler() -> bool:

@@ -27,7 +27,9 @@ def language_model(name, kind, layers, **options):
         **sizes, num_hidden_layers=layers, num_attention_heads=4, use_cache=False, **options
     )
     model = getattr(transformers, f"{name}For{kind}")(config)
-    return model, lambda model, ids: model(ids, labels=ids).loss, torch.randint(3, 512, (2, 64))
+    ids = torch.randint(3, 512, (2, 64))
+    ids[1, 50:] = 0
+    return model, lambda model, ids: model(ids, (ids > 0).long(), labels=ids).loss, ids
 
 
 def llama(layers=4):
