@@ -56,7 +56,8 @@ ROWS = (
     Patch(
         "flex_attention_gradient",
         "torch fails to trace the gradient of a `score_mod` inside an uncompiled activation "
-        "checkpoint, or once a float that it captures has changed. The patch lets both train.",
+        "checkpoint, or, in older versions, once a float that it captures has changed. The patch "
+        "lets both train.",
         (
             Target(
                 ("torch._higher_order_ops.flex_attention:create_fw_bw_graph",),
