@@ -125,8 +125,8 @@ def _backward(
 ) -> tuple[Any, ...]:
     tensors, results = (query, key, value), (out, logsumexp, out_gradient, logsumexp_gradient)
     if not _are_graphs(score_mod, joint, block_mask[-1]):
-        others = score_mod, joint, block_mask, scale, options, of_score, of_mask
-        return sdpa_dense_backward(query, key, value, *results, *others)
+        others: Any = score_mod, joint, block_mask, scale, options, of_score, of_mask
+        return sdpa_dense_backward(*tensors + results + others)
     attention = _attention(tensors, score_mod, joint, block_mask, scale, of_score, of_mask)
     gradients = [
         # Tracing sums the gradient of a broadcast key, which makes it contiguous.
