@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import math
 import os
+import random
 from unittest import mock
 
 import pytest
@@ -29,7 +30,7 @@ from tests.compile.test_flex_attention import (
 )
 from tests.docs import blocks
 from tests.portable.opencl import needs_pocl
-from tests.support import once
+from tests.support import once, run_python
 
 pytestmark = [once, pytest.mark.timeout(900)]
 
@@ -236,6 +237,44 @@ def only_listed_blocks_are_read(compile):
             each[:, :, 8:16] = each[:, :, 24:32] = math.nan
     got = compile(flex.flex_attention)(*ours, block_mask=block_mask)
     assert_trains_alike(got, ours, reference(*theirs, None, expected)[0], theirs)
+
+
+@use(default=(), hows=["eager"])
+def random_masks_in_tiny_tiles(compile):
+    """They cut the batch, the heads, the queries and the keys in every way."""
+    from torch_tenon._compile.flex import _tiles
+
+    pick = random.Random(0).choice
+    for _ in range(60):
+        batch, key_heads, group = pick([1, 2, 5]), pick([1, 2, 3]), pick([1, 2, 3])
+        varies, block = pick(["", "", "b", "h", "bh"]), (pick([3, 8, 32]), pick([2, 8, 16]))
+        shape = batch if "b" in varies else 1, key_heads * group if "h" in varies else 1, 20, 30
+        states = torch.randint(pick([3, 30]), shape).expand(batch, key_heads * group, -1, -1)
+
+        def mask(b, h, q, k, states, block=block):
+            state = states[b, h, q // block[0], k // block[1]]
+            return (state > 1) | (state == 1) & (q >= k)
+
+        case = Case(
+            lambda s, b, h, q, k, bias: s + bias[b, h, q - k],
+            mask,
+            learned=((batch, key_heads * group, 60),),
+            given=lambda states=states: [states],
+            batch=batch,
+            heads=key_heads * group,
+            queries=pick([1, 17, 50]),
+            keys=pick([5, 33, 60]),
+            key_batch=pick([1, batch]) if "b" in varies else None,
+            key_heads=key_heads,
+            block=block,
+            mask_varies=varies,
+            statistics=True,
+        )
+        scores = pick([500, 3000, 20000])
+        sizes = {"_SCORES_ON_HOST": scores, "_SCORES_ELSEWHERE": scores}
+        with mock.patch.multiple(_tiles, _QUERIES=16, _KEYS=24, _SHORT_RUN=10, **sizes):
+            torch._dynamo.reset()
+            compare(case, flex.flex_attention)
 
 
 @use()
@@ -505,13 +544,9 @@ def test_use(driver, how, name):
     on(driver, run_use, name, how)
 
 
-def runs_the_example():
-    exec(blocks("flex-attention.md", "python")[0], {"__name__": "example"})
-
-
 @pytest.mark.sweep
 def test_the_documented_example_runs():
-    on("host", runs_the_example)
+    run_python(blocks("flex-attention.md", "python")[0], timeout=800)
 
 
 def trains_and_counts(rank, world, factor, in_constant):
