@@ -72,10 +72,7 @@ class _Pass(CustomGraphModulePass):
         for module in gm.modules():
             if isinstance(module, torch.fx.GraphModule):
                 flex.rewrite(module.graph)
-                _passes.flatten_before_searching(module.graph)
-                _passes.move_first_operands(module.graph)
-                _passes.round_before_comparing(module.graph)
-                _passes.keep_operators_that_lower_wrongly(module.graph)
+                _passes.correct(module.graph)
                 if _target.has_compiler():
                     _operators.mark(module.graph)
 

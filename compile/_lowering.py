@@ -4,14 +4,18 @@ from collections.abc import Callable
 from typing import Any
 
 from torch._inductor import lowering
+from torch._inductor.virtualized import V
 from torch.fx import Node
 
 
 def lower_with(node: Node, lower: Callable[..., Any]) -> None:
     """`lower` takes and gives Inductor's tensors, like the replacement of one of its patterns."""
+    operator: Any = node.target
 
     def lowered(*args: Any, **kwargs: Any) -> Any:
-        return lower(*args, **kwargs)
+        # The branches of `cond` and the like are also run on fake tensors, to find their shapes.
+        being_lowered = getattr(getattr(V.graph, "current_node", None), "target", None) is lowered
+        return (lower if being_lowered else operator)(*args, **kwargs)
 
     vars(lowered)["_inductor_lowering_function"] = True
     node.target = lowered

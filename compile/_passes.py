@@ -1,9 +1,12 @@
-"""Changes to a graph, just before Inductor lowers it."""
+"""Changes to a graph that Inductor would otherwise lower wrongly."""
 
+import math
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._pytree import tree_leaves
 
 from ._lowering import keep_operator
 
@@ -13,7 +16,8 @@ _aten = torch.ops.aten
 def _calls(graph: Graph, *operators: Any) -> list[Any]:
     """Those whose result is on the device."""
     found = (graph.find_nodes(op="call_function", target=operator) for operator in operators)
-    return [node for nodes in found for node in nodes if node.meta["val"].device.type == "tenon"]
+    results = ((node, tree_leaves(node.meta["val"])[0]) for nodes in found for node in nodes)
+    return [node for node, result in results if result.device.type == "tenon"]
 
 
 def _call_before(node: Node, operator: Any, *arguments: Any) -> Node:
@@ -24,7 +28,7 @@ def _call_before(node: Node, operator: Any, *arguments: Any) -> Node:
     return made
 
 
-def flatten_before_searching(graph: Graph) -> None:
+def _flatten_before_searching(graph: Graph) -> None:
     """For an unknown device, Inductor's argmax over all elements counts them in memory order."""
     for node in _calls(graph, _aten.argmax.default, _aten.argmin.default):
         tensor, dim = (*node.args, node.kwargs.get("dim"))[:2]
@@ -35,7 +39,20 @@ def flatten_before_searching(graph: Graph) -> None:
             graph.erase_node(node)
 
 
-def move_first_operands(graph: Graph) -> None:
+def _keep_max_pools(graph: Graph) -> None:
+    """Inductor unrolls a small window. Any other becomes an argmax with that same fault."""
+    large = _aten.max_pool2d_with_indices, _aten.max_pool3d_with_indices
+    uneven = _aten.adaptive_max_pool2d, _aten.fractional_max_pool2d, _aten.fractional_max_pool3d
+    for node in _calls(graph, *(each.default for each in (*large, *uneven))):
+        keep_operator(node)
+    for node in _calls(graph, torch.ops.prims._low_memory_max_pool_with_offsets.default):
+        window, count = node.args[1], node.meta["val"][0].numel()
+        is_small = all(isinstance(size, int) for size in window) and math.prod(window) < 25
+        if not is_small or statically_known_true(count == 1):
+            keep_operator(node)
+
+
+def _move_first_operands(graph: Graph) -> None:
     """Inductor puts these results on the first operand's device, even a CPU scalar's."""
     for node in _calls(graph, _aten.addcmul.default, _aten.addcdiv.default):
         first, device = node.args[0], node.meta["val"].device
@@ -45,7 +62,7 @@ def move_first_operands(graph: Graph) -> None:
             )
 
 
-def keep_operators_that_lower_wrongly(graph: Graph) -> None:
+def _keep_average_pools(graph: Graph) -> None:
     """With `ceil_mode`, Inductor's gradient of an average divides the last window by too much.
 
     It also fails on a size that is given once for all the dimensions.
@@ -57,7 +74,7 @@ def keep_operators_that_lower_wrongly(graph: Graph) -> None:
             keep_operator(node)
 
 
-def round_before_comparing(graph: Graph) -> None:
+def _round_before_comparing(graph: Graph) -> None:
     """Fused 16-bit values are rounded only if they are stored, and then no longer equal themselves.
 
     The gradient of a maximum would find no element that equals it, and divide by that count.
@@ -65,3 +82,14 @@ def round_before_comparing(graph: Graph) -> None:
     comparisons = _aten.eq, _aten.ne, _aten.lt, _aten.le, _aten.gt, _aten.ge
     for node in _calls(graph, *(each.Tensor for each in comparisons)):
         node.meta["low_precision_pointwise_barrier"] = True
+
+
+def correct(graph: Graph) -> None:
+    for change in (
+        _flatten_before_searching,
+        _keep_max_pools,
+        _move_first_operands,
+        _keep_average_pools,
+        _round_before_comparing,
+    ):
+        change(graph)

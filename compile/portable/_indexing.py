@@ -111,6 +111,10 @@ class Indexing:
             return self._quotient(*expression.args)
         if isinstance(expression, ModularIndexing):
             base, divisor, modulus = expression.args
+            if not (base.is_nonnegative and modulus.is_nonnegative):
+                # Inductor writes `fmod` as this, and expects the remainder that C gives.
+                parts = [self._value(FloorDiv(base, divisor)), self._value(modulus)]
+                return _Line(self._apply("whole_rest({0}, {1})", parts))
             line = self._line(base) if divisor == 1 else self._quotient(base, divisor)
             return self._rest(line, base, modulus)
         if expression.is_integer and type(expression).__name__ in ("Mod", "PythonMod"):

@@ -43,6 +43,8 @@ class Store:
 class Accumulator:
     reducer: Reducer
     partial: tuple[str, ...]
+    """The names of its state for one span of the terms, for the latest spans, and for all."""
+    recent: tuple[str, ...]
     total: tuple[str, ...]
 
 
@@ -101,7 +103,7 @@ class Kernel:
 
     def report(self, wrong: Value, message: str, *numbers: Value) -> None:
         """With numbers, the fault is an index out of range."""
-        fault = (bool(numbers), message)
+        fault = (bool(numbers), message if numbers else message.replace("{}", "{ }"))
         if fault not in self.faults:
             self.faults.append(fault)
         given = ", ".join(each.text for each in numbers) or "0, 0"

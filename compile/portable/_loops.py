@@ -1,12 +1,12 @@
 """The loops around a kernel's sections, in the form that suits the device and the memory's order.
 
 Each form takes `results` and `chunk` as given, and does the chunk of results whose number is
-`group`. A reduction's loop is cut into spans, each with its own partial totals, since rounding
-errors grow with the number of terms that are added in a row.
+`group`. A reduction's loop is cut into spans, and a very long one into stretches of spans, each
+with its own totals. Rounding errors grow with the number of terms that are added in a row.
 """
 
 import abc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import sympy
 import torch
@@ -65,7 +65,7 @@ class Loops(abc.ABC):
         yield from (*body, *section.body, *_stores(section), "}", "}")
 
     def _states(self, section: Section, of: str, shape: str = "") -> Lines:
-        """Declares the partial totals or the totals, as arrays if there is a shape."""
+        """Declares one kind of the accumulators' states, as arrays if there is a shape."""
         for each in section.accumulators:
             how = each.reducer
             for name, dtype, start in zip(getattr(each, of), how.dtypes, how.starts, strict=True):
@@ -77,19 +77,29 @@ class Loops(abc.ABC):
                     yield f"{kind} {name} = {start};"
 
     @staticmethod
-    def _spans(terms: str, span: int) -> Lines:
-        yield f"for (i64 first = 0; first < {terms}; first += {span}) {{"
-        yield f"const i64 last = least({terms}, first + {span});"
-
-    @staticmethod
-    def _joins(
-        section: Section, to: Callable[[Accumulator], Sequence[str]], at: str, by: str
-    ) -> Lines:
-        """Adds element `by` of the partial totals to element `at` of others."""
+    def _joins(section: Section, to: str, at: str, of: str, by: str) -> Lines:
+        """Adds element `by` of each accumulator's state `of` to element `at` of its state `to`."""
         for each in section.accumulators:
-            yield each.reducer.join(
-                [name + at for name in to(each)], [name + by for name in each.partial]
-            )
+            sums, terms = getattr(each, to), getattr(each, of)
+            yield each.reducer.join([name + at for name in sums], [name + by for name in terms])
+
+    def _absorb(self, section: Section, to: str, of: str) -> Lines:
+        return self._joins(section, to, "", of, "")
+
+    def _in_spans(
+        self, section: Section, terms: str, span: int, add: Iterable[str], shape: str = ""
+    ) -> Lines:
+        """`add` gives the partial totals the terms from `first` to `last`."""
+        stretch, known = span * _LONGEST_SUM, self.kernel.terms
+        short = isinstance(known, sympy.Integer) and known <= stretch
+        yield from self._states(section, "total", shape)
+        yield f"for (i64 start = 0; start < {terms}; start += {stretch}) {{"
+        yield from () if short else self._states(section, "recent", shape)
+        yield f"const i64 stop = least({terms}, start + {stretch});"
+        yield f"for (i64 first = start; first < stop; first += {span}) {{"
+        yield from (f"const i64 last = least({terms}, first + {span});", *add)
+        yield from (*self._absorb(section, "total" if short else "recent", "partial"), "}")
+        yield from (*(() if short else self._absorb(section, "total", "recent")), "}")
 
 
 class Elements(Loops):
@@ -118,7 +128,7 @@ class Rows(Loops):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel, Max(FloorDiv(_SERIAL_ELEMENTS, kernel.terms + 16), 1))
         terms = hint(kernel.terms)
-        self._lanes = 1 if terms < 16 else 16 if terms < 256 else 64
+        self._lanes = 1 if terms < 16 and kernel.terms.is_Integer else 16 if terms < 256 else 64
 
     def runs_along(self, in_loop: bool) -> sympy.Symbol | None:
         return R if in_loop else None
@@ -132,29 +142,27 @@ class Rows(Loops):
             if not section.in_loop:
                 yield from (*section.head, *_stores(section))
             elif section.accumulators:
-                yield from self._reduce(section)
+                span = self._lanes * _LONGEST_SUM
+                yield from self._in_spans(section, "terms", span, self._add_span(section))
             else:
                 yield from self._runs(section, "0", "terms")
         yield "}"
 
-    def _reduce(self, section: Section) -> Lines:
+    def _absorb(self, section: Section, to: str, of: str) -> Lines:
+        return self._joins(section, to, "", of, "[0]" if of == "partial" else "")
+
+    def _add_span(self, section: Section) -> Lines:
         lanes = self._lanes
-        yield from self._states(section, "total")
-        yield from self._spans("terms", lanes * _LONGEST_SUM)
         yield from self._states(section, "partial", str(lanes))
-        yield from (
-            "for (i64 r = first, run; r < last; r += run) {",
-            "run = last - r;",
-            *section.head,
-        )
+        yield "for (i64 r = first, run; r < last; r += run) {"
+        yield from ("run = last - r;", *section.head)
         yield f"for (i64 done = 0; done < run; done += {lanes}) {{"
         yield f"const i64 lanes = least(run - done, {lanes});"
         yield "INDEPENDENT for (i64 lane = 0; lane < lanes; ++lane) {"
         yield from ("const i64 j = done + lane;", *section.body, *_stores(section), "}", "}", "}")
         yield f"UNROLL for (int apart = {lanes // 2}; apart > 0; apart /= 2) {{"
         yield "for (int i = 0; i < apart; ++i) {"
-        yield from self._joins(section, lambda each: each.partial, "[i]", "[i + apart]")
-        yield from ("}", "}", *self._joins(section, lambda each: each.total, "", "[0]"), "}")
+        yield from (*self._joins(section, "partial", "[i]", "partial", "[i + apart]"), "}", "}")
 
 
 class Columns(Loops):
@@ -188,12 +196,13 @@ class Columns(Loops):
             if not section.in_loop:
                 yield from across
                 continue
-            yield from self._states(section, "total", str(self.chunk))
-            yield from self._spans("terms", _LONGEST_SUM)
-            yield from self._states(section, "partial", str(self.chunk))
-            yield from ("for (i64 r = first; r < last; ++r) {", *across, "}")
-            yield "for (i64 i = 0; i < end - begin; ++i) {"
-            yield from (*self._joins(section, lambda each: each.total, "[i]", "[i]"), "}", "}")
+            add = [*self._states(section, "partial", str(self.chunk))]
+            add += ("for (i64 r = first; r < last; ++r) {", *across, "}")
+            yield from self._in_spans(section, "terms", _LONGEST_SUM, add, str(self.chunk))
+
+    def _absorb(self, section: Section, to: str, of: str) -> Lines:
+        yield "for (i64 i = 0; i < end - begin; ++i) {"
+        yield from (*self._joins(section, to, "[i]", of, "[i]"), "}")
 
 
 class Teams(Loops):
@@ -220,12 +229,10 @@ class Teams(Loops):
                 yield from section.head
                 stores += _stores(section)
                 continue
-            yield from self._states(section, "total")
-            yield from self._spans("own", self._team * _LONGEST_SUM)
-            yield from self._states(section, "partial")
-            yield f"for (i64 r = first + member; r < last; r += {self._team}) {{"
-            yield from (*section.head, *section.body, *_stores(section), "}")
-            yield from (*self._joins(section, lambda each: each.total, "", ""), "}")
+            add = [*self._states(section, "partial")]
+            add += [f"for (i64 r = first + member; r < last; r += {self._team}) {{"]
+            add += (*section.head, *section.body, *_stores(section), "}")
+            yield from self._in_spans(section, "own", self._team * _LONGEST_SUM, add)
             for each in section.accumulators if self._team > 1 else ():
                 yield from self._share(each)
         # Every member has read a result's old value before one writes the new.

@@ -4,11 +4,9 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-from torch._inductor.codegen.common import BackendFeature
 from torch._inductor.codegen.simd import SIMDScheduling
 from torch._inductor.codegen.simd_kernel_features import DisableReduction, EnableReduction
-from torch._inductor.scheduler import BaseSchedulerNode, ForeachKernelSchedulerNode
+from torch._inductor.scheduler import BaseSchedulerNode
 from torch._inductor.virtualized import V
 from torch.utils._ordered_set import OrderedSet
 
@@ -23,20 +21,16 @@ _SPARE_WORDS = 24
 
 
 class Scheduling(SIMDScheduling):
-    """Only a subclass of that one is given the lists of `_foreach_*` operators."""
+    """It does not claim Inductor's FOREACH feature, with which the tensors of one list can be
+    written before they are read. Their kernels share launches as any others do.
+    """
 
     @functools.cached_property
     def _launches(self) -> Launches:
         assert self.scheduler is not None
         return Launches(self.scheduler)
 
-    @classmethod
-    def get_backend_features(cls, device: torch.device) -> OrderedSet[BackendFeature]:
-        return OrderedSet([BackendFeature.FOREACH])
-
     def can_fuse(self, node1: Any, node2: Any) -> bool:
-        if node1.is_foreach() or node2.is_foreach():
-            return ForeachKernelSchedulerNode.can_fuse(node1, node2)
         first, second = sorted((node1, node2), key=lambda node: not node.is_reduction())
         (_, (results, terms)), (_, sizes) = first.group, second.group
         # An elementwise node can run once for each result of a reduction, or once for each term.
@@ -49,16 +43,12 @@ class Scheduling(SIMDScheduling):
     can_fuse_horizontal = can_fuse_vertical = can_fuse
 
     def codegen_node(self, node: Any) -> None:
-        for fused in node.get_subkernel_nodes() if node.is_foreach() else [node]:
-            try:
-                self._launches.add(*self._write(fused))
-            except UnsupportedError as error:
-                _operators.give_up(fused.get_nodes(), error)
-            for each in fused.get_nodes():
-                each.mark_run()
-
-    def codegen_combo_kernel(self, combo_kernel_node: Any) -> None:
-        self.codegen_node(combo_kernel_node)
+        try:
+            self._launches.add(*self._write(node))
+        except UnsupportedError as error:
+            _operators.give_up(node.get_nodes(), error)
+        for each in node.get_nodes():
+            each.mark_run()
 
     def ready_to_flush(self) -> bool:
         return self._launches.is_due()

@@ -151,9 +151,10 @@ class Statements(Arithmetic):
         if mode is not None:
             raise UnsupportedError("it needs atomics")
         buffer, dtype = _storage_of(name), V.graph.get_dtype(name)
-        kept = self.to_dtype(value, dtype)
+        # Later loops and kernels read it rounded, and a maximum must agree with its own terms.
+        kept = self.convert(value, dtype)
         element = f"{self.kernel.pointer(buffer, dtype)}[{self._indexing.value(index).text}]"
-        line = f"{element} = {self.convert(kept, dtype).text};"
+        line = f"{element} = {kept.text};"
         # Only a write into an existing tensor can have an index of the user's.
         if buffer != name and self._in_range is not None:
             line = f"if ({self._in_range.text}) {line}"
@@ -180,9 +181,9 @@ class Statements(Arithmetic):
         rest: tuple[Any, ...] = (0, 1) if len(how.dtypes) == 3 else (self._indexing.value(R),)
         parts = [*given, *rest][: len(how.dtypes)]
         term = [self.convert(part, each).text for part, each in zip(parts, how.dtypes, strict=True)]
-        partial, total = (tuple(self.kernel.name(prefix) for _ in term) for prefix in "as")
+        partial, recent, total = (tuple(self.kernel.name(prefix) for _ in term) for prefix in "ams")
         section = self.kernel.section
-        section.accumulators.append(Accumulator(how, partial, total))
+        section.accumulators.append(Accumulator(how, partial, recent, total))
         section.body.append(how.join([self._loops.partial(name) for name in partial], term))
         return tuple(
             _Total(self._loops.total(*each)) for each in zip(total, how.dtypes, strict=True)

@@ -139,6 +139,8 @@ def where_inductor_expects_a_gpu():
         return (
             searched.argmax(),
             searched.argmin(keepdim=True),
+            F.max_pool3d(searched[None], 3, 1, return_indices=True)[1],
+            F.adaptive_max_pool2d(x.repeat(1, 5, 2).mT, (2, 4), return_indices=True)[1],
             torch.cat([x.sin(), F.pad(x, (0, 0, 1, 2), value=7)], 1),
             x.var(1) * number,
             number * x,
@@ -150,6 +152,7 @@ def where_inductor_expects_a_gpu():
             F.embedding_bag(index, x.flatten(1), index.new_tensor([0, 1])),
             (x.cpu() + 1).exp().to(x.device) - 1,
             torch.cond(x.sum() > 0, lambda t: t * 2, lambda t: t - 1, (x,)),
+            torch.cond(x.sum() < 99, lambda t: t.index_add(0, index, t), lambda t: t.i0(), (x,)),
         )
 
     x, index, number = torch.randn(3, 4, 5), torch.tensor([2, 0, 2]), torch.tensor(1.5)

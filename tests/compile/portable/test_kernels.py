@@ -253,6 +253,46 @@ def test_a_tensor_is_read_before_another_kernel_overwrites_it():
     assert_matches(ours, y * 2)
 
 
+def test_lists_are_read_and_written_in_order():
+    def function(a, b, y):
+        scale, difference = y.sin().exp(), torch._foreach_sub(a, b)
+        torch._foreach_add_(a, b)
+        torch._foreach_add_(b, difference)
+        return scale, torch._foreach_mul(a, [scale] * 3), b
+
+    given = [*torch.randn(3, 50_000)], [*torch.randn(3, 50_000)], torch.randn(50_000)
+    ours = tree_map_only(torch.Tensor, put, given)
+    for got, want in zip(
+        tensors_in(torch.compile(function)(*ours)), exactly(function, *given), strict=True
+    ):
+        assert_matches(got, want.float())
+
+
+def test_remainders_of_indices_have_their_signs():
+    def function(x):
+        places = torch.arange(50, device=x.device) - 7
+        return places.fmod(5), places % 5, places // 5, (places + 7).fmod(-5), places % -5
+
+    check(function, torch.ones(1))
+
+
+def test_all_loops_agree_on_a_16_bit_value():
+    def function(a, b):
+        scores = a * b
+        return scores, scores.softmax(-1)
+
+    a, b = (torch.randn(2, 8, 300) * 300).bfloat16()
+    scores, weights = torch.compile(function)(put(a), put(b))
+    assert_matches(weights, scores.cpu().double().softmax(-1).bfloat16())
+
+
+def test_a_sum_that_was_compiled_short_is_accurate_when_long():
+    compiled = torch.compile(lambda x: x.sum(), dynamic=True)
+    for count in (10, 20_000_000):
+        total = compiled(torch.full([count], 0.1, device="tenon")).item()
+        assert total == pytest.approx(count / 10, rel=1e-5)
+
+
 def test_what_the_dialect_lacks_stays_an_operator():
     def function(x, index):
         special = torch.special.i0(x.cos()).exp().cumsum(0)
