@@ -29,7 +29,7 @@ Tensor ForKeys(const Tensor& weights, const Tensor& of_queries, const Pass& bloc
 }
 
 Tensor MaskedScores(const Pass& block) {
-  const Tensor scores = Product(block.query.mul(block.scale), block.key.mT(), block);
+  Tensor scores = Product(block.query.mul(block.scale), block.key.mT(), block);
   if (block.mask.defined()) scores.add_(block.mask);
   if (!block.causal && !block.window) return scores;
   const drivers::Sequence band = block.Sequences().front();

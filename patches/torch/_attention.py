@@ -44,8 +44,10 @@ def _dispatch_causal_bias(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
+    from torch.nn.attention.bias import CausalVariant
+
     if (
-        attn_mask.variant == torch.nn.attention.bias.CausalVariant.LOWER_RIGHT
+        attn_mask.variant == CausalVariant.LOWER_RIGHT
         and attn_mask.seq_len_q != attn_mask.seq_len_kv
         and not is_causal
         # Called directly, the operator would give every shard of a DTensor the same dropout.
@@ -95,10 +97,8 @@ def _merge_no_dropout(stock: Stock, fx_g: torch.fx.Graph, *args: Any, **kwargs: 
     from torch._functorch import compile_utils
 
     listed = compile_utils.rand_ops
-    compile_utils.rand_ops = [
-        *listed,
-        *map(compile_utils.get_aten_target, _attention_with_dropout(fx_g)),
-    ]
+    nodes = _attention_with_dropout(fx_g)
+    compile_utils.rand_ops = [*listed, *(cast(Any, node.target).overloadpacket for node in nodes)]
     try:
         return stock(fx_g, *args, **kwargs)
     finally:

@@ -18,7 +18,7 @@ from tests.ops.attention import (
     peak_memory,
     with_gradients,
 )
-from tests.support import put
+from tests.support import once, put
 from torch_tenon import patches
 
 SEED = 2**63 + 12345
@@ -163,7 +163,7 @@ def test_what_the_fused_operators_lack_takes_the_math_backend():
         torch.ops.aten._scaled_dot_product_flash_attention(x, x, x, -1)
 
 
-@pytest.mark.parametrize("length", [sweep(1024)])
+@pytest.mark.parametrize("length", [pytest.param(512, marks=once), sweep(1024)])
 def test_memory_is_linear_in_the_length(length):
     def peak(length):
         x = torch.randn(1, 4, length, 8, device="tenon", requires_grad=True)

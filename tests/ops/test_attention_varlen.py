@@ -108,6 +108,15 @@ def test_tokens_outside_every_sequence_are_not_read_and_get_zeros():
     assert_all_close(got, want)
 
 
+def test_tiles_outside_the_window_are_skipped():
+    """A weight of 0 would still spread a NaN."""
+    query, key, value = tokens(1200, 1200, size=2)
+    value[0] = value[-1] = torch.nan
+    attend = packed([1200], [1200], window_size=(8, 8))
+    for each in with_gradients(attend, map(put, (query, key, value))):
+        assert each[550:650].isfinite().all()
+
+
 def test_it_stays_on_the_device_wherever_plain_attention_does():
     def staged(step):
         torch.tenon.reset_op_stats()
