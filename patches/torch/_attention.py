@@ -87,6 +87,10 @@ def _seed_attention(stock: Stock, gm: Any) -> Any:
         with gm.graph.inserting_before(node), out.fake_mode:
             seed = gm.graph.call_function(inductor_prims.seed, (out.device,))
             seed.meta["val"] = out.new_empty((), dtype=torch.int64)
+        # These say that it lies in a checkpoint, which changes how some versions draw the seeds.
+        seed.meta |= {
+            tag: node.meta[tag] for tag in ("recompute", "ac_graph_id") if tag in node.meta
+        }
         name = cast(Any, node.target).overloadpacket.__name__
         node.target = getattr(torch.ops.tenon, f"_seeded{name}").default
         node.args = (seed, *node.args)

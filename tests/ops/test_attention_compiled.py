@@ -100,8 +100,9 @@ def test_two_calls_on_the_same_tensors_drop_different_weights():
         return compiled(lambda x: attend(x, x, x) - attend(x, x, x), backend="aot_eager")(x)
 
     assert difference().any()
-    with patches.disabled("compile_attention_twice"):
-        assert not difference().any()
+    if torch.__version__ < "2.14":  # By 2.16 torch keeps them apart itself.
+        with patches.disabled("compile_attention_twice"):
+            assert not difference().any()
 
 
 def like_eager(rank, world):

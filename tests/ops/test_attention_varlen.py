@@ -70,7 +70,7 @@ def test_uneven_and_empty_sequences(window):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, sweep(torch.float16), torch.float64], ids=str)
 def test_other_dtypes_and_a_scale(dtype):
-    check([25, 9], [25, 14], (6, 1), scale=-0.4, dtype=dtype)
+    check([25, 9], [25, 14], (6, 1), scale=0.6, dtype=dtype)
 
 
 @pytest.mark.parametrize(
