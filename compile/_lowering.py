@@ -17,7 +17,9 @@ def lower_with(node: Node, lower: Callable[..., Any]) -> None:
         being_lowered = getattr(getattr(V.graph, "current_node", None), "target", None) is lowered
         return (lower if being_lowered else operator)(*args, **kwargs)
 
-    vars(lowered)["_inductor_lowering_function"] = True
+    vars(lowered).update(
+        _inductor_lowering_function=True, _inductor_lowering_output_metadata_fn=operator
+    )
     node.target = lowered
 
 
