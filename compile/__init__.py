@@ -1,1 +1,1 @@
-"""`torch.compile`. Only the patches import this package's modules, once torch's compiler is in."""
+"""`torch.compile`. Apart from `flex`, its modules are imported only once torch's compiler is in."""

@@ -172,3 +172,29 @@ def test_memory_is_linear_in_the_length(length):
         )
 
     assert peak(4 * length) <= 5 * peak(length)
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "lower right"])
+def test_a_gradient_penalty_is_the_math_backends(kind):
+    inputs, options = attention_inputs("causal with more keys" if kind == "lower right" else kind)
+    options = {name: put(x) if torch.is_tensor(x) else x for name, x in options.items()}
+    if kind == "lower right":
+        options = {"attn_mask": causal_lower_right(inputs[0].size(2), inputs[1].size(2))}
+
+    def loss(*tensors):
+        return F.scaled_dot_product_attention(*tensors, dropout_p=0.3, **options).square().sum()
+
+    def penalty(*tensors):
+        slopes = torch.autograd.grad(loss(*tensors), tensors, create_graph=True)
+        return torch.cat([each.flatten() for each in slopes])
+
+    def transformed(query, *others):
+        return [torch.func.grad(lambda x: torch.func.grad(loss)(x, *others).square().sum())(query)]
+
+    def both(tensors):
+        return *with_gradients(penalty, tensors), *transformed(*tensors)
+
+    got, _ = seeded(both, [put(x) for x in inputs])
+    with sdpa_kernel(SDPBackend.MATH):
+        want, _ = seeded(both, [put(x.double()) for x in inputs])
+    assert_all_close(got, want)
