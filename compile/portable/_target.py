@@ -79,7 +79,7 @@ def target_of(device: int) -> Target | None:
 
 def target_of_node(node: BaseSchedulerNode) -> Target:
     device = node.get_device()
-    target = device and target_of(device.index)
+    target = None if device is None else target_of(device.index)
     assert target is not None
     return target
 

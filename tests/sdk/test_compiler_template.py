@@ -54,3 +54,22 @@ def test_it_computes_with_no_kernel_of_its_own(settings):
 @pytest.mark.sweep
 def test_it_trains_with_no_kernel_of_its_own(settings):
     run_python((SDK / "examples/train.py").read_text(), **settings)
+
+
+@pytest.mark.sweep
+@pytest.mark.timeout(1800)
+def test_the_kernels_that_torch_compile_writes_are_cpp_too(settings):
+    code = """
+        import torch
+        from tests.compile.portable import test_kernels as kernels
+
+        kernels.test_the_functions_that_are_series_are_accurate_everywhere()
+        kernels.test_reductions_of_any_size((3, 100_003), 1)
+        kernels.test_reductions_of_any_size((70_001, 37), 0)
+        kernels.test_integers_wrap_and_divide_as_in_torch(torch.int8)
+        kernels.test_moving_elements_keeps_their_bits()
+        kernels.test_random_numbers_have_their_distributions()
+        kernels.test_an_index_out_of_range_is_reported_and_touches_nothing()
+        kernels.check(lambda x: (x.tanh() % 0.3, x.var(), x.signbit()), torch.randn(99).double())
+    """
+    run_python(code, timeout=1500, **settings)
