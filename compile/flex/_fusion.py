@@ -6,6 +6,7 @@ recompiling are about their own code.
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -158,6 +159,10 @@ class Fused:
                 if version.serves(integers):
                     return functools.partial(version, integers)
             if len(self._versions) >= _MOST_VERSIONS or not self._traceable:
+                why = "has met too many layouts" if self._traceable else "cannot be traced"
+                warnings.warn(
+                    f"A function of flex_attention {why}, so it runs unfused.", stacklevel=1
+                )
                 return self._function
             hints = integers if fitting else signature.of_usual_tile()
             try:

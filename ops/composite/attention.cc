@@ -19,6 +19,7 @@
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward.h>
 #include <ATen/ops/empty_like.h>
 #include <c10/core/InferenceMode.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/library.h>
 
@@ -27,6 +28,7 @@
 #include <cmath>
 #include <tuple>
 
+#include "device/generator.h"
 #include "ops/attention/hooks.h"
 #include "ops/attention/pass.h"
 #include "ops/composite/attention_support.h"
@@ -68,8 +70,17 @@ bool HasEagerSubclass(at::TensorList tensors) {
   });
 }
 
+bool HasOneRow(const Tensor& mask) { return TORCH_GUARD_OR_FALSE(mask.sym_size(-2).sym_eq(1)); }
+
 // Whether the fused backend can stand in for the math one's dropout.
-bool CanDrop(double probability, SDPBackend backend, at::TensorList tensors) {
+bool CanDrop(double probability, SDPBackend backend, at::TensorList tensors,
+             const std::optional<Tensor>& mask) {
+  // A row that a finite number hides wholly has a logsumexp too coarse to give its gradient.
+  if (mask.has_value() && mask->is_floating_point() && !HasOneRow(*mask)) return false;
+  // vmap must see the draw, and an inner transform hides vmap's tensors.
+  if (c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode)) {
+    return false;
+  }
   const auto has_tangent = [](const Tensor& tensor) { return tensor._fw_grad(0).defined(); };
   return 0 < probability && probability < 1 && backend == SDPBackend::overrideable &&
          std::ranges::none_of(tensors, has_tangent) &&
@@ -91,7 +102,7 @@ int64_t ChooseAttention(const Tensor& query, const Tensor& key, const Tensor& va
     // What the driver declines of a call with dropout is composed on the device.
     const bool by_math =
         dropout_p != 0
-            ? !CanDrop(dropout_p, fused, tensors)
+            ? !CanDrop(dropout_p, fused, tensors, mask)
             : context.userEnabledMathSDP() &&
                   AttentionWouldBeStaged(query, key, value, mask.value_or(Tensor()), causal, scale);
     return static_cast<int64_t>(by_math ? SDPBackend::math : fused);
@@ -293,17 +304,11 @@ Tensor WithEveryHead(const Tensor& x, const Tensor& query) {
   return x.repeat_interleave_symint(query.sym_size(1) / x.sym_size(1), 1);
 }
 
-Results Overrideable(const Tensor& query, const Tensor& key, const Tensor& value,
-                     const std::optional<Tensor>& bias, double dropout_p, bool causal,
-                     bool /*return_debug_mask*/, std::optional<double> scale) {
+Results ByCudasOperators(const Tensor& query, const Tensor& key, const Tensor& value,
+                         const std::optional<Tensor>& bias, double dropout_p, bool causal,
+                         std::optional<double> scale) {
   const c10::SymInt queries = query.sym_size(-2), keys = key.sym_size(-2);
   const bool has_bias = bias.has_value() && bias->defined();
-  if (dropout_p != 0 && HasEagerSubclass({query, key, value, has_bias ? *bias : query})) {
-    Results results;
-    std::get<0>(results) =
-        attention::AttendSubclass(query, key, value, bias, dropout_p, causal, scale);
-    return results;
-  }
   if (!has_bias && (!causal || TORCH_GUARD_OR_FALSE(queries.sym_eq(keys)))) {
     return at::_scaled_dot_product_flash_attention(query, key, value, dropout_p, causal, false,
                                                    scale);
@@ -321,6 +326,50 @@ Results Overrideable(const Tensor& query, const Tensor& key, const Tensor& value
           seed,
           offset,
           Tensor()};
+}
+
+// A copy of a mask of keys, in which a row of huge negative numbers is moved up to 0. That leaves
+// the softmax alone, and keeps the logsumexp exact.
+Tensor Levelled(const Tensor& mask) {
+  const Tensor top = mask.amax(-1, true);
+  return mask.sub(top.masked_fill(top.gt(-1000).logical_or(top.isneginf()), 0));
+}
+
+uint64_t GeneratorOffset(c10::Device device) {
+  return DrawPositions(std::nullopt, device.index(), 0).offset;
+}
+
+// With dropout this stands in for the math backend, so programs must see no difference from that.
+Tensor Dropped(const Tensor& query, const Tensor& key, const Tensor& value,
+               std::optional<Tensor> bias, double dropout_p, bool causal,
+               std::optional<double> scale) {
+  const bool has_bias = bias.has_value() && bias->defined();
+  if (HasEagerSubclass({query, key, value, has_bias ? *bias : query})) {
+    return attention::AttendSubclass(query, key, value, bias, dropout_p, causal, scale);
+  }
+  if (has_bias && HasOneRow(*bias)) bias = Levelled(*bias);
+  const bool intercepted = c10::impl::TorchDispatchModeTLS::stack_len() > 0 && !IsTracing();
+  const uint64_t before = intercepted ? GeneratorOffset(query.device()) : 0;
+  const Tensor out =
+      std::get<0>(ByCudasOperators(query, key, value, bias, dropout_p, causal, scale));
+  if (intercepted && GeneratorOffset(query.device()) == before) {
+    // A selective checkpoint has answered from its cache. Later draws must still repeat.
+    const c10::impl::ExcludeDispatchKeyGuard unseen(c10::python_ks);
+    const Tensor state = NewState(query, {2}, at::kUInt64);
+    attention::DropoutOf(dropout_p, attention::CoinsOfMathBackend(query.device()), state)
+        .Draw({query.size(0), query.size(1), query.size(2), key.size(2)});
+  }
+  // The math backend's is contiguous, which orders a later dropout, and may be changed in place.
+  return out.clone(at::MemoryFormat::Contiguous);
+}
+
+Results Overrideable(const Tensor& query, const Tensor& key, const Tensor& value,
+                     const std::optional<Tensor>& bias, double dropout_p, bool causal,
+                     bool /*return_debug_mask*/, std::optional<double> scale) {
+  if (dropout_p == 0) return ByCudasOperators(query, key, value, bias, 0, causal, scale);
+  Results results;
+  std::get<0>(results) = Dropped(query, key, value, bias, dropout_p, causal, scale);
+  return results;
 }
 
 TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, m) {

@@ -33,6 +33,14 @@ def _can_fuse(
     )
 
 
+def _draws_plainly(query: torch.Tensor) -> bool:
+    """Called directly, the operator would give every shard of a DTensor the same dropout, and a
+    selective checkpoint could skip its draw.
+    """
+    unwatched = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() == 0
+    return type(query) is torch.Tensor and unwatched
+
+
 def _dispatch_causal_bias(
     stock: Stock,
     query: torch.Tensor,
@@ -50,13 +58,13 @@ def _dispatch_causal_bias(
         attn_mask.variant == CausalVariant.LOWER_RIGHT
         and attn_mask.seq_len_q != attn_mask.seq_len_kv
         and not is_causal
-        # Called directly, the operator would give every shard of a DTensor the same dropout.
-        and (dropout_p == 0 or (0 < dropout_p < 1 and type(query) is torch.Tensor))
+        and (dropout_p == 0 or (0 < dropout_p < 1 and _draws_plainly(query)))
         and _can_fuse(query, key, value, attn_mask, enable_gqa)
     ):
         # This operator's causal mask is the lower right one.
         flash = torch.ops.aten._scaled_dot_product_flash_attention
-        return flash(query, key, value, dropout_p, True, scale=scale)[0]
+        out = flash(query, key, value, dropout_p, True, scale=scale)[0]
+        return out.clone(memory_format=torch.contiguous_format) if dropout_p else out  # As math's
     return stock(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
 
 

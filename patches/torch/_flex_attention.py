@@ -21,10 +21,12 @@ def _validate_device(
 def _trace_gradient(stock: Stock, score_mod: Any, index_values: Any, other_buffers: Any) -> Any:
     if index_values[0].device.type != "tenon":
         return stock(score_mod, index_values, other_buffers)
+    from torch._dynamo.convert_frame import compile_lock
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     selective = checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode
-    with contextlib.ExitStack() as stack:
+    # Tracing is global, and other threads may be at it.
+    with compile_lock, contextlib.ExitStack() as stack:
         # A checkpoint would take what the trace saves for its own, and recompute it in the trace.
         if torch._C._autograd._top_saved_tensors_default_hooks(False):
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x))

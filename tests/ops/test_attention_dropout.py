@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from tests.ops.attention import (
     KINDS,
@@ -198,3 +198,62 @@ def test_a_gradient_penalty_is_the_math_backends(kind):
     with sdpa_kernel(SDPBackend.MATH):
         want, _ = seeded(both, [put(x.double()) for x in inputs])
     assert_all_close(got, want)
+
+
+def attend(*tensors, **options):
+    return F.scaled_dot_product_attention(*tensors, dropout_p=0.3, **options)
+
+
+def under_a_selective_checkpoint(query, key, value):
+    aten, bias = torch.ops.aten, causal_lower_right(query.size(2), key.size(2))
+    saved = aten._scaled_dot_product_flash_attention, aten._scaled_dot_product_efficient_attention
+    policy = functools.partial(create_selective_checkpoint_contexts, [op.default for op in saved])
+
+    def region(*tensors):
+        return F.dropout(attend(*tensors) + attend(*tensors, attn_mask=bias)).square()
+
+    return checkpoint(region, query, key, value, use_reentrant=False, context_fn=policy)
+
+
+def for_each_sample(query, key, value):
+    slope = torch.func.grad(lambda x: attend(x, key, value).square().sum())
+    return torch.vmap(slope, randomness="different")(torch.stack([query] * 3))
+
+
+def with_a_row_hidden_by_a_number(query, key, value):
+    mask = query.new_full((query.size(2), key.size(2)), -1e9).triu_()
+    return attend(query, key, value, attn_mask=mask)
+
+
+def with_the_result_and_the_mask_changed(query, key, value):
+    by_position = query.transpose(1, 2).contiguous().transpose(1, 2)
+    mask = torch.arange(key.size(2), device="tenon").sin().view(1, 1, 1, -1)
+    out = attend(by_position, key, value, attn_mask=mask)
+    mask.zero_()
+    out += 1
+    return F.dropout(out).view(-1)
+
+
+@pytest.mark.filterwarnings("ignore:Lower right causal bias")
+@pytest.mark.parametrize(
+    "program",
+    [
+        under_a_selective_checkpoint,
+        for_each_sample,
+        with_a_row_hidden_by_a_number,
+        with_the_result_and_the_mask_changed,
+    ],
+)
+def test_programs_see_no_difference_from_the_math_backend(program):
+    inputs = [put(x) for x in inputs_of(2, 2, 2, 20, 28, 8)]
+    got, state = seeded(with_gradients, program, inputs)
+    with sdpa_kernel(SDPBackend.MATH):
+        want, after = seeded(with_gradients, program, inputs)
+    assert_all_close(got, want)
+    assert torch.equal(state, after)
+
+
+def test_a_sequence_that_a_number_hides_wholly_has_its_gradients():
+    mask = torch.zeros(2, 1, 1, 28).index_fill(0, torch.tensor(1), -1e9)
+    function = functools.partial(attend, attn_mask=put(mask))
+    check_against_float64(function, inputs_of(2, 2, 2, 20, 28, 8), torch.ones(20, 28) > 0, 0.3)
