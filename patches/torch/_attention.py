@@ -161,20 +161,20 @@ def _shards_own_numbers(query: Any, scores: torch.Size) -> Any:
 def _attend_subclass(
     query: Any, key: Any, value: Any, bias: Any, p: float, causal: bool, scale: float | None
 ) -> Any:
-    options: dict[str, Any] = {"scale": scale, "enable_gqa": True}
     if not _is_sharded_by_whole_heads(query, key, value, bias):
         math = torch.ops.aten._scaled_dot_product_attention_math
-        return math(query, key, value, bias, p, causal, **options)[0]
+        return math(query, key, value, bias, p, causal, scale=scale, enable_gqa=True)[0]
     from torch.distributed.tensor import DTensor
 
     mesh, scores = query.device_mesh, torch.Size((*query.shape[:3], key.size(2)))
     if bias is not None:
         bias = bias[(None,) * (4 - bias.dim())].expand(*scores[:2], -1, -1)
         bias = bias.redistribute(mesh, query.placements).to_local()
+    # The backend has been chosen, while a boolean mask could still be told from a floating one.
+    fused = torch.ops.aten._scaled_dot_product_fused_attention_overrideable
     with _shards_own_numbers(query, scores):
-        out = torch.nn.functional.scaled_dot_product_attention(
-            query.to_local(), key.to_local(), value.to_local(), bias, p, causal, **options
-        )
+        local = (each.to_local() for each in (query, key, value))
+        out = fused(*local, bias, p, causal, scale=scale)[0]
     return DTensor.from_local(out, mesh, query.placements)
 
 
