@@ -73,7 +73,9 @@ def sharded_dropout(rank, world):
         return [x.full_tensor().cpu() for x in (out, *grads)], torch.tenon.get_rng_state(), by_math
 
     kinds = ["causal", "grouped with a mask", "mask for each head"]
-    for kind, placement in itertools.product(kinds, [Shard(0), Shard(1), Replicate()]):
+    # In older versions, the math backend refuses tensors that are sharded by head.
+    placements = [Shard(0), Replicate(), *[Shard(1)] * (torch.__version__ >= "2.13")]
+    for kind, placement in itertools.product(kinds, placements):
         *got, by_math = step(kind, placement)
         assert not by_math
         with patches.disabled("dtensor_attention_dropout"):
