@@ -236,7 +236,8 @@ class Teams(Loops):
             for each in section.accumulators if self._team > 1 else ():
                 yield from self._share(each)
         # Every member has read a result's old value before one writes the new.
-        yield from ("BARRIER();", "if (live && member == 0) {", *stores, "}")
+        yield from ["BARRIER();"] if self.kernel.shared else []
+        yield from ("if (live && member == 0) {", *stores, "}")
 
     def _share(self, accumulator: Accumulator) -> Lines:
         """Gives every member the team's totals."""

@@ -124,7 +124,10 @@ class Program:
         return programs
 
     def _takes(self, part: _Part) -> bool:
-        return sum(each.width for each in (*self._parts, part)) <= _room(self._target)
+        parts = (*self._parts, part)
+        # A part is a branch, and PoCL for one miscompiles barriers in branches.
+        has_barriers = any(each.code.shared for each in parts)
+        return not has_barriers and sum(each.width for each in parts) <= _room(self._target)
 
     @property
     def rows(self) -> list[Row]:

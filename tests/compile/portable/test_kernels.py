@@ -253,6 +253,13 @@ def test_a_tensor_is_read_before_another_kernel_overwrites_it():
     assert_matches(ours, y * 2)
 
 
+def test_independent_reductions_of_several_loops():
+    def function(*tensors):
+        return [each.logsumexp(-1) * number for number, each in enumerate(tensors, 2)]
+
+    check(function, torch.randn(12), torch.randn(12), torch.randn(3, 100))
+
+
 def test_lists_are_read_and_written_in_order():
     def function(a, b, y):
         scale, difference = y.sin().exp(), torch._foreach_sub(a, b)
