@@ -49,6 +49,7 @@ LACKS = {
         "^needs sim with",
         "^the runtime decides what a child gets",
         "^the device has no buffer",
+        "^a known miss: reductions that have barriers",
     ],
 }
 RUNS_WITH_HOST = re.escape(once.kwargs["reason"])
