@@ -23,7 +23,8 @@ from .._substitutes import as_class
 
 # These know the tenon device. Told that CUDA is there, they would reach for its kernels.
 _CORE = frozenset({"torch", "torch_tenon"})
-_AWARE = _CORE | {"accelerate", "transformers"}
+_LIGHTNING = {"lightning", "lightning_fabric", "pytorch_lightning"}
+_AWARE = _CORE | _LIGHTNING | {"accelerate", "deepspeed", "torchtitan", "transformers"}
 _default_type = {"is_cuda": False}
 
 

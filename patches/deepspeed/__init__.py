@@ -1,0 +1,1 @@
+"""The patches of DeepSpeed. `_rows` lists them."""

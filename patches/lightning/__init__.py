@@ -1,0 +1,1 @@
+"""The patches of Lightning. `_rows` lists them."""

@@ -1,0 +1,1 @@
+"""The patches of torchtitan. `_rows` lists them."""
