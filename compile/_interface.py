@@ -50,8 +50,8 @@ class _Interface(DeviceInterface):
 
 @functools.cache
 def register() -> None:
-    # Importing Dynamo leads here, and must not start the driver.
-    count = _native.MAX_DEVICES if _native.awaits_start() else _device.device_count()
+    # Importing Dynamo leads here, and must not start the driver or settle its devices.
+    count = _device.device_count() if _native.devices_are_chosen() else _native.MAX_DEVICES
     for name in ("tenon", *(f"tenon:{index}" for index in range(count))):
         register_interface_for_device(name, _Interface)
     # Their answers never change, so a model may ask without breaking its graph.

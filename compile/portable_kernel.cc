@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstring>
 
+#include "device/driver/visible_devices.h"
 #include "device/memory/segments.h"
 #include "device/stream/trace.h"
 #include "ops/kernel_call.h"
@@ -30,8 +31,9 @@ int64_t BitsOf(const PortableKernel::Word& word, bool has_float64) {
 }  // namespace
 
 const TenonTarget* PortableTarget(c10::DeviceIndex device) {
-  return PortableKernels() == nullptr ? nullptr
-                                      : portable::TargetOf(Stream::Current(device).device_index());
+  return PortableKernels() == nullptr
+             ? nullptr
+             : portable::TargetOf(DriverIndex(Stream::Current(device).device_index()));
 }
 
 PortableKernel::PortableKernel(const std::string& name, std::string text, std::vector<Fault> faults)

@@ -18,6 +18,8 @@ _initialized = True
 # If that thread asks for the GIL once Python is shutting down, the process aborts. This is
 # registered before the process group's handler so as to run after it: a pass may wait on a peer.
 atexit.register(_native.await_autograd_threads)
+# For a program that sets TENON_VISIBLE_DEVICES too late, and never asks about the devices again.
+atexit.register(_native.warn_of_late_change)
 
 
 def _lazy_init() -> None:

@@ -26,6 +26,6 @@ def _get_device_index(device: Device, optional: bool = True) -> int:
     if not 0 <= device < count:
         raise RuntimeError(
             f"There is no device tenon:{device}. The {_native.driver_info()['name']} driver has "
-            f"tenon:0 to tenon:{count - 1}."
+            f"tenon:0 to tenon:{count - 1}{_native.describe_choice()}."
         )
     return device

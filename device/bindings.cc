@@ -14,6 +14,7 @@
 #include "device/autograd_threads.h"
 #include "device/default_generators.h"
 #include "device/driver/current_device.h"
+#include "device/driver/visible_devices.h"
 #include "device/generator.h"
 #include "device/memory/allocator.h"
 #include "device/memory/block_cache.h"
@@ -63,6 +64,19 @@ py::dict DeviceProperties(c10::DeviceIndex device) {
                   "host_addressable"_a = (info.flags & TENON_DEVICE_HOST_ADDRESSABLE) != 0);
 }
 
+void WarnOfLateChange() {
+  const std::optional<std::string> message = TakeLateChange();
+  if (message && PyErr_WarnEx(PyExc_RuntimeWarning, message->c_str(), 1) != 0) {
+    throw py::error_already_set();
+  }
+}
+
+// As on CUDA, counting the devices leaves a script free to choose among them.
+int CountDevices() {
+  WarnOfLateChange();
+  return !AwaitsStart() && ChoiceIsOpen() ? CountVisibleDevices() : DeviceCount();
+}
+
 }  // namespace
 
 void BindDevice(py::module_ module) {
@@ -85,7 +99,12 @@ void BindDevice(py::module_ module) {
   module.def("in_bad_fork", InBadFork);
 
   module.attr("MAX_DEVICES") = kMaxDevices;
-  module.def("device_count", DeviceCount);
+  module.def("device_count", CountDevices);
+  module.def("devices_are_chosen", [] { return !AwaitsStart() && !ChoiceIsOpen(); });
+  module.def("describe_choice", DescribeChoice);
+  module.def("warn_of_late_change", WarnOfLateChange);
+  module.def("host_addressable",
+             [] { return LoadedDriver() != nullptr && LoadedDriver()->host_addressable; });
   module.def("current_device", [] { return ResolveDevice(-1); });
   module.def("set_device", SetCurrentDevice);
   module.def("device_properties", DeviceProperties);

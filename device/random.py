@@ -25,14 +25,14 @@ __all__ = [
     "set_rng_state_all",
 ]
 
-# Also of devices that may not exist, so that a seed need not start the driver to count them.
+# Also of devices that may not exist, so that a seed need not start the driver or choose devices.
 _POSSIBLE: tuple[torch.Generator, ...] = tuple(
     map(_native.default_generator, range(_native.MAX_DEVICES))
 )
 
 
 class _LateGenerators(Sequence[torch.Generator]):
-    """Stands for the tuple, whose length is unknown until the driver starts."""
+    """Stands for the tuple, whose length is unknown until the devices are chosen."""
 
     def __len__(self) -> int:
         return device_count()
@@ -41,9 +41,7 @@ class _LateGenerators(Sequence[torch.Generator]):
         return _POSSIBLE[: len(self)][index]
 
 
-default_generators: Sequence[torch.Generator] = (
-    _LateGenerators() if _native.awaits_start() else _POSSIBLE[: device_count()]
-)
+default_generators: Sequence[torch.Generator] = _LateGenerators()
 
 
 def _generator(device: Device = None) -> torch.Generator:
@@ -74,15 +72,15 @@ def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
 
 def manual_seed(seed: int) -> None:
     """Seeds the current device, if there is one."""
-    if _native.awaits_start():
-        # Making any other device current would have started the driver.
+    if not _native.devices_are_chosen():
+        # Making any other device current would have ended the choice.
         _POSSIBLE[0].manual_seed(int(seed))
     elif is_available():
         _generator().manual_seed(int(seed))
 
 
 def manual_seed_all(seed: int) -> None:
-    for generator in _POSSIBLE if _native.awaits_start() else default_generators:
+    for generator in default_generators if _native.devices_are_chosen() else _POSSIBLE:
         generator.manual_seed(int(seed))
 
 

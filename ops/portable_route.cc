@@ -3,6 +3,7 @@
 #include "device/core_services.h"
 #include "device/driver/errors.h"
 #include "device/driver/loader.h"
+#include "device/driver/visible_devices.h"
 #include "device/stream/caller.h"
 #include "portable/kernels/kernels.h"
 #include "sdk/extensions.h"
@@ -36,7 +37,7 @@ const TenonKernels* PortableKernels() {
                      .runtime = driver.runtime,
                      .compiler = *Compiler(),
                      .driver = driver.name + " " + driver.version,
-                     .devices = driver.devices,
+                     .devices = AllDevices(),
                      .cache = portable::DefaultCache(),
                      .shows_progress = true,
                      .take_failure = TakeFailure,

@@ -12,6 +12,7 @@
 #include "device/driver/dtypes.h"
 #include "device/driver/errors.h"
 #include "device/driver/loader.h"
+#include "device/driver/visible_devices.h"
 #include "sdk/extensions.h"
 
 namespace tenon {
@@ -33,7 +34,7 @@ bool DeclinesAreWorthAvoiding() {
 KernelQuestion::KernelQuestion(c10::Device device)
     : context_(UseDriver().context),
       launch_{.size = sizeof(TenonLaunch),
-              .device = ResolveDevice(device.index()),
+              .device = DriverIndex(ResolveDevice(device.index())),
               .label = "a question"},
       nowhere_{.size = sizeof(TenonBuffer), .device = launch_.device} {
   if (at::globalContext().deterministicAlgorithms()) launch_.flags = TENON_LAUNCH_DETERMINISTIC;

@@ -16,9 +16,7 @@ from ._placement import _rank
 _LATE = _native_device.awaits_start()
 _NO_DRIVER = "" if _LATE or _device.is_available() else "with no usable driver"
 _NOT_BORROWED = _NO_DRIVER or (
-    "to memory that is not the host's"
-    if _LATE or not _device.get_device_properties().host_addressable
-    else ""
+    "" if _native_device.host_addressable() else "to memory that is not the host's"
 )
 
 

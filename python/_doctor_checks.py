@@ -40,12 +40,17 @@ def _notes_on(driver: dict[str, Any]) -> list[str]:
     ]
 
 
+def _notes_on_choice() -> list[str]:
+    choice = _native.describe_choice().strip()
+    return [f"these are the devices that are visible {choice}"] if choice else []
+
+
 def _describe_driver() -> dict[str, Any]:
     devices = map(_device.get_device_properties, range(_device.device_count()))
     info = _native.driver_info() or {}
     return {
         **info,
-        "notes": _notes_on(info),
+        "notes": _notes_on(info) + _notes_on_choice(),
         "usable": _device.is_available(),
         "why_not": _native.why_no_driver(),
         "devices": [dataclasses.asdict(device) for device in devices],

@@ -3,6 +3,7 @@
 #include <c10/util/Exception.h>
 
 #include "device/driver/loader.h"
+#include "device/driver/visible_devices.h"
 
 namespace tenon {
 namespace {
@@ -19,7 +20,7 @@ c10::DeviceIndex ResolveDevice(c10::DeviceIndex device) {
   if (device >= DeviceCount()) [[unlikely]] {
     const Driver& driver = UseDriver();
     TORCH_CHECK(false, "There is no device tenon:", int{device}, ". The ", driver.name,
-                " driver has tenon:0 to tenon:", driver.devices.size() - 1, ".");
+                " driver has tenon:0 to tenon:", driver.devices.size() - 1, DescribeChoice(), ".");
   }
   return device;
 }

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "device/driver/interrupt.h"
+#include "device/driver/visible_devices.h"
 
 namespace tenon {
 namespace {
@@ -15,20 +16,22 @@ namespace {
 void CopyOneWord(const Driver& driver) {
   const SignalScope signals(Signals::kIgnored);
   const TenonRuntime& runtime = driver.runtime;
-  TenonLaunch launch{.size = sizeof(TenonLaunch), .label = "a test of the driver after a fork"};
+  const int32_t device = DriverIndex(0);
+  TenonLaunch launch{
+      .size = sizeof(TenonLaunch), .device = device, .label = "a test of the driver after a fork"};
   uintptr_t native = 0;
-  if (runtime.stream_create(driver.context, 0, 0, &launch.stream, &native) != TENON_OK) return;
+  if (runtime.stream_create(driver.context, device, 0, &launch.stream, &native) != TENON_OK) return;
   static uint64_t word = 0;
   const TenonBuffer from{
       .size = sizeof(TenonBuffer), .device = TENON_HOST_DEVICE, .address = &word};
-  TenonBuffer to{.size = sizeof(TenonBuffer)};
+  TenonBuffer to{.size = sizeof(TenonBuffer), .device = device};
   const uint64_t bytes = std::max<uint64_t>(driver.devices[0].alignment, sizeof(word));
-  if (runtime.allocate(driver.context, 0, bytes, &to.memory, &to.address) == TENON_OK) {
+  if (runtime.allocate(driver.context, device, bytes, &to.memory, &to.address) == TENON_OK) {
     runtime.copy(driver.context, &launch, &to, &from, sizeof(word));
     while (runtime.stream_wait(driver.context, launch.stream, TENON_FOREVER) == TENON_PENDING) {
       std::this_thread::sleep_for(kWaitSlice);
     }
-    runtime.release(driver.context, 0, to.memory);
+    runtime.release(driver.context, device, to.memory);
   }
   runtime.stream_destroy(driver.context, launch.stream);
 }

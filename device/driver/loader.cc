@@ -15,12 +15,14 @@
 #include "device/driver/fork_probe.h"
 #include "device/driver/interrupt.h"
 #include "device/driver/text.h"
+#include "device/driver/visible_devices.h"
 #include "sdk/library_file.h"
 
 namespace tenon {
 namespace {
 
-enum class Phase : int { kUnusable, kAwaited, kStarting, kStarted };
+// In kUnchosen the driver has started, and nothing depends yet on which devices are visible.
+enum class Phase : int { kUnusable, kAwaited, kUnchosen, kStarting, kStarted };
 // What a fork has done to this process's driver.
 enum class Forked : uint8_t { kNoHarm, kWithoutThreads, kAfterLateStart, kAfterUse };
 
@@ -114,11 +116,13 @@ std::unique_ptr<Driver> ReadTables(const std::string& path) {
 bool StartsLate(const Driver& driver) { return (driver.flags & TENON_DRIVER_STARTS_LATE) != 0; }
 
 void Start(Driver& driver) {
+  CheckVisibleDevices();  // A process that may see no device leaves the hardware alone.
   // A thread that waits for the start may hold the GIL, which a check for Ctrl-C would take.
   const SignalScope signals(Signals::kIgnored);
   int32_t count = 0;
   TORCH_CHECK(driver.runtime.start(services, &driver.context, &count) == TENON_OK, TakeFailure());
   TORCH_CHECK(count > 0, "it found no device");
+  std::vector<TenonDeviceInfo> devices;
   for (int32_t device = 0; device < std::min(count, kMaxDevices); ++device) {
     TenonDeviceInfo info{.size = sizeof(TenonDeviceInfo)};
     TORCH_CHECK(driver.runtime.device_info(driver.context, device, &info) == TENON_OK,
@@ -129,8 +133,10 @@ void Start(Driver& driver) {
     std::strncpy(info.name, ValidUtf8(info.name).c_str(), sizeof(info.name) - 1);
     // The routes have been chosen without it.
     if (StartsLate(driver)) info.flags &= ~uint64_t{TENON_DEVICE_HOST_ADDRESSABLE};
-    driver.devices.push_back(info);
+    devices.push_back(info);
   }
+  OfferDevices(std::move(devices));
+  CheckVisibleDevices();
 }
 
 void Refuse(const std::string& path, const std::exception& error) {
@@ -139,10 +145,12 @@ void Refuse(const std::string& path, const std::exception& error) {
 
 // One thread starts the driver, and the others wait. There is no lock for a child to inherit.
 Phase FinishStart() noexcept {
-  Phase seen = Phase::kAwaited;
-  if (phase.compare_exchange_strong(seen, Phase::kStarting)) {
+  Phase seen = phase;
+  if ((seen == Phase::kAwaited || seen == Phase::kUnchosen) &&
+      phase.compare_exchange_strong(seen, Phase::kStarting)) {
     try {
-      Start(*loaded);
+      if (seen == Phase::kAwaited) Start(*loaded);
+      loaded->devices = ChooseDevices();
       phase = Phase::kStarted;
     } catch (const std::exception& error) {
       Refuse(loaded->path, error);
@@ -195,7 +203,7 @@ void LoadDriver(const std::string& path, const TenonCore* core) {
     std::unique_ptr<Driver> driver = ReadTables(path);
     if (!StartsLate(*driver)) {
       Start(*driver);
-      driver->host_addressable = std::ranges::all_of(driver->devices, [](const auto& device) {
+      driver->host_addressable = std::ranges::all_of(AllDevices(), [](const auto& device) {
         return (device.flags & TENON_DEVICE_HOST_ADDRESSABLE) != 0;
       });
     }
@@ -206,7 +214,7 @@ void LoadDriver(const std::string& path, const TenonCore* core) {
     return;
   }
   why_no_driver.clear();
-  phase = StartsLate(*loaded) ? Phase::kAwaited : Phase::kStarted;
+  phase = StartsLate(*loaded) ? Phase::kAwaited : Phase::kUnchosen;
   pthread_atfork(nullptr, nullptr, AfterForkInChild);
 }
 
@@ -231,7 +239,7 @@ const Driver* LoadedDriver() noexcept { return loaded; }
 
 bool AwaitsStart() noexcept {
   const Phase now = phase;
-  return now == Phase::kAwaited || now == Phase::kStarting;
+  return now == Phase::kAwaited || (now == Phase::kStarting && StartsLate(*loaded));
 }
 
 const std::string& WhyNoDriver() noexcept {

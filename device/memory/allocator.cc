@@ -10,6 +10,7 @@
 
 #include "device/driver/current_device.h"
 #include "device/driver/errors.h"
+#include "device/driver/visible_devices.h"
 #include "device/memory/block_cache.h"
 #include "device/memory/segments.h"
 #include "device/memory/transfer.h"
@@ -80,7 +81,8 @@ void ReleaseFreeMemory(c10::DeviceIndex device) {
 std::pair<size_t, size_t> FreeAndTotal(c10::DeviceIndex device) {
   const Driver& driver = UseDriver();
   uint64_t free = 0;
-  Check(driver.runtime.free_memory(driver.context, device, &free), "Asking for free memory");
+  Check(driver.runtime.free_memory(driver.context, DriverIndex(device), &free),
+        "Asking for free memory");
   return {free, driver.devices[device].total_memory};
 }
 

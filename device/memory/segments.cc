@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "device/driver/errors.h"
+#include "device/driver/visible_devices.h"
 
 namespace tenon {
 namespace {
@@ -54,7 +55,7 @@ char* AllocateSegment(c10::DeviceIndex device, size_t bytes) {
   TenonMemory* memory = nullptr;
   void* address = nullptr;
   const TenonStatus status =
-      driver.runtime.allocate(driver.context, device, bytes, &memory, &address);
+      driver.runtime.allocate(driver.context, DriverIndex(device), bytes, &memory, &address);
   if (status == TENON_OUT_OF_MEMORY) return nullptr;
   Check(status, "Allocating memory");
   const bool native = address != nullptr;
@@ -62,7 +63,7 @@ char* AllocateSegment(c10::DeviceIndex device, size_t bytes) {
     address = mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   }
   if (address == nullptr || address == MAP_FAILED) {
-    driver.runtime.release(driver.context, device, memory);
+    driver.runtime.release(driver.context, DriverIndex(device), memory);
     TORCH_CHECK(address, "The ", driver.name,
                 " driver says that its memory is host-addressable, but gave no address for it.");
     SetFailure("the process has no address space left");
@@ -71,7 +72,7 @@ char* AllocateSegment(c10::DeviceIndex device, size_t bytes) {
   char* base = static_cast<char*>(address);
   if (Enter(base, {device, memory, bytes, native})) return base;
   if (!native) munmap(base, bytes);
-  driver.runtime.release(driver.context, device, memory);
+  driver.runtime.release(driver.context, DriverIndex(device), memory);
   TORCH_CHECK(false, "The ", driver.name, " driver gave two allocations the address ", address,
               ". It must leave addresses NULL unless all its devices share one address space.");
 }
@@ -82,7 +83,8 @@ void ReleaseSegment(char* base) {
   const Segment segment = table.segments.extract(base).mapped();
   lock.unlock();
   if (!segment.native_address) munmap(base, segment.bytes);
-  Check(driver.runtime.release(driver.context, segment.device, segment.memory), "Freeing memory");
+  Check(driver.runtime.release(driver.context, DriverIndex(segment.device), segment.memory),
+        "Freeing memory");
 }
 
 TenonBuffer Locate(c10::Device device, const void* pointer, size_t bytes) {
@@ -90,10 +92,10 @@ TenonBuffer Locate(c10::Device device, const void* pointer, size_t bytes) {
   if (device.is_cpu()) {
     return {.size = sizeof(TenonBuffer), .device = TENON_HOST_DEVICE, .address = address};
   }
-  if (bytes == 0) return {.size = sizeof(TenonBuffer), .device = device.index()};
+  if (bytes == 0) return {.size = sizeof(TenonBuffer), .device = DriverIndex(device.index())};
   const auto [segment, offset] = Find(pointer, bytes);
   return {.size = sizeof(TenonBuffer),
-          .device = segment.device,
+          .device = DriverIndex(segment.device),
           .memory = segment.memory,
           .offset = offset,
           .address = segment.native_address ? address : nullptr};

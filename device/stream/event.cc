@@ -5,6 +5,7 @@
 
 #include "device/driver/errors.h"
 #include "device/driver/interrupt.h"
+#include "device/driver/visible_devices.h"
 #include "device/stream/driver_wait.h"
 #include "device/stream/spoiled_work.h"
 
@@ -46,8 +47,8 @@ void Event::Record(Stream stream) {
   TORCH_CHECK(earlier.device() == stream.device(), "An event of ", earlier.device(),
               " cannot be recorded on a stream of ", stream.device());
   TenonEvent* handle = nullptr;
-  Check(driver.runtime.event_create(driver.context, stream.device_index(), timing_ == Timing::kOn,
-                                    &handle),
+  Check(driver.runtime.event_create(driver.context, DriverIndex(stream.device_index()),
+                                    timing_ == Timing::kOn, &handle),
         "Creating an event");
   std::shared_ptr<TenonEvent> owner(handle, DestroyEvent);
   auto coverage = std::make_shared<const Coverage>(stream.history().Record(std::move(owner), [&] {

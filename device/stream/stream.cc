@@ -9,6 +9,7 @@
 #include "device/driver/current_device.h"
 #include "device/driver/errors.h"
 #include "device/driver/interrupt.h"
+#include "device/driver/visible_devices.h"
 #include "device/stream/background_work.h"
 #include "device/stream/driver_wait.h"
 #include "device/stream/event.h"
@@ -73,7 +74,8 @@ TenonStream* Stream::handle() const {
   const std::scoped_lock lock(table.mutex);
   if (slot.handle == nullptr) {
     TenonStream* handle = nullptr;
-    Check(driver.runtime.stream_create(driver.context, device_, priority(), &handle, &slot.native),
+    Check(driver.runtime.stream_create(driver.context, DriverIndex(device_), priority(), &handle,
+                                       &slot.native),
           "Creating a stream");
     slot.history = History::Create(handle);
     slot.handle = handle;
@@ -154,7 +156,8 @@ void Stream::WaitFor(Stream other) const {
 }
 
 Launch::Launch(Stream stream, const char* label, uint64_t flags, const void* communicator)
-    : launch_{sizeof(TenonLaunch), stream.device_index(), stream.handle(), label, flags},
+    : launch_{sizeof(TenonLaunch), DriverIndex(stream.device_index()), stream.handle(), label,
+              flags},
       history_(stream.history()),
       communicator_(communicator) {
   BeginWait();  // The driver's call may block.

@@ -5,6 +5,7 @@
 #include "device/core_services.h"
 #include "device/driver/dtypes.h"
 #include "device/driver/errors.h"
+#include "device/driver/visible_devices.h"
 #include "device/memory/segments.h"
 #include "distributed/transport/transport.h"
 #include "ops/tensors.h"
@@ -168,7 +169,7 @@ std::shared_ptr<Transport> OfferToDriver(GroupStore keys, const Membership& grou
   const Driver& driver = UseDriver();
   const TenonGroup description{
       .size = sizeof(TenonGroup),
-      .device = device,
+      .device = DriverIndex(device),
       .rank = group.rank,
       .world = group.world,
       .name = group.name.c_str(),

@@ -4,6 +4,8 @@
 #include <charconv>
 #include <cstdlib>
 #include <cstring>
+#include <sstream>
+#include <string>
 
 #include "drivers/common/error.h"
 
@@ -20,6 +22,18 @@ std::optional<int64_t> Parse(const char* text) {
   const auto [stop, error] = std::from_chars(text, end, value);
   if (error != std::errc() || stop != end) return std::nullopt;
   return value;
+}
+
+// These devices are made up, so whichever a launcher names should exist. The core checks the list.
+int64_t CountForVisibleDevices() {
+  const char* list = std::getenv("TENON_VISIBLE_DEVICES");
+  std::istringstream entries(list != nullptr ? list : "");
+  int64_t count = 0;
+  for (std::string entry; std::getline(entries, entry, ',');) {
+    std::erase(entry, ' ');
+    count = std::max(count, std::min(Parse(entry.c_str()).value_or(0), kMostDevices) + 1);
+  }
+  return count;
 }
 
 }  // namespace
@@ -39,7 +53,7 @@ int32_t DeviceCountSetting() {
   // LOCAL_WORLD_SIZE is the launcher's, so a strange value there is not ours to refuse.
   const int64_t ranks = Parse(std::getenv("LOCAL_WORLD_SIZE")).value_or(0);
   return IntegerSetting("TENON_DEVICE_COUNT", 1, kMostDevices)
-      .value_or(std::clamp<int64_t>(ranks, 2, kMostDevices));
+      .value_or(std::clamp<int64_t>(std::max(ranks, CountForVisibleDevices()), 2, kMostDevices));
 }
 
 }  // namespace tenon::drivers

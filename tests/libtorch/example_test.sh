@@ -26,3 +26,8 @@ done
 
 ! message=$("$program" ./absent.so 2>&1) || fail "it ran with no driver"
 [[ $message == *"not available"*absent.so* ]] || fail "unclear: $message"
+
+got=$(TENON_VISIBLE_DEVICES=1 "$program" "$driver")
+[[ $got == *"on tenon:0" ]] || fail "not on the one visible device: $got"
+! message=$(TENON_VISIBLE_DEVICES='' "$program" "$driver" 2>&1) || fail "it ran on a hidden device"
+[[ $message == *"TENON_VISIBLE_DEVICES='' hides"* ]] || fail "unclear: $message"

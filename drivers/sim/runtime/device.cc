@@ -7,7 +7,7 @@ namespace tenon::sim {
 
 void DeviceInfo(TenonContext* context, int32_t device, TenonDeviceInfo* info) {
   context->CheckDevice(device);
-  std::snprintf(info->name, sizeof(info->name), "Tenon simulated device");
+  std::snprintf(info->name, sizeof(info->name), "Tenon simulated device %d", device);
   info->flags = context->settings.unified ? TENON_DEVICE_HOST_ADDRESSABLE : 0;
   info->total_memory = context->settings.memory_bytes;
   info->alignment = kAlignment;
