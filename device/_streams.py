@@ -17,8 +17,13 @@ class Event(torch.Event):
     """A marker in a stream. It belongs to the device on which it is first recorded."""
 
     def __new__(
-        cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
+        cls,
+        enable_timing: bool = False,
+        blocking: bool = False,
+        interprocess: bool = False,
+        external: bool = False,
     ) -> Self:
+        """`external` matters only to graph capture."""
         if interprocess:
             raise NotImplementedError("Tenon events cannot be shared between processes")
         return super().__new__(cls, "tenon", enable_timing=enable_timing, blocking=blocking)

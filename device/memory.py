@@ -118,8 +118,10 @@ def memory_summary(device: Device = None, abbreviated: bool = False) -> str:
     return "\n".join(lines) + "\n"
 
 
-def memory_snapshot() -> list[dict[str, Any]]:
-    """Every segment of every device, with its blocks."""
+def memory_snapshot(mempool_id: Any = None, include_traces: bool = True) -> list[dict[str, Any]]:
+    """Every segment of every device, with its blocks. As on CUDA, the list holds no traces."""
+    if mempool_id not in (None, (0, 0)):
+        raise ValueError(f"The tenon device has only its default memory pool, not {mempool_id}")
     return list(_snapshot()["segments"])
 
 
@@ -132,18 +134,28 @@ def _record_memory_history(
     stacks: str = "python",
     max_entries: int = sys.maxsize,
     device: Device = None,
+    clear_history: bool = False,
+    *details: Any,
+    **named_details: Any,
 ) -> None:
-    """Records each block's Python stack ("state"), and every event too ("all"), on all devices."""
+    """Records each block's Python stack ("state"), and every event too ("all"), on all devices.
+
+    CUDA's further arguments annotate or thin out the record, and have no effect here.
+    """
     if enabled not in ("all", "state", None, True, False):
         raise ValueError(f"enabled must be 'all', 'state' or None, but got {enabled!r}")
+    if clear_history:
+        _native.record_memory_history(False, 0)
     events = max_entries if enabled in ("all", True) else 0
     _native.record_memory_history(bool(enabled) and context is not None, events)
 
 
-def _snapshot(device: Device = None) -> dict[str, Any]:
+def _snapshot(device: Device = None, augment_with_fx_traces: bool = False) -> dict[str, Any]:
     return dict(_native.memory_snapshot())
 
 
-def _dump_snapshot(filename: str | PathLike[str] = "dump_snapshot.pickle") -> None:
+def _dump_snapshot(
+    filename: str | PathLike[str] = "dump_snapshot.pickle", augment_with_fx_traces: bool = False
+) -> None:
     """Writes a file for PyTorch's memory viewer."""
     Path(filename).write_bytes(pickle.dumps(_snapshot()))

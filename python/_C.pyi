@@ -1,6 +1,7 @@
 from typing import Any
 
 compile: Any
+cuda_scripts: Any
 device: Any
 distributed: Any
 ops: Any

@@ -7,6 +7,7 @@ import os
 import runpy
 import sys
 import textwrap
+from pathlib import Path
 
 from torch_tenon import _doctor, _loader, _sdk
 
@@ -37,13 +38,14 @@ def _list_patches(args: argparse.Namespace) -> int:
     return 0
 
 
-def _operator_table() -> str:
+def _operator_table(as_cuda: bool) -> str:
     from torch_tenon import _ops
 
     title = f"Operators of rank {os.environ['RANK']}" if "RANK" in os.environ else "Operators"
     rows = _ops.op_stats()
     if not rows:
-        return f"{title}: none ran on the tenon device in this process.\n"
+        hint = "" if as_cuda else " If the script was written for CUDA, add --cuda."
+        return f"{title}: none ran on the tenon device in this process.{hint}\n"
     width = max(len(row.op) for row in rows)
     lines = [f"{title}, costliest first:"]
     lines.append(f"{'operator':{width}}  route    {'calls':>9} {'staged bytes':>15} {'ms':>11}")
@@ -55,51 +57,68 @@ def _operator_table() -> str:
     return "\n".join(lines) + "\n"
 
 
-def _require_script(command: str, script: str) -> None:
-    if not os.path.isfile(script):
-        sys.exit(f"python -m torch_tenon {command}: there is no script {script}")
+def _require_program(command: str, args: argparse.Namespace) -> None:
+    if not args.module and not os.path.isfile(args.script):
+        sys.exit(f"python -m torch_tenon {command}: there is no script {args.script}")
+    if args.module and importlib.util.find_spec(args.script.partition(".")[0]) is None:
+        sys.exit(f"python -m torch_tenon {command}: there is no module {args.script}")
 
 
-def _run_script(script: str, arguments: list[str]) -> None:
-    sys.argv = [script, *arguments]
+def _run_program(args: argparse.Namespace) -> None:
+    sys.argv = [args.script, *args.arguments]
+    if args.module:
+        runpy.run_module(args.script, run_name="__main__", alter_sys=True)
+        return
     if not sys.flags.safe_path:
         # In place of the current folder, which `-m` put there.
-        sys.path[0] = os.path.dirname(os.path.realpath(script))
+        sys.path[0] = os.path.dirname(os.path.realpath(args.script))
     # A spawned process finds the script by this path, also after a change of folder.
-    runpy.run_path(os.path.abspath(script), run_name="__main__")
+    runpy.run_path(os.path.abspath(args.script), run_name="__main__")
 
 
-def _run_cuda_script(args: argparse.Namespace) -> int:
-    if not args.module:
-        _require_script("run", args.script)
-    elif importlib.util.find_spec(args.script.partition(".")[0]) is None:
-        sys.exit(f"python -m torch_tenon run: there is no module {args.script}")
-    _load()
+def _map_cuda(command: str) -> None:
     from torch_tenon.patches._cuda_scripts import _start
 
     try:
         _start.turn_on()
     except RuntimeError as error:
-        sys.exit(f"python -m torch_tenon run: {error}")
+        sys.exit(f"python -m torch_tenon {command}: {error}")
     # The script may be a launcher, whose ranks would otherwise find no CUDA and train on the CPU.
     os.environ.update({"TENON_DRIVER": _loader.chosen_driver(), _start.INHERITED: "1"})
-    if args.module:
-        sys.argv = [args.script, *args.arguments]
-        runpy.run_module(args.script, run_name="__main__", alter_sys=True)
-    else:
-        _run_script(args.script, args.arguments)
+
+
+def _run_cuda_script(args: argparse.Namespace) -> int:
+    _require_program("run", args)
+    _load()
+    _map_cuda("run")
+    _run_program(args)
     return 0
+
+
+def _is_cuda_script(args: argparse.Namespace) -> bool:
+    text = b"" if args.module else Path(args.script).read_bytes()
+    # A script that names both may want a real GPU beside the tenon device.
+    return b"cuda" in text and not (b"tenon" in text and sys.modules["torch"].cuda.is_available())
 
 
 def _report_operators(args: argparse.Namespace) -> int:
-    _require_script("ops", args.script)
+    _require_program("ops", args)
     _load()
+    as_cuda = _is_cuda_script(args) if args.cuda is None else args.cuda
+    if as_cuda:
+        _map_cuda("ops")
     try:
-        _run_script(args.script, args.arguments)
+        _run_program(args)
     finally:
         # In one piece, since ranks share the terminal.
-        print(_operator_table(), end="", flush=True)
+        print(_operator_table(as_cuda), end="", flush=True)
     return 0
+
+
+def _add_program(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-m", dest="module", action="store_true", help="SCRIPT names a module")
+    parser.add_argument("script", metavar="SCRIPT")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGS").required = False
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -114,14 +133,16 @@ def _parser() -> argparse.ArgumentParser:
     patches.set_defaults(run=_list_patches)
 
     ops = commands.add_parser("ops", help="run a script, and list how each operator ran")
-    ops.add_argument("script", metavar="SCRIPT")
-    ops.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGS").required = False
+    ops.add_argument(
+        "--cuda",
+        action=argparse.BooleanOptionalAction,
+        help='run it as `run` does (default: if the script has the word "cuda")',
+    )
+    _add_program(ops)
     ops.set_defaults(run=_report_operators)
 
     run = commands.add_parser("run", help="run a script that was written for CUDA, unchanged")
-    run.add_argument("-m", dest="module", action="store_true", help="SCRIPT names a module")
-    run.add_argument("script", metavar="SCRIPT")
-    run.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGS").required = False
+    _add_program(run)
     run.set_defaults(run=_run_cuda_script)
 
     _sdk.add_commands(commands)

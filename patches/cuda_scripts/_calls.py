@@ -1,15 +1,13 @@
 """Replacements that send a CUDA script's devices and backends to Tenon.
 
-`torch.device("cuda")` stays what it is, so a script's `device.type == "cuda"` holds. It is mapped
-where it is used. The functions are replaced, although a TorchFunctionMode could see their calls:
-a mode slows every operator, and is off in new threads and in the hooks of a backward pass.
+The name "cuda" is mapped where it is used. The functions are replaced, although a TorchFunctionMode
+could see their calls: a mode slows every operator, and is off in new threads and in the hooks of a
+backward pass.
 """
 
 import inspect
 import re
-import sys
 import warnings
-from types import FrameType
 from typing import Any
 
 import torch
@@ -19,44 +17,10 @@ from torch_tenon import _device
 
 from .._installation import Override
 from .._patch import Stock
-from .._substitutes import as_class
+from ._callers import CORE, script_is_calling
+from ._devices import _on_tenon, heard_by_caller, mapped
 
-# These know the tenon device. Told that CUDA is there, they would reach for its kernels.
-_CORE = frozenset({"torch", "torch_tenon"})
-_LIGHTNING = {"lightning", "lightning_fabric", "pytorch_lightning"}
-_AWARE = _CORE | _LIGHTNING | {"accelerate", "deepspeed", "torchtitan", "transformers"}
 _default_type = {"is_cuda": False}
-
-
-def calling_module() -> str:
-    """The name of the module that called a replacement. Code that Dynamo traces has none."""
-    if torch.compiler.is_dynamo_compiling():
-        return ""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        module: str = frame.f_globals.get("__name__", "")
-        if not module.startswith("torch_tenon.patches"):
-            return module
-        frame = frame.f_back
-    return ""
-
-
-def script_is_calling(aware: frozenset[str] = _AWARE) -> bool:
-    """Whether the caller of a replacement is code that knows only CUDA."""
-    return calling_module().partition(".")[0] not in aware
-
-
-def mapped(value: Any) -> Any:
-    """Tenon's device for CUDA's, in the same form. Any other value is returned as it is."""
-    if isinstance(value, torch.device):
-        return torch.device("tenon", value.index) if value.type == "cuda" else value
-    if isinstance(value, str) and (value == "cuda" or value.startswith("cuda:")):
-        return "tenon" + value[4:]
-    return value
-
-
-def _on_tenon(function: Stock, /, *args: Any, **kwargs: Any) -> Any:
-    return function(*map(mapped, args), **{key: mapped(value) for key, value in kwargs.items()})
 
 
 def _move(
@@ -73,8 +37,14 @@ def _move(
     return self.to(device, non_blocking=non_blocking, memory_format=memory_format)
 
 
-def _is_cuda(stock: Stock, self: torch.Tensor) -> Any:
-    return stock(self) or (self.device.type == "tenon" and script_is_calling())
+def _is_cuda(stock: Stock, self: Any) -> Any:
+    holder = self.data if isinstance(self, torch.nn.utils.rnn.PackedSequence) else self
+    return stock(self) or (holder.device.type == "tenon" and script_is_calling())
+
+
+def _device_type(stock: Stock, self: Any) -> Any:
+    kind = stock(self)
+    return heard_by_caller(kind) if kind == "tenon" else kind
 
 
 def _cpu_type(kind: Any) -> Any:
@@ -110,12 +80,6 @@ def _restore_location(stock: Stock, map_location: Any) -> Any:
     return stock(map_location)
 
 
-def _current_accelerator(stock: Stock, *args: Any, **kwargs: Any) -> Any:
-    """Scripts compare its type with "cuda" to choose, among other things, whether to use DDP."""
-    found = stock(*args, **kwargs)
-    return torch.device("cuda") if found is not None and script_is_calling() else found
-
-
 def _tensor_type(stock: Any) -> type:
     """Stands in for `torch.cuda.FloatTensor` and its like."""
     kind = _cpu_type(stock)
@@ -134,32 +98,30 @@ def _tensor_type(stock: Any) -> type:
     return Meta(stock.__name__, (), {"__module__": "torch.cuda", **members})
 
 
-def _generator(stock: Any) -> type:
-    return as_class(stock, lambda *args, **kwargs: _on_tenon(stock, *args, **kwargs), stock)
-
-
 def _fork_rng(stock: Stock, devices: Any = None, *args: Any, **kwargs: Any) -> Any:
     if len(args) < 4:
         kwargs.setdefault("device_type", "tenon")
     return _on_tenon(stock, None if devices is None else [*map(mapped, devices)], *args, **kwargs)
 
 
-def _find_builtin(stock: Stock, function: Any) -> Any:
+def _find_builtin(stock: Stock, fn: Any) -> Any:
     """TorchScript knows operators by the identity of their functions."""
-    found = stock(function)
-    return stock(function._original) if not found and isinstance(function, Override) else found
+    found = stock(fn)
+    return stock(fn._original) if not found and isinstance(fn, Override) else found
 
 
 def _make_scaler(stock: Stock, self: Any, device: Any = "cuda", *args: Any, **kwargs: Any) -> None:
     stock(self, mapped(device), *args, **kwargs)
 
 
-def _autocast_state(stock: Stock, *args: Any) -> Any:
+def _autocast_state(stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
     """With no device type, these functions mean CUDA."""
-    if args and isinstance(args[0], str):
-        # Some models of Transformers name CUDA to turn its autocast off.
-        return _on_tenon(stock, *args) if script_is_calling(aware=_CORE) else stock(*args)
-    return stock("tenon", *args) if script_is_calling() else stock(*args)
+    if "device_type" not in kwargs and not (args and isinstance(args[0], str)):
+        return stock("tenon", *args, **kwargs) if script_is_calling() else stock(*args, **kwargs)
+    # Some models of Transformers name CUDA to turn its autocast off.
+    if script_is_calling(aware=CORE):
+        return _on_tenon(stock, *args, **kwargs)
+    return stock(*args, **kwargs)
 
 
 def _autocast_gpu_dtype(stock: Stock) -> Any:

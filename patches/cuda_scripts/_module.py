@@ -1,6 +1,7 @@
 """Replacements for the members of `torch.cuda`."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import threading
@@ -9,12 +10,15 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
+from torch.types import Device
 
 from torch_tenon import _device
+from torch_tenon._device._devices import DeviceProperties
 
 from .._patch import Stock
 from .._substitutes import as_class
-from ._calls import _on_tenon, calling_module, script_is_calling
+from ._callers import calling_module, script_is_calling
+from ._devices import _on_tenon
 
 
 def _forward(counterpart: Stock, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
@@ -50,6 +54,49 @@ def _class(counterpart: type, stock: Any) -> type:
 
 def _default_generators(stock: Any) -> Any:
     return _device.default_generators
+
+
+@dataclasses.dataclass(frozen=True)
+class _Properties(DeviceProperties):
+    """With CUDA's fields. No CUDA kernel is built for a capability of 0.0, so no library picks one.
+
+    What a driver does not report is 0, but for the sizes that callers divide by.
+    """
+
+    major: int = 0
+    minor: int = 0
+    warp_size: int = 32
+    max_threads_per_block: int = 1024
+    max_threads_per_multi_processor: int = 1024
+    regs_per_multiprocessor: int = 0
+    shared_memory_per_block: int = 0
+    shared_memory_per_block_optin: int = 0
+    shared_memory_per_multiprocessor: int = 0
+    L2_cache_size: int = 0
+    clock_rate: int = 0
+    memory_clock_rate: int = 0
+    memory_bus_width: int = 0
+    pci_bus_id: int = 0
+    pci_device_id: int = 0
+    pci_domain_id: int = 0
+    is_multi_gpu_board: int = 0
+    is_integrated: int = 0
+    gcnArchName: str = ""
+    uuid: str = ""
+
+
+def _get_device_properties(device: Device = None) -> _Properties:
+    own = _device.get_device_properties(device)
+    return _Properties(**vars(own), is_integrated=int(own.host_addressable), gcnArchName=own.name)
+
+
+def _get_device_capability(device: Device = None) -> tuple[int, int]:
+    properties = _get_device_properties(device)
+    return properties.major, properties.minor
+
+
+def _get_arch_list() -> list[str]:
+    return []
 
 
 def _no(stock: Stock) -> bool:

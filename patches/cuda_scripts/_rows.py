@@ -8,17 +8,18 @@ import torch
 
 from torch_tenon import _device
 
-from .._patch import Patch, Target
+from .._patch import Patch, Setting, Target
 from .._substitutes import as_property
 from . import _calls as calls
+from . import _compilers, _devices, _start
 from . import _module as module
-from . import _start
+from ._devices import _on_tenon
 
 _C10D = "torch.distributed.distributed_c10d"
 
 _SEEDS = "manual_seed_all seed_all"
 _FUNCTIONS = """
-    init current_device set_device synchronize get_device_name get_device_properties
+    init current_device set_device synchronize get_device_name
     is_bf16_supported is_current_stream_capturing stream current_stream default_stream set_stream
     empty_cache mem_get_info memory_allocated max_memory_allocated memory_reserved
     max_memory_reserved memory_stats memory_stats_as_nested_dict memory_summary memory_snapshot
@@ -29,8 +30,9 @@ _FUNCTIONS = """
 _MEMORY_HISTORY = "_record_memory_history _snapshot _dump_snapshot"
 _CLASSES = "Stream Event StreamContext device device_of"
 _TENSOR_TYPES = "BFloat16 Bool Byte Char Double Float Half Int Long Short"
+_HOLDERS = "Tensor UntypedStorage TypedStorage nn.utils.rnn.PackedSequence"
 _REFUSED = """
-    get_device_capability get_arch_list get_gencode_flags can_device_access_peer cudart check_error
+    get_gencode_flags can_device_access_peer cudart check_error
     current_blas_handle current_solver_handle get_stream_from_external get_sync_debug_mode
     set_sync_debug_mode device_memory_used memory_usage utilization temperature power_draw
     clock_rate list_gpu_processes caching_allocator_alloc caching_allocator_delete
@@ -66,6 +68,8 @@ def _members() -> Iterator[Target]:
     for names, replacement in ((_SEEDS, module._seed), (_FUNCTIONS, module._forward)):
         for name in names.split():
             yield _member(name, partial(replacement, getattr(_device, name)))
+    for name in ("get_device_properties", "get_device_capability", "get_arch_list"):
+        yield _member(name, partial(module._forward, getattr(module, f"_{name}")))
     for name in _MEMORY_HISTORY.split():
         counterpart = partial(module._forward, getattr(_device.memory, name))
         yield _target(counterpart, f"torch.cuda.memory:{name}")
@@ -95,6 +99,17 @@ def _row(name: str, reason: str, *targets: Target, checked_with: str | None = No
 
 
 ROWS = (
+    Patch(
+        "cuda_devices",
+        'A device, stream, event or generator that is made for "cuda" is the tenon device\'s. When '
+        'the script asks such a device for its type or its name, it hears "cuda".',
+        setting=Setting(
+            "torch.device, and the constructors of torch.Stream, Event and Generator",
+            _devices.turn_on,
+            _devices.turn_off,
+        ),
+        group=_start.GROUP,
+    ),
     _row(
         "cuda_module",
         "torch.cuda acts on the tenon device. What has no counterpart raises an error.",
@@ -115,26 +130,27 @@ ROWS = (
     ),
     _row(
         "cuda_tensors",
-        'Tensors, generators and loaded files that ask for "cuda" get the tenon device.',
-        *(_target(calls._on_tenon, f"torch:{name}") for name in _FACTORIES.split()),
+        'Tensors and loaded files that ask for "cuda" get the tenon device.',
+        *(_target(_on_tenon, f"torch:{name}") for name in _FACTORIES.split()),
         Target(
             ("torch:serialization._get_restore_location",), "map_location", calls._restore_location
         ),
         _target(calls._move, "torch:Tensor.cuda"),
-        _target(as_property(calls._is_cuda), "torch:Tensor.is_cuda", substitutes=True),
+        *(
+            _target(as_property(calls._is_cuda), f"torch:{holder}.is_cuda", substitutes=True)
+            for holder in _HOLDERS.split()
+        ),
         _target(calls._convert, "torch:Tensor.type"),
         _target(calls._set_default_tensor_type, "torch:set_default_tensor_type"),
-        _target(calls._generator, "torch:Generator", substitutes=True),
         Target(("torch.random:fork_rng",), "devices, ...", calls._fork_rng),
         Target(("torch.jit._builtins:_find_builtin",), "fn", calls._find_builtin, optional=True),
         checked_with="2.16",
     ),
     _row(
         "cuda_accelerator",
-        'To the script, the accelerator is "cuda".',
-        _target(calls._current_accelerator, "torch.accelerator:current_accelerator"),
+        'The functions of torch.accelerator take "cuda".',
         _target(
-            calls._on_tenon,
+            _on_tenon,
             "torch.accelerator:_get_device_index",
             "torch.accelerator.memory:_get_device_index",
             "torch.accelerator.random:_get_device_index",
@@ -144,15 +160,15 @@ ROWS = (
     _row(
         "cuda_default_device",
         'set_default_device and `with torch.device(...)` take "cuda".',
-        Target(("torch.utils._device:DeviceContext.__init__",), "self, device", calls._on_tenon),
+        Target(("torch.utils._device:DeviceContext.__init__",), "self, device", _on_tenon),
     ),
     _row(
         "cuda_amp",
         'Autocast and GradScaler for "cuda" would turn themselves off.',
-        Target(("torch:autocast.__init__",), "self, device_type, ...", calls._on_tenon),
+        Target(("torch:autocast.__init__",), "self, device_type, ...", _on_tenon),
         Target(("torch:GradScaler.__init__",), "self, device, ...", calls._make_scaler),
-        _amp(calls._on_tenon, "custom_fwd"),
-        _amp(calls._on_tenon, "custom_bwd"),
+        _amp(_on_tenon, "custom_fwd"),
+        _amp(_on_tenon, "custom_bwd"),
         _target(calls._autocast_state, "torch:is_autocast_enabled"),
         _target(calls._autocast_state, "torch:set_autocast_enabled"),
         _target(calls._autocast_state, "torch:get_autocast_dtype"),
@@ -175,13 +191,18 @@ ROWS = (
         Target(
             ("torch.distributed.device_mesh:DeviceMesh.__init__",),
             "self, device_type, ...",
-            calls._on_tenon,
+            _on_tenon,
+        ),
+        _target(
+            as_property(calls._device_type),
+            "torch.distributed.device_mesh:DeviceMesh.device_type",
+            substitutes=True,
         ),
     ),
     _row(
         "cuda_fsdp",
         "FSDP1 takes a CUDA device as its device_id.",
-        _target(calls._on_tenon, "torch.distributed.fsdp:FullyShardedDataParallel.__init__"),
+        _target(_on_tenon, "torch.distributed.fsdp:FullyShardedDataParallel.__init__"),
     ),
     _row(
         "cuda_data_parallel",
@@ -197,6 +218,36 @@ ROWS = (
         "ProfilerActivity.CUDA records the tenon device.",
         Target(("torch.profiler:profile.__init__",), "self, activities, ...", calls._profile),
         _target(calls._autograd_profile, "torch.autograd.profiler:profile.__init__"),
+    ),
+    _row(
+        "cuda_compile",
+        "Compiled code gets the same answers as other code, also after a graph break.",
+        Target(("torch._dynamo.trace_rules:check",), "obj, ...", _compilers._skips_frame),
+        Target(
+            tuple(
+                f"torch._dynamo.{home}:is_safe_constant"
+                for home in ("utils", "bytecode_transformation", "codegen")
+            ),
+            "v",
+            _compilers._is_safe_constant,
+            optional=True,
+        ),
+        _target(
+            _compilers._constant_types,
+            "torch._dynamo.variables.constant:common_constant_types",
+            substitutes=True,
+        ),
+        checked_with="2.16",
+    ),
+    _row(
+        "cuda_torchscript",
+        "TorchScript cannot be given CUDA's answers, so each line of it that asks gets a warning.",
+        Target(
+            ("torch:jit.frontend.parse_def",),
+            "fn",
+            _compilers._parse_for_torchscript,
+            optional=True,
+        ),
     ),
     _row(
         "cuda_accelerate",

@@ -22,8 +22,15 @@ def _init_rpc(stock: Stock, name: str, backend: Any = None, *args: Any, **kwargs
 
 
 def _init_rpc_backend(
-    stock: Stock, backend: Any, store: Any, name: str, rank: int, world_size: Any, options: Any
+    stock: Stock,
+    backend: Any = None,
+    store: Any = None,
+    name: str | None = None,
+    rank: int = -1,
+    world_size: Any = None,
+    rpc_backend_options: Any = None,
 ) -> Any:
+    backend, options = backend or rpc.backend_registry.BackendType.TENSORPIPE, rpc_backend_options
     # Tenon's options are a kind of TensorPipe's, so that is the backend that stock infers.
     if backend.name == "TENSORPIPE" and hasattr(options, "_backend"):
         backend = rpc.backend_registry.BackendType[options._backend]

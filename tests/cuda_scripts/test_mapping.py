@@ -17,14 +17,10 @@ from tests.support import assert_matches, needs_torchscript, once, ramp
 from torch_tenon import patches
 from torch_tenon.patches._cuda_scripts import _rows
 
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
-
-
-@pytest.fixture(autouse=True)
-def _as_cuda():
-    patches.apply("cuda_scripts")
-    yield
-    patches.revert("cuda_scripts")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::FutureWarning"),
+    pytest.mark.usefixtures("as_cuda"),
+]
 
 
 @pytest.mark.parametrize(
@@ -50,7 +46,7 @@ def test_every_way_to_name_a_device(device, want):
         torch.nn.Linear(2, 2, device="meta").to_empty(device=device).weight,
         torch.nn.utils.rnn.pack_sequence([x]).to(device).data,
     ]
-    assert {str(each.device) for each in made} == {want}
+    assert {each.device for each in made} == {torch.device(want)}
     assert_matches(x.cuda(device), x)
 
 
@@ -255,7 +251,7 @@ def test_every_function_of_torch_cuda_is_mapped_or_refused():
 
 
 def test_what_has_no_counterpart_is_named():
-    for name in ("get_device_capability", "CUDAGraph", "graph", "utilization"):
+    for name in ("cudart", "CUDAGraph", "graph", "utilization"):
         with pytest.raises(NotImplementedError, match=rf"torch\.cuda\.{name} has no counterpart"):
             getattr(torch.cuda, name)()
     with pytest.raises(NotImplementedError, match=r"`torch._C._Var.*test_mapping.py, line"):
@@ -287,7 +283,9 @@ def sharded_gradients(rank, world):
     try:
         assert dist.get_backend(dist.new_group(None, None, "cpu:gloo,cuda:nccl")) == "nccl"
         assert ShardedGradScaler("cuda").is_enabled()
-        second = fully_shard(torch.nn.Linear(2, 2), mesh=init_device_mesh("cuda", (world,)))
+        mesh = init_device_mesh("cuda", (world,))
+        assert mesh.device_type == "cuda"
+        second = fully_shard(torch.nn.Linear(2, 2), mesh=mesh)
         first = FullyShardedDataParallel(
             torch.nn.Linear(2, 2, bias=False), device_id=torch.device("cuda", rank)
         )

@@ -49,18 +49,21 @@ def test_a_ddp_and_amp_script_for_cuda_trains_as_the_cpu_does(tmp_path, launch, 
     assert report["losses"] == pytest.approx(losses, rel=1e-2)
     assert losses[-1] < losses[0] / 5
     first, second = report["ranks"]
-    assert first[:3] == ["tenon:0", "torch.float16", 256.0]
-    assert second == ["tenon:1", *first[1:]]
+    assert first[:3] == ["cuda:0", "torch.float16", 256.0]
+    assert second == ["cuda:1", *first[1:]]
     torch.testing.assert_close(first[3], weight, atol=2e-3, rtol=0)
 
 
 def test_the_pages_examples(tmp_path):
-    script, notebook = blocks(PAGE, "python")
+    script, notebook, questions = blocks(PAGE, "python")
     (tmp_path / "train.py").write_text(script)
     alone, together = (run_command(line, tmp_path) for line in blocks(PAGE, "sh")[0].splitlines())
-    assert alone.stdout == "tenon:0 torch.bfloat16\n"
-    assert all(word in together.stdout for word in ("tenon:0", "tenon:1", "torch.bfloat16"))
+    assert alone.stdout == "cuda:0 torch.bfloat16\n"
+    assert all(word in together.stdout for word in ("cuda:0", "cuda:1", "torch.bfloat16"))
     exec(notebook, {})
+    (tmp_path / "ask.py").write_text(questions)
+    printed = run_command("python -m torch_tenon run ask.py", tmp_path).stdout
+    assert questions.endswith(f"  # {printed}")
 
 
 @pytest.mark.parametrize(
@@ -69,10 +72,13 @@ def test_the_pages_examples(tmp_path):
 def test_a_script_may_compile(tmp_path, backend):
     (tmp_path / "script.py").write_text(
         "import torch\n"
-        f"@torch.compile(backend='{backend}', fullgraph=True)\n"
+        f"@torch.compile(backend='{backend}')\n"
         "def f(x):\n"
-        "    with torch.autocast('cuda', torch.bfloat16):\n"
-        "        return (x.cuda() @ torch.full((2, 2), 3.0, device='cuda')).relu()\n"
+        "    x = x.cuda()\n"
+        "    with torch.autocast('cuda', torch.bfloat16, enabled=x.device.type == 'cuda'):\n"
+        "        x = (x @ torch.full((2, 2), 3.0, device='cuda')).relu()\n"
+        "        torch._dynamo.graph_break()\n"
+        "        return x @ torch.eye(2, device=str(x.device)) if x.is_cuda else x.float()\n"
         "print(f(torch.ones(2)))"
     )
     done = run_command("python -m torch_tenon run script.py", tmp_path)
@@ -82,7 +88,7 @@ def test_a_script_may_compile(tmp_path, backend):
 def test_a_script_finds_itself_and_its_neighbours_and_covers_its_children(tmp_path):
     (tmp_path / "folder").mkdir()
     (tmp_path / "outsider.py").touch()
-    (tmp_path / "folder/child.py").write_text("import torch\nprint(torch.ones(1).cuda().device)")
+    (tmp_path / "folder/child.py").write_text("import torch\nprint(torch.ones(1).cuda())")
     (tmp_path / "folder/script.py").write_text(
         "import importlib.util, os, subprocess, sys\n"
         "print([bool(importlib.util.find_spec(n)) for n in ('child', 'outsider')], flush=True)\n"
@@ -90,7 +96,7 @@ def test_a_script_finds_itself_and_its_neighbours_and_covers_its_children(tmp_pa
         "subprocess.run([sys.executable, __file__.replace('script.py', 'child.py')])"
     )
     done = run_command("python -m torch_tenon run folder/script.py", tmp_path, TENON_DRIVER="")
-    assert done.stdout == "[True, False]\ntenon:0\n"
+    assert done.stdout == "[True, False]\ntensor([1.], device='tenon:0')\n"
 
 
 def test_a_module_gets_its_arguments_and_gives_its_exit_status(tmp_path):
@@ -99,6 +105,18 @@ def test_a_module_gets_its_arguments_and_gives_its_exit_status(tmp_path):
     )
     done = run_command("python -m torch_tenon run -m tool -m --help", tmp_path, check=False)
     assert (done.returncode, done.stdout) == (3, "__main__ ['-m', '--help'] 2\n")
+
+
+@pytest.mark.parametrize(
+    ("program", "counted"),
+    [("tool.py", True), ("--cuda -m tool", True), ("--no-cuda tool.py", False)],
+)
+def test_ops_takes_a_cuda_script(tmp_path, program, counted):
+    (tmp_path / "tool.py").write_text(
+        "import torch\ntorch.ones(2, device='cuda' if torch.cuda.is_available() else 'cpu').sin()"
+    )
+    printed = run_command(f"python -m torch_tenon ops {program}", tmp_path).stdout
+    assert ("aten::sin" in printed, "add --cuda" in printed) == (counted, not counted)
 
 
 @pytest.mark.parametrize(
