@@ -108,7 +108,8 @@ def get_device_name(device: Device = None) -> str:
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:
-    return [torch.float16, torch.bfloat16]
+    """As on CUDA, float32 widens the inputs of a 16-bit model's products, such as a router's."""
+    return [torch.float16, torch.bfloat16, torch.float32]
 
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:

@@ -51,6 +51,17 @@ def test_result_has_the_dtype_of_its_policy(name, dtype):
     assert_matches(got.float(), compute(x, x).float(), atol=0.03, rtol=0.02)
 
 
+@pytest.mark.parametrize("dtype", LOWER)
+def test_autocast_to_float32_widens_a_16_bit_layer(dtype):
+    x, weight = torch.randn(2, 4, 64).to(dtype)
+    on_device = put(weight).requires_grad_()
+    with torch.autocast("tenon", dtype), torch.autocast("tenon", torch.float32):
+        got = F.linear(put(x), on_device)
+    assert_matches(got, F.linear(x.double(), weight.double()).float())
+    got.sum().backward()
+    assert_matches(on_device.grad, x.double().sum(0).expand(4, -1).to(dtype))
+
+
 def test_cpu_tensors_and_disabled_regions_are_left_alone():
     x = torch.randn(3, 3)
     with torch.tenon.amp.autocast():
