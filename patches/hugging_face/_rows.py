@@ -2,7 +2,7 @@
 
 from .._patch import Patch, Target
 from .._substitutes import as_property
-from . import _accelerate, _safetensors, _transformers
+from . import _accelerate, _offloaded_cache, _safetensors, _transformers
 
 ROWS = (
     Patch(
@@ -126,6 +126,19 @@ ROWS = (
                 ("transformers.pipelines.base:Pipeline.__init__",),
                 "self, model, ...",
                 _transformers._initialize_pipeline,
+            ),
+        ),
+    ),
+    Patch(
+        "offloaded_cache",
+        "The offloaded cache waits for its copies through `torch.cuda`, and not for all of them. "
+        "The patch orders them on the device's streams.",
+        (
+            Target(
+                ("transformers.cache_utils:Cache.update",),
+                "self, key_states, value_states, layer_idx, ...",
+                _offloaded_cache._make_update,
+                substitutes=True,
             ),
         ),
     ),

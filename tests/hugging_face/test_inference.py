@@ -146,19 +146,62 @@ def test_accelerate_loads_a_checkpoint_onto_the_device(pretrained):
     assert_matches(model(put(PROMPT)).logits, want)
 
 
-def test_cuda_scripts_may_name_cuda_and_nccl_to_hugging_face(pretrained):
-    from safetensors.torch import load_file
-    from transformers import pipeline
-
+def as_cuda_script(body, *args):
     from torch_tenon import patches
 
     patches.apply("cuda_scripts")
     try:
-        devices, tokens = generate(pretrained, {"device_map": "cuda"}, {})
-        text = pipeline("text-generation", str(pretrained), device="cuda:1")("A", **GREEDY)
-        weights = load_file(pretrained / "model.safetensors", device="cuda:1")
+        return body(*args)
     finally:
         patches.revert("cuda_scripts")
-    assert (devices, tokens) == ({"tenon:0"}, generate(pretrained, {}, {})[1])
-    assert text == pipeline("text-generation", str(pretrained), device="cpu")("A", **GREEDY)
-    assert {str(each.device) for each in weights.values()} == {"tenon:1"}
+
+
+def where(tensors):
+    assert all(each.is_tenon for each in tensors)
+    return {each.device.index for each in tensors}
+
+
+def names_cuda(pretrained, folder):
+    import safetensors
+    from accelerate import load_checkpoint_and_dispatch
+    from safetensors.torch import load_file, save_file
+
+    rank, file = torch.tenon.current_device(), pretrained / "model.safetensors"
+    tokens = generate(pretrained, {}, {})[1]
+    maps = [("cuda", {rank}), ({"": "cuda:1"}, {1}), (spread("cuda:0", "cuda:1"), {0, 1})]
+    for device_map, indices in maps:
+        model = load(pretrained, device_map=device_map)
+        assert where([*model.parameters()]) == indices
+        search = GREEDY | {"cache_implementation": "offloaded"}
+        assert model.generate(PROMPT.to(model.device), **search).tolist() == tokens
+    model = load_checkpoint_and_dispatch(load(pretrained), str(pretrained), {"": "cuda:1"})
+    assert where([*model.parameters()]) == {1}
+
+    weights = load_file(file)
+    # To safetensors, "cuda" is the first device and not the current one.
+    for device, index in (("cuda", 0), ("cuda:1", 1), (torch.device("cuda:1"), 1)):
+        loaded = load_file(file, device=device)
+        assert where(loaded.values()) == {index}
+        save_file(loaded, folder / str(rank))
+        torch.testing.assert_close(load_file(folder / str(rank)), weights)
+        with safetensors.safe_open(file, "pt", device) as opened:
+            part = opened.get_slice("transformer.wpe.weight")[1:3]
+        assert where([part]) == {index}
+        torch.testing.assert_close(part.cpu(), weights["transformer.wpe.weight"][1:3])
+
+
+@pytest.mark.parametrize("driver", ["host", "sim3"])
+def test_cuda_scripts_may_name_cuda_to_hugging_face(on_two_ranks, pretrained, tmp_path, driver):
+    on_two_ranks(driver, as_cuda_script, names_cuda, pretrained, tmp_path)
+
+
+@pytest.mark.parametrize(("device", "index"), [("cuda", 0), ("cuda:1", 1), (1, 1)])
+def test_cuda_scripts_may_name_cuda_to_a_pipeline(pretrained, device, index):
+    from transformers import pipeline
+
+    def run(device):
+        made = pipeline("text-generation", str(pretrained), device=device)
+        return [*made.model.parameters()], made("A", **GREEDY)
+
+    parameters, text = as_cuda_script(run, device)
+    assert (where(parameters), text) == ({index}, run("cpu")[1])
