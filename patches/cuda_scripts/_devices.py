@@ -33,11 +33,12 @@ class CudaName(str):
 
     __slots__ = ()
 
-    def _both(self) -> tuple[str, str]:
-        return self[:], self[:].replace("cuda", "tenon")
+    @property
+    def _own(self) -> str:
+        return self.replace("cuda", "tenon")
 
     def __eq__(self, other: object) -> bool:
-        return other in self._both()
+        return super().__eq__(other) is True or self._own == other
 
     def __ne__(self, other: object) -> bool:
         return not self == other
@@ -45,10 +46,10 @@ class CudaName(str):
     __hash__ = str.__hash__
 
     def __contains__(self, part: str) -> bool:  # type: ignore[override]
-        return any(part in name for name in self._both())
+        return super().__contains__(part) or part in self._own
 
     def startswith(self, *args: Any) -> bool:
-        return any(name.startswith(*args) for name in self._both())
+        return super().startswith(*args) or self._own.startswith(*args)
 
     def __reduce__(self) -> Any:
         """A plain string, by the only function for that which `weights_only` allows."""
@@ -78,7 +79,6 @@ def heard_by_caller(name: str) -> str:
 
 
 def _answering(stock: Callable[[torch.device], str]) -> Callable[[torch.device], str]:
-    @run_when_traced
     def answer(device: torch.device) -> str:
         if _stock_type(device) != "tenon":
             return stock(device)
