@@ -33,12 +33,11 @@ class CudaName(str):
 
     __slots__ = ()
 
-    @property
-    def _own(self) -> str:
-        return self.replace("cuda", "tenon")
+    def _both(self) -> tuple[str, str]:
+        return self[:], self[:].replace("cuda", "tenon")
 
     def __eq__(self, other: object) -> bool:
-        return super().__eq__(other) is True or self._own == other
+        return other in self._both()
 
     def __ne__(self, other: object) -> bool:
         return not self == other
@@ -46,10 +45,10 @@ class CudaName(str):
     __hash__ = str.__hash__
 
     def __contains__(self, part: str) -> bool:  # type: ignore[override]
-        return super().__contains__(part) or part in self._own
+        return any(part in name for name in self._both())
 
     def startswith(self, *args: Any) -> bool:
-        return super().startswith(*args) or self._own.startswith(*args)
+        return any(name.startswith(*args) for name in self._both())
 
     def __reduce__(self) -> Any:
         """A plain string, by the only function for that which `weights_only` allows."""
@@ -79,6 +78,7 @@ def heard_by_caller(name: str) -> str:
 
 
 def _answering(stock: Callable[[torch.device], str]) -> Callable[[torch.device], str]:
+    @run_when_traced
     def answer(device: torch.device) -> str:
         if _stock_type(device) != "tenon":
             return stock(device)

@@ -30,7 +30,10 @@ def _init_rpc_backend(
     world_size: Any = None,
     rpc_backend_options: Any = None,
 ) -> Any:
-    backend, options = backend or rpc.backend_registry.BackendType.TENSORPIPE, rpc_backend_options
+    backend, options = (
+        backend or rpc.backend_registry.BackendType["TENSORPIPE"],
+        rpc_backend_options,
+    )
     # Tenon's options are a kind of TensorPipe's, so that is the backend that stock infers.
     if backend.name == "TENSORPIPE" and hasattr(options, "_backend"):
         backend = rpc.backend_registry.BackendType[options._backend]
