@@ -32,7 +32,11 @@ def _new_process_group(
     bound = kwargs.get("device_id")
     if bound is not None and bound.type == "tenon" and "tenon" not in backend:
         kwargs["device_id"] = None
-    return stock(group_size, group_rank, global_ranks_in_group, backend, *args, **kwargs)
+    made = stock(group_size, group_rank, global_ranks_in_group, backend, *args, **kwargs)
+    if backend == "fake" and isinstance(group := made[0], dist.ProcessGroup):
+        fake = group._get_backend(torch.device("cpu"))
+        group._register_backend(torch.device("tenon"), group.BackendType.CUSTOM, fake)
+    return made
 
 
 def _create_process_group_wrapper(stock: Stock, wrapped_pg: Any, *args: Any, **kwargs: Any) -> Any:

@@ -100,7 +100,7 @@ ROWS = (
         "init_process_group",
         "With no backend named, torch creates Tenon's but marks Gloo as the group's default, and "
         "DDP then fails. After `init_process_group(device_id=...)`, it refuses a Gloo subgroup. "
-        "The patch fixes both.",
+        "The `fake` backend, which is for dry runs, refuses the device. The patch fixes all three.",
         (
             Target(
                 (f"{_C10D}:_new_process_group_helper",),

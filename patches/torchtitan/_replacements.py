@@ -69,7 +69,9 @@ def _initialize(stock: Stock, *args: Any, **kwargs: Any) -> None:
 
 def _set_timeouts(stock: Stock, *args: Any, **kwargs: Any) -> None:
     def set_timeout(timeout: Any, group: Any = None) -> None:
-        (group or dist.group.WORLD).set_timeout(timeout)  # type: ignore[union-attr]
+        chosen: Any = dist.group.WORLD if group is None else group
+        if dist.get_backend(chosen) != "fake":
+            chosen.set_timeout(timeout)
 
     if _is_chosen():
         distributed = Overlay(dist, set_timeout=set_timeout)

@@ -102,7 +102,7 @@ def llama_loss(weights, tokens, positions, labels):
     return F.cross_entropy(linear(norm(x, "norm"), "lm_head").flatten(0, 1), labels.flatten())
 
 
-def assert_trains(steps, tolerance, devices=2):
+def assert_trains(steps, tolerance, norm_tolerance=1e-5):
     """The reference steps with the job's gradients, so that rounding errors do not add up."""
     assert len(steps) == STEPS
     weights = {
@@ -111,9 +111,7 @@ def assert_trains(steps, tolerance, devices=2):
     optimizer = torch.optim.AdamW(weights.values(), betas=(0.9, 0.95), weight_decay=0.1)
     for ranks in steps:
         got = ranks[0]
-        assert [each["device"] for each in ranks] == [
-            f"tenon:{i % devices}" for i in range(len(ranks))
-        ]
+        assert [each["device"] for each in ranks] == [(True, i % 2) for i in range(len(ranks))]
         torch.testing.assert_close(got["weights"], weights, check_dtype=False, rtol=1e-6, atol=1e-7)
         # Tensor-parallel ranks repeat their rows, which leaves the mean as it is.
         loss = llama_loss(
@@ -129,7 +127,7 @@ def assert_trains(steps, tolerance, devices=2):
             assert error < tolerance, name
             weight.grad = got["gradients"][name].double()
         norm = torch.nn.utils.clip_grad_norm_(weights.values(), 1.0)
-        assert got["metrics"]["grad_norm"] == pytest.approx(norm.item(), 1e-5)
+        assert got["metrics"]["grad_norm"] == pytest.approx(norm.item(), norm_tolerance)
         optimizer.param_groups[0]["lr"] = got["lr"]
         optimizer.step()
 
@@ -193,7 +191,17 @@ def test_a_resumed_job_repeats_the_one_that_saved(train, mode):
 )
 def test_its_options_train(train, driver, ranks, options):
     steps = train(driver, options, ranks, TENON_DEVICE_COUNT="2")
-    assert_trains(steps, IN_FLOAT32 if FLOAT32 in options else IN_BFLOAT16)
+    # The norm of offloaded gradients comes from torch's CPU kernel, which is that inexact.
+    norm_tolerance = 2e-4 if "offload" in options else 1e-5
+    assert_trains(steps, IN_FLOAT32 if FLOAT32 in options else IN_BFLOAT16, norm_tolerance)
+
+
+@pytest.mark.sweep
+def test_a_dry_run_needs_no_other_rank(train):
+    steps = train("sim3", "--config flex --comm.mode fake_backend", ranks=1, NGPU="8")
+    (last,) = steps[STEPS - 1]
+    assert last["device"] == (True, 0)
+    assert last["metrics"]["n_tokens_seen"] > 0
 
 
 @pytest.mark.sweep
@@ -260,12 +268,12 @@ def test_it_does_not_train_on_another_device(imports, settings, message):
 @pytest.mark.sweep
 def test_the_training_timeout_reaches_tenons_groups(tmp_path):
     code = f"""
-        import datetime, pytest, torch, torch.distributed as dist, torch_tenon
+        import datetime, torch, torch.distributed as dist, torch_tenon
+        import torchtitan.trainer
         from torchtitan.distributed import ParallelDims, utils
 
         store, minute = "file://{tmp_path}/store", datetime.timedelta(minutes=1)
         dist.init_process_group("tenon", store, minute, world_size=1, rank=0)
-        with pytest.warns(UserWarning, match="timeout of 60000 ms, and no call can wait longer"):
-            utils.set_pg_timeouts(2 * minute, ParallelDims(1, 1, 1, 1, 1, 1, 1))
+        utils.set_pg_timeouts(2 * minute, ParallelDims(1, 1, 1, 1, 1, 1, 1))
     """
-    run_with_torchtitan(code)
+    assert "timeout of 60000 ms, and no call can wait longer" in run_with_torchtitan(code).stderr

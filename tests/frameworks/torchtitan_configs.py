@@ -36,7 +36,7 @@ class Recorder(Trainer):
 
     def train_step(self, batches):
         record = self.record = {
-            "device": str(self.device),
+            "device": (torch.empty(0, device=self.device).is_tenon, self.device.index),
             "lr": self.optimizers.optimizers[0].param_groups[0]["lr"],
         }
         record["weights"] = {name: whole(each) for name, each in self.named()}
