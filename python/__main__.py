@@ -97,8 +97,7 @@ def _run_cuda_script(args: argparse.Namespace) -> int:
 
 def _is_cuda_script(args: argparse.Namespace) -> bool:
     text = b"" if args.module else Path(args.script).read_bytes()
-    # A script that names both may want a real GPU beside the tenon device.
-    return b"cuda" in text and not (b"tenon" in text and sys.modules["torch"].cuda.is_available())
+    return b"cuda" in text and b"tenon" not in text
 
 
 def _report_operators(args: argparse.Namespace) -> int:
@@ -136,7 +135,7 @@ def _parser() -> argparse.ArgumentParser:
     ops.add_argument(
         "--cuda",
         action=argparse.BooleanOptionalAction,
-        help='run it as `run` does (default: if the script has the word "cuda")',
+        help='run it as `run` does (default: if it has the word "cuda" and not "tenon")',
     )
     _add_program(ops)
     ops.set_defaults(run=_report_operators)

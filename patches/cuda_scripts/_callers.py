@@ -1,6 +1,7 @@
 """Who is asking. Code that knows only CUDA gets CUDA's answers, and the rest gets the truth."""
 
 import sys
+import sysconfig
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, TypeVar
@@ -12,9 +13,7 @@ CORE = frozenset({"torch", "torch_tenon"})
 _LIGHTNING = {"lightning", "lightning_fabric", "pytorch_lightning"}
 AWARE = CORE | _LIGHTNING | {"accelerate", "deepspeed", "torchtitan", "transformers"}
 
-# These ask for whoever called them, as `logging` and `copy` do. So does generated code, which
-# belongs to no module.
-_GO_BETWEENS = sys.stdlib_module_names | {"", "jinja2", "optree", "sympy"}
+_STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen ")
 REPLACEMENTS = tuple(
     f"torch_tenon.patches.{name}" for name in ("_cuda_scripts", "_installation", "_substitutes")
 )
@@ -23,6 +22,14 @@ REPLACEMENTS = tuple(
 _TRACERS = "torch._dynamo.variables."
 _SELF_SERVING = tuple(_TRACERS + name for name in ("builder", "ctx_manager", "streams", "torch"))
 _POLYFILLS = "torch._dynamo.polyfills"
+
+
+def _is_go_between(package: str, frame: FrameType) -> bool:
+    """Whether it asks for its own caller, as `logging`, `copy` and Inductor's templates do."""
+    if package in sys.stdlib_module_names:
+        # A script's own module may have such a name too.
+        return frame.f_code.co_filename.startswith(_STANDARD_LIBRARY)
+    return package in ("jinja2", "optree", "sympy") or "__jinja_template__" in frame.f_globals
 
 
 def _traced_frames() -> Iterator[Any]:
@@ -43,7 +50,7 @@ def caller(
     """The module and frame of the asker, from `frame` up, leaving out the modules of `passing`."""
     while frame is not None:
         module = frame.f_globals.get("__name__") or ""
-        if module.partition(".")[0] not in _GO_BETWEENS and not module.startswith(passing):
+        if not module.startswith(passing) and not _is_go_between(module.partition(".")[0], frame):
             if module.startswith(_TRACERS) and module not in self_serving:
                 for traced in _traced_frames():
                     if not (name := traced.f_globals.get("__name__", "")).startswith(passing):

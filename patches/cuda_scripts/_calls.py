@@ -17,8 +17,8 @@ from torch_tenon import _device
 
 from .._installation import Override
 from .._patch import Stock
-from ._callers import CORE, script_is_calling
-from ._devices import _on_tenon, heard_by_caller, mapped
+from ._callers import CORE, is_script, script_is_calling
+from ._devices import _on_tenon, as_cuda, heard_by_caller, mapped
 
 _default_type = {"is_cuda": False}
 
@@ -39,7 +39,8 @@ def _move(
 
 def _is_cuda(stock: Stock, self: Any) -> Any:
     holder = self.data if isinstance(self, torch.nn.utils.rnn.PackedSequence) else self
-    return stock(self) or (holder.device.type == "tenon" and script_is_calling())
+    # Not by way of the original, which a script's TorchFunctionMode would call again as its own.
+    return script_is_calling() if holder.device.type == "tenon" else stock(self)
 
 
 def _device_type(stock: Stock, self: Any) -> Any:
@@ -64,6 +65,11 @@ def _convert(stock: Stock, self: torch.Tensor, dtype: Any = None, *args: Any, **
     return result
 
 
+def _typename(stock: Stock, obj: Any, /) -> Any:
+    name = stock(obj)
+    return name.replace("torch.tenon.", "torch.cuda.") if script_is_calling() else name
+
+
 def _set_default_tensor_type(stock: Stock, kind: Any) -> None:
     cpu_type = _cpu_type(kind)
     stock(cpu_type or kind)
@@ -77,6 +83,8 @@ def _restore_location(stock: Stock, map_location: Any) -> Any:
     """What the script saved from "cuda:0" is marked "tenon:0"."""
     if isinstance(map_location, dict):
         map_location = {mapped(key): value for key, value in map_location.items()} | map_location
+    elif callable(choose := map_location) and is_script(getattr(choose, "__module__", "") or ""):
+        return stock(lambda storage, name: choose(storage, as_cuda(name)))
     return stock(map_location)
 
 
@@ -144,12 +152,16 @@ def _with_backend(stock: Stock, *args: Any, **kwargs: Any) -> Any:
 
 
 def _get_backend(stock: Stock, *args: Any, **kwargs: Any) -> Any:
-    backend = stock(*args, **kwargs)
+    backend = _on_tenon(stock, *args, **kwargs)
     return "nccl" if backend == "tenon" and script_is_calling() else backend
 
 
-def _has_nccl(stock: Stock) -> Any:
+def _has_cuda(stock: Stock) -> Any:
     return _device.is_available() if script_is_calling() else stock()
+
+
+def _has_backend(stock: Stock, backend: str) -> Any:
+    return stock(_backend(backend) if script_is_calling() else backend)
 
 
 def _one_device_only(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:

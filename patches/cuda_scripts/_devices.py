@@ -1,8 +1,8 @@
 """`torch.device` as a CUDA script sees it.
 
-There is one kind of device object, the tenon device's: `torch.device("cuda")` makes one too. So
-devices compare and hash as on CUDA, and torch accepts them everywhere. Only their names depend on
-who asks.
+The script has one kind of device object, the tenon device's: `torch.device("cuda")` makes one too.
+So devices compare and hash as on CUDA, and torch accepts them everywhere. Only their names depend
+on who asks.
 """
 
 import codecs
@@ -22,8 +22,14 @@ from ._callers import CORE, REPLACEMENTS, caller, is_script, run_when_traced
 
 _STOCK = {name: vars(torch.device)[name] for name in ("type", "__str__", "__repr__", "__reduce__")}
 _stock_type = _STOCK["type"].__get__
-# They read and write files for the script.
-_SERIALIZERS = ("torch.serialization", "torch._weights_only_unpickler")
+# These parts of torch and Tenon make devices only of the script's names and files.
+_PARSERS = (
+    "torch.serialization",
+    "torch._weights_only_unpickler",
+    "torch.distributed.remote_device",
+    "torch.export.passes",
+    "torch_tenon._device",
+)
 # By index, the objects that stand for what the script asked for as "cuda".
 _asked_as_cuda: dict[int | None, torch.device] = {}
 
@@ -53,6 +59,10 @@ class CudaName(str):
     def __reduce__(self) -> Any:
         """A plain string, by the only function for that which `weights_only` allows."""
         return codecs.encode, (codecs.encode(self, "rot13"), "rot13")
+
+
+def as_cuda(name: str) -> str:
+    return CudaName(name.replace("tenon", "cuda")) if name.startswith("tenon") else name
 
 
 @functools.cache
@@ -106,7 +116,7 @@ def _construct(stock: Stock, cls: type, args: Any, kwargs: Any = None) -> Any:
 
 def _is_for_the_script() -> bool:
     """torch keeps its own CUDA devices, under which it files Gloo and looks for NCCL."""
-    return is_script(caller(sys._getframe(1).f_back, _SERIALIZERS, ())[0], CORE)
+    return is_script(caller(sys._getframe(1).f_back, _PARSERS, ())[0], CORE)
 
 
 def _construct_device(stock: Stock, cls: type, args: Any, kwargs: Any = None) -> Any:
@@ -141,6 +151,9 @@ def _set(attributes: dict[str, Any], constructors: dict[Any, Any]) -> None:
         _native.set_type_attribute(torch.device, name, value)
     for kind, constructor in constructors.items():
         _native.replace_constructor(kind, constructor)
+    # Compiled code holds the old answers. A Dynamo that is still being imported has no such code.
+    if forget := getattr(sys.modules.get("torch._dynamo"), "reset_code_caches", None):
+        forget()
 
 
 turn_on = functools.partial(_set, _ATTRIBUTES, _CONSTRUCTORS)

@@ -17,7 +17,7 @@ from torch_tenon._device._devices import DeviceProperties
 
 from .._patch import Stock
 from .._substitutes import as_class
-from ._callers import calling_module, script_is_calling
+from ._callers import calling_module, run_when_traced, script_is_calling
 from ._devices import _on_tenon
 
 
@@ -28,10 +28,14 @@ def _forward(counterpart: Stock, stock: Stock, /, *args: Any, **kwargs: Any) -> 
     return _on_tenon(counterpart, *args, **kwargs)
 
 
+@run_when_traced
+def _count_devices() -> int:
+    return _device.device_count()
+
+
 def _device_count(stock: Stock) -> int:
     """Code that knows Tenon hears that there is no CUDA, also on a machine that has it."""
-    # A generator for each device: Dynamo can trace this, but not a call of the extension.
-    return len(_device.default_generators) if script_is_calling() else 0
+    return _count_devices() if script_is_calling() else 0
 
 
 def _is_available(stock: Stock) -> bool:

@@ -50,7 +50,8 @@ _FACTORIES = """
     blackman_window hamming_window hann_window kaiser_window sparse_coo_tensor from_file fft.fftfreq
     fft.rfftfreq nested.nested_tensor nested.as_nested_tensor Tensor.to Tensor.new_tensor
     Tensor.new_empty Tensor.new_empty_strided Tensor.new_zeros Tensor.new_ones Tensor.new_full
-    serialization.default_restore_location UntypedStorage.to
+    serialization.default_restore_location UntypedStorage.to Tensor.new Tensor.pin_memory
+    Tensor.is_pinned _C._nn._parse_to
 """
 
 
@@ -141,6 +142,7 @@ ROWS = (
             for holder in _HOLDERS.split()
         ),
         _target(calls._convert, "torch:Tensor.type"),
+        _target(calls._typename, "torch:typename"),
         _target(calls._set_default_tensor_type, "torch:set_default_tensor_type"),
         Target(("torch.random:fork_rng",), "devices, ...", calls._fork_rng),
         Target(("torch.jit._builtins:_find_builtin",), "fn", calls._find_builtin, optional=True),
@@ -182,7 +184,9 @@ ROWS = (
         _distributed(calls._with_backend, "init_process_group"),
         _distributed(calls._with_backend, "new_group"),
         _distributed(calls._get_backend, "get_backend"),
-        _distributed(calls._has_nccl, "is_nccl_available"),
+        _distributed(calls._get_backend, "get_default_backend_for_device"),
+        _distributed(calls._has_cuda, "is_nccl_available"),
+        _distributed(calls._has_backend, "is_backend_available"),
         checked_with="2.16",
     ),
     _row(
@@ -233,6 +237,11 @@ ROWS = (
             optional=True,
         ),
         _target(
+            _compilers._device_context,
+            "torch._dynamo.variables.ctx_manager:CUDADeviceVariable.create",
+            substitutes=True,
+        ),
+        _target(
             _compilers._constant_types,
             "torch._dynamo.variables.constant:common_constant_types",
             substitutes=True,
@@ -253,6 +262,22 @@ ROWS = (
         "cuda_accelerate",
         'Accelerate and the Trainer take the backend "nccl".',
         _target(calls._with_backend, "accelerate:PartialState.__init__"),
+    ),
+    *(
+        _row(
+            f"cuda_{package}_check",
+            f"A script that asks {package.title()} whether there is CUDA hears that there is.",
+            _target(
+                calls._has_cuda,
+                f"{package}.utils.{home}:{name}",
+                f"{package}.utils:{name}",
+                optional=True,
+            ),
+        )
+        for package, home, name in (
+            ("accelerate", "imports", "is_cuda_available"),
+            ("transformers", "import_utils", "is_torch_cuda_available"),
+        )
     ),
     _row(
         "cuda_spawn",

@@ -47,6 +47,8 @@ QUESTIONS = TRACEABLE | {
     "storage_device": lambda x: x.untyped_storage().device.type == "cuda",
     "packed": lambda x: pack_sequence([x]).is_cuda,
     "generator": lambda x: torch.Generator(x.device).device.type == "cuda",
+    "typename": lambda x: torch.typename(x) == "torch.cuda.FloatTensor",
+    "parsed": lambda x: torch._C._nn._parse_to("cuda:1")[0] == x.device,
     "module": lambda x: torch.get_device_module(x.device.type) is torch.cuda,
 }
 

@@ -127,7 +127,10 @@ def test_files_from_cuda_load_onto_the_device():
         assert loaded.device.index == want
 
 
-@pytest.mark.parametrize("location", [{"cuda:0": "cuda:1"}, lambda storage, _: storage.cuda(1)])
+@pytest.mark.parametrize(
+    "location",
+    [{"cuda:0": "cuda:1"}, lambda storage, name: storage.cuda(1) if name == "cuda:0" else storage],
+)
 def test_a_rank_loads_the_first_ranks_file_onto_its_own_device(location):
     torch.save(ramp(3).cuda(0), file := io.BytesIO())
     loaded = torch.load(io.BytesIO(file.getvalue()), map_location=location)

@@ -94,6 +94,72 @@ def test_a_framework_that_knows_the_device_hears_the_truth_compiled_or_not(load)
         assert (kind[:], name[:], flags) == ("tenon", "tenon:0", [False, False])
 
 
+MODEL = """
+import torch
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return x.is_cuda, x.device.type == "cuda"
+"""
+
+
+def test_code_that_torch_calls_is_the_scripts_wherever_it_was_written(load):
+    exec(MODEL, nameless := {})
+    models = [nameless["Model"](), load("sched", MODEL)["Model"]()]
+    for model in (*models, torch.fx.symbolic_trace(models[1])):
+        assert model(ramp(2).cuda()) == (True, True)
+
+
+def test_torch_hears_the_truth_under_the_scripts_function_mode():
+    class Passes(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return func(*args, **(kwargs or {}))
+
+    x = ramp(2).cuda()
+    with Passes():
+        assert x.is_cuda
+        assert not eval("x.is_cuda", {"__name__": "torch.example", "x": x})
+
+
+def test_a_switch_of_the_mapping_reaches_compiled_code():
+    ask = torch.compile(lambda x: x + x.is_cuda, backend="eager")
+    x = torch.zeros((), device="cuda")
+    with patches.disabled("cuda_scripts"):
+        assert ask(x).item() == 0
+    assert ask(x).item() == 1
+
+
+@pytest.mark.parametrize("device", [1, "cuda:1", None])
+def test_compiled_code_may_change_the_current_device(device):
+    @torch.compile(backend="eager")
+    def step(x):
+        with torch.cuda.device(device or x.device):
+            return x + torch.ones(2, device="cuda")
+
+    assert_matches(step(ramp(2).cuda(1)), ramp(2) + 1)
+    assert torch.cuda.current_device() == 0
+
+
+def test_a_tensors_device_name_can_be_passed_on(script):
+    x = ramp(2).cuda(1)
+    name, kind = (script["settings"](x)[key] for key in ("name", "kind"))
+    assert torch.tenon.Stream(name).device == x.new(2, device=name).device == x.device
+    assert torch.distributed._remote_device(f"rank:0/{name}").device() == x.device
+    with warnings.catch_warnings(action="ignore"):
+        assert ramp(2).pin_memory(kind).is_pinned(kind)
+    assert torch.distributed.get_default_backend_for_device(x.device) == "nccl"
+    assert torch.distributed.is_backend_available("nccl")
+
+
+def test_a_script_may_ask_hugging_face():
+    import accelerate.utils
+    import transformers.utils
+
+    assert transformers.utils.is_torch_cuda_available()
+    assert accelerate.utils.is_cuda_available()
+    assert not eval("is_cuda_available()", vars(accelerate.utils))
+    assert "skipped" not in {patch.state for patch in patches.status() if "cuda" in patch.name}
+
+
 def test_a_script_may_still_ask_for_the_device_by_its_own_name():
     def ask(x):
         name = str(x.device)
@@ -150,9 +216,11 @@ def test_constructors_keep_their_errors_and_subclasses():
     assert inspect.isgetsetdescriptor(torch.device.type)
 
 
-def asks_in_torchscript(x):
+def asks_in_torchscript(x, kind: str):
     y = x + 1 if x.is_cuda else x
-    return y + 1 if x.device.type == "cuda" else y
+    y, device = y.type(torch.float32), x.device
+    y = y * 2 if torch.is_autocast_enabled() else y
+    return y + 1 if device.type == kind else y
 
 
 @needs_torchscript
@@ -162,7 +230,7 @@ def test_torchscript_cannot_be_answered_so_each_line_that_asks_is_named_once():
         torch.jit.script(asks_in_torchscript)
     first = asks_in_torchscript.__code__.co_firstlineno
     named = [(w.filename, w.lineno) for w in seen if "the other branch" in str(w.message)]
-    assert sorted(named) == [(__file__, first + 1), (__file__, first + 2)]
+    assert sorted(named) == [(__file__, first + line) for line in (1, 3, 4)]
 
 
 def test_the_capability_is_below_that_of_every_cuda_kernel():
