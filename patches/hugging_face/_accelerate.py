@@ -26,8 +26,14 @@ _WORLD_SIZES = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORL
 _constructing = contextvars.ContextVar("constructing", default=False)
 
 
+def _deepspeed_is_on_cpu() -> bool:
+    in_use = os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
+    return in_use and os.environ.get("DS_ACCELERATOR") == "cpu"
+
+
 def _is_wanted(cpu: bool) -> bool:
-    return not cpu and os.environ.get("ACCELERATE_TORCH_DEVICE", "tenon").startswith("tenon")
+    named = os.environ.get("ACCELERATE_TORCH_DEVICE", "tenon")
+    return not cpu and named.startswith("tenon") and not _deepspeed_is_on_cpu()
 
 
 def _prepare_backend(stock: Stock, self: Any, cpu: bool = False, *args: Any, **kwargs: Any) -> Any:
@@ -50,6 +56,8 @@ def _set_device(stock: Stock, self: Any) -> None:
 
 
 def _default_device(stock: Stock, self: Any) -> Any:
+    if _deepspeed_is_on_cpu():
+        return stock(self)
     if _device.is_available():
         return torch.device("tenon", _device.current_device())
     warnings.warn(
@@ -102,6 +110,19 @@ def _require_all_ranks(accelerator: Any) -> None:
         )
 
 
+def _require_one_device(accelerator: Any) -> None:
+    """Accelerate places the batches, and DeepSpeed the model."""
+    from deepspeed.accelerator import get_accelerator
+
+    kinds = accelerator.device.type, get_accelerator().device_name()
+    if kinds.count("tenon") == 1:
+        raise RuntimeError(
+            f"Accelerate has chosen {kinds[0]}, but DeepSpeed {kinds[1]}. For the tenon device, "
+            "import torch_tenon first, and leave DS_ACCELERATOR and ACCELERATE_TORCH_DEVICE unset. "
+            "For the CPU, set DS_ACCELERATOR=cpu."
+        )
+
+
 def _make_scaler(accelerator: Any) -> torch.amp.GradScaler:
     options = accelerator.scaler_handler.to_kwargs() if accelerator.scaler_handler else {}
     # FSDP2's gradients are DTensors, for which the plain scaler makes the ranks agree.
@@ -136,6 +157,8 @@ def _initialize(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
     if _is_wanted(cpu=False) and _device.is_available():
         _require_patches()
     _require_all_ranks(self)
+    if self.distributed_type == "DEEPSPEED":
+        _require_one_device(self)
     if self.device.type != "tenon":
         return
     scales_by_itself = self.distributed_type in ("DEEPSPEED", "MEGATRON_LM")
