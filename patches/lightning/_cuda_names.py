@@ -1,0 +1,46 @@
+"""Replacements that map the names of CUDA that a CUDA script gives to Lightning."""
+
+import sys
+from typing import Any
+
+import torch
+
+from torch_tenon import _device
+
+from .._patch import Stock
+from . import _accelerator, _tools
+
+
+def _mapped(device: Any) -> Any:
+    return device.replace("cuda", "tenon") if isinstance(device, str) else device
+
+
+def check_flags(
+    package: str, stock: Stock, self: Any, strategy: Any, accelerator: Any, **flags: Any
+) -> None:
+    cuda = sys.modules[f"{package}.accelerators"].CUDAAccelerator
+    if accelerator in ("cuda", "gpu") or type(accelerator) is cuda:
+        accelerator = "tenon"
+    if type(getattr(strategy, "_accelerator", None)) is cuda:
+        strategy._accelerator = _accelerator.make(package)
+    if "nccl" in (getattr(strategy, "_process_group_backend", None) or ""):
+        strategy._process_group_backend = "tenon"
+    stock(self, strategy, accelerator, **flags)
+
+
+def mixed_precision(
+    stock: Stock, self: Any, precision: str, device: str, scaler: Any = None
+) -> None:
+    stock(self, precision, _mapped(device), scaler)
+
+
+def count_devices(stock: Stock) -> int:
+    return _device.device_count()
+
+
+def move_module(stock: Stock, self: Any, device: Any = None) -> Any:
+    return _tools.move_module(stock, self, _mapped(device))
+
+
+def on_gpu(stock: Stock, self: Any) -> bool:
+    return bool(self.device == torch.device("tenon", self.device.index or 0))
