@@ -14,12 +14,15 @@ from ._utils import _get_device_index
 # it, gradients through dropout are silently wrong.
 _initialized = True
 
-# backward() can return before autograd's device thread has freed the pass and its Python objects.
-# If that thread asks for the GIL once Python is shutting down, the process aborts. This is
-# registered before the process group's handler so as to run after it: a pass may wait on a peer.
-atexit.register(_native.await_autograd_threads)
-# For a program that sets TENON_VISIBLE_DEVICES too late, and never asks about the devices again.
-atexit.register(_native.warn_of_late_change)
+
+# Registered before the process group's handler so as to run after it: a pass may wait on a peer.
+@atexit.register
+def _at_exit() -> None:
+    # backward() can return before autograd's device thread has freed the pass and its Python
+    # objects. If that thread asks for the GIL once Python is shutting down, the process aborts.
+    _native.await_autograd_threads()
+    # For a program that set TENON_VISIBLE_DEVICES too late, and never counted the devices again.
+    _native.warn_of_late_change()
 
 
 def _lazy_init() -> None:
