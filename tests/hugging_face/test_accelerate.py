@@ -99,7 +99,8 @@ def ask_for_a_backend(name, as_cuda):
     if as_cuda:
         patches.apply("cuda_scripts")
     try:
-        return str(PartialState(backend=name).device)
+        device = PartialState(backend=name).device
+        return torch.empty(0, device=device).is_tenon, device.index
     except ValueError as error:
         return str(error)
     finally:
@@ -108,7 +109,7 @@ def ask_for_a_backend(name, as_cuda):
 
 def test_another_backend_is_refused_but_a_cuda_script_may_ask_for_nccl(on_two_ranks):
     assert "please use tenon" in on_two_ranks("host", ask_for_a_backend, "gloo", False)[0]
-    assert on_two_ranks("host", ask_for_a_backend, "nccl", True) == ["tenon:0", "tenon:1"]
+    assert on_two_ranks("host", ask_for_a_backend, "nccl", True) == [(True, 0), (True, 1)]
 
 
 def test_a_batch_that_does_not_fit_is_halved():

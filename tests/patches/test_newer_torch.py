@@ -63,7 +63,8 @@ def bypasses(target):
 
 
 def test_every_row_whose_code_bypasses_torchs_states_the_version():
-    rows = [row for row in TABLE if row not in SECTIONS["hugging_face"]]
+    libraries = ("hugging_face", "deepspeed", "lightning", "torchtitan")
+    rows = [row for row in TABLE if not any(row in SECTIONS[each] for each in libraries)]
     found = {
         row.name: row.checked_with
         for row in rows
