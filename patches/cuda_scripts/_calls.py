@@ -5,6 +5,7 @@ could see their calls: a mode slows every operator, and is off in new threads an
 backward pass.
 """
 
+import functools
 import inspect
 import re
 import warnings
@@ -35,6 +36,11 @@ def _move(
     elif torch.device(device := mapped(device)).type != "tenon":
         raise RuntimeError(f"Tensor.cuda needs a cuda device, but got {device}")
     return self.to(device, non_blocking=non_blocking, memory_format=memory_format)
+
+
+def _parser(stock: Stock) -> Stock:
+    """A plain function, since Dynamo's import fails if it finds anything else under this name."""
+    return functools.wraps(stock)(lambda *args, **kwargs: _on_tenon(stock, *args, **kwargs))
 
 
 def _is_cuda(stock: Stock, self: Any) -> Any:

@@ -51,7 +51,7 @@ _FACTORIES = """
     fft.rfftfreq nested.nested_tensor nested.as_nested_tensor Tensor.to Tensor.new_tensor
     Tensor.new_empty Tensor.new_empty_strided Tensor.new_zeros Tensor.new_ones Tensor.new_full
     serialization.default_restore_location UntypedStorage.to Tensor.new Tensor.pin_memory
-    Tensor.is_pinned _C._nn._parse_to
+    Tensor.is_pinned
 """
 
 
@@ -142,6 +142,7 @@ ROWS = (
             for holder in _HOLDERS.split()
         ),
         _target(calls._convert, "torch:Tensor.type"),
+        _target(calls._parser, "torch:_C._nn._parse_to", substitutes=True),
         _target(calls._typename, "torch:typename"),
         _target(calls._set_default_tensor_type, "torch:set_default_tensor_type"),
         Target(("torch.random:fork_rng",), "devices, ...", calls._fork_rng),
@@ -273,6 +274,7 @@ ROWS = (
                 f"{package}.utils:{name}",
                 optional=True,
             ),
+            checked_with="2.16",
         )
         for package, home, name in (
             ("accelerate", "imports", "is_cuda_available"),
