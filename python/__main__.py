@@ -33,7 +33,8 @@ def _list_patches(args: argparse.Namespace) -> int:
 
     for patch in _doctor_checks.settled_patches():
         print(f"{patch['name']}: {_doctor.state_of(patch)}")
-        print(textwrap.indent(textwrap.fill(" ".join(patch["targets"]), 98), "  "))
+        targets = textwrap.fill(" ".join(patch["targets"]), 98, break_long_words=False)
+        print(textwrap.indent(targets, "  "))
         print(textwrap.indent(textwrap.fill(patch["reason"], 96, break_on_hyphens=False), "    "))
     return 0
 

@@ -23,7 +23,9 @@ def check_flags(
         accelerator = "tenon"
     if type(getattr(strategy, "_accelerator", None)) is cuda:
         strategy._accelerator = _accelerator.make(package)
-    if "nccl" in (getattr(strategy, "_process_group_backend", None) or ""):
+    # Gloo takes CUDA's tensors too, but not Tenon's.
+    backend = getattr(strategy, "_process_group_backend", None) or ""
+    if "nccl" in backend or (backend == "gloo" and accelerator in ("tenon", "auto")):
         strategy._process_group_backend = "tenon"
     stock(self, strategy, accelerator, **flags)
 

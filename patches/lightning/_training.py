@@ -68,6 +68,15 @@ def make_accelerator(registry: str, stock: Stock, self: Any) -> None:
     stock(self)
 
 
+def _check_backend(strategy: Any) -> None:
+    backend = getattr(strategy, "_process_group_backend", None)
+    if backend in ("gloo", "nccl"):
+        raise ValueError(
+            f"process_group_backend={backend!r} cannot take tensors on the tenon device. Leave it "
+            'out, or pass "tenon".'
+        )
+
+
 def allow_fsdp(stock: Stock, self: Any) -> None:
     """Fabric's check, unlike the Trainer's, goes by the accelerator's name."""
     flag = self._accelerator_flag
@@ -81,6 +90,7 @@ def allow_fsdp(stock: Stock, self: Any) -> None:
 def make_precision(stock: Stock, self: Any) -> Any:
     if not _on_tenon(self):
         return stock(self)
+    _check_backend(self.strategy)
     names = inspect.unwrap(stock).__globals__
     mixed = names["MixedPrecision"]
     plugin = with_globals(

@@ -7,6 +7,7 @@ that is not averaged, unscaled or clipped shows in the losses.
 """
 
 import csv
+import functools
 import importlib
 import itertools
 import os
@@ -222,6 +223,12 @@ def choices():
         for options, message in [*refused, ({"plugins": ignored}, "would have no effect")]:
             with pytest.raises(ValueError, match=message):
                 make(**options)
+        through_gloo = package.strategies.DDPStrategy(process_group_backend="gloo")
+        if AS_CUDA:
+            assert make(strategy=through_gloo).strategy.process_group_backend == "tenon"
+        else:
+            with pytest.raises(ValueError, match="'gloo' cannot take tensors on the tenon"):
+                make(strategy=through_gloo)
     with pytest.raises(ValueError, match=r"no nn\.DataParallel"):
         lf.Fabric(strategy="dp")
 
@@ -351,6 +358,28 @@ def more_strategies():
             lf.strategies.ModelParallelStrategy(shard, 2, 1, save_distributed_checkpoint=sharded),
             ranks=2,
         )
+
+
+@case
+def deepspeed():
+    for stage in (2, 3):
+        strategy = functools.partial(
+            pl.strategies.DeepSpeedStrategy, stage=stage, zero_allow_untested_optimizer=True
+        )
+        fit(strategy, ranks=2)
+    fit(lambda: "deepspeed_stage_2", "bf16-mixed", ranks=2)
+    fabric = lf.Fabric(accelerator=NAME, strategy="deepspeed_stage_2", devices=2)
+    fabric.strategy.config["gradient_clipping"] = 0  # Fabric leaves DeepSpeed's default, of 1.
+    fabric.launch()
+    model, losses = network(), []
+    model, optimizer = fabric.setup(model, optimizer_for(model))
+    for _ in range(STEPS):
+        [(x, y)] = fabric.setup_dataloaders(loader(2))
+        fabric.backward(loss := nn.functional.mse_loss(model(x), y))
+        optimizer.step()
+        losses.append(fabric.all_reduce(loss.detach()).item())
+    assert model.device.type == NAME
+    assert_follows(losses, "32-true")
 
 
 class Normalized(Module):

@@ -1,6 +1,7 @@
 """Lightning's Trainer and Fabric. The checks are in lightning_cases.py, a script like a user's."""
 
 import contextlib
+import os
 import shlex
 import socket
 from pathlib import Path
@@ -33,7 +34,7 @@ def free_port():
 def run(tmp_path):
     def run(arguments, launcher="python", ranks=1, driver="sim3", **settings):
         """With no driver, nothing but the script's import loads the plugin."""
-        settings |= {**settings_for("lightning"), **DRIVERS.get(driver, {})}
+        settings = {**settings_for("lightning"), **DRIVERS.get(driver, {}), **settings}
         line = f"{launcher} {SCRIPT} {arguments}"
         done = run_command(
             line, tmp_path, TENON_STAGING="quiet", MASTER_PORT=free_port(), **settings
@@ -108,6 +109,13 @@ def test_cuda_scripts(run, flags):
     run(f"--cuda {flags} cuda_names {ONE_PROCESS}", RUN)
     run(f"--cuda {flags} two_ranks more_strategies", RUN, ranks=2)
     run(f"--cuda {flags} spawned", RUN)
+
+
+@sweep
+@pytest.mark.parametrize(("launcher", "flags"), [("python", ""), (RUN, "--cuda")])
+def test_the_deepspeed_strategy(run, launcher, flags):
+    paths = [settings_for(name)["PYTHONPATH"] for name in ("lightning", "deepspeed")]
+    run(f"{flags} deepspeed", launcher, ranks=2, PYTHONPATH=os.pathsep.join(paths))
 
 
 @sweep
