@@ -55,9 +55,9 @@ class Methods:
 
     @staticmethod
     def auto_device_count() -> int:
-        """The host's devices are made up, so nobody expects a process for each unless asked."""
+        """Devices that share the host's memory get a process each only if the user counted them."""
         asked = {"TENON_DEVICE_COUNT", "TENON_VISIBLE_DEVICES"} & os.environ.keys()
-        if not asked and _device.is_available() and _native.driver_info()["name"] == "host":
+        if not asked and _device.is_available() and _native.host_addressable():
             return int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
         return _device.device_count()
 
@@ -71,7 +71,7 @@ class Methods:
             raise ValueError(
                 f"devices={devices!r} asks for the tenon devices {indices}, but the {driver} "
                 f"driver has tenon:0 to tenon:{count - 1}{_native.describe_choice()}."
-                + (" TENON_DEVICE_COUNT sets its number." if driver in ("host", "sim") else "")
+                " If the driver makes up its devices, TENON_DEVICE_COUNT sets their number."
             )
         return indices
 
@@ -107,12 +107,12 @@ def make(package: str) -> Any:
     return _class_for(package)()
 
 
-def register(package: str, registry: Any) -> Any:
+def _register(package: str, registry: Any) -> Any:
     registry.register("tenon", _class_for(package), "Tenon's device", override=True)
     return registry
 
 
-def count_processes(stock: Stock, accelerator: str | None, devices: str) -> Any:
+def _count_processes(stock: Stock, accelerator: str | None, devices: str) -> Any:
     """For `fabric run`. The ranks check the indices: the host driver makes a device for each."""
     automatic = accelerator in (None, "auto") and _device.is_available()
     if accelerator != "tenon" and not automatic:
@@ -121,7 +121,7 @@ def count_processes(stock: Stock, accelerator: str | None, devices: str) -> Any:
     return Methods.auto_device_count() if devices == "auto" else len(_listed(devices))
 
 
-def offer_choice(command: Any) -> Any:
+def _offer_choice(command: Any) -> Any:
     """`fabric run` has made its list of accelerators by the time that it can be patched."""
     for option in command.params:
         if option.name == "accelerator":

@@ -15,7 +15,7 @@ def _mapped(device: Any) -> Any:
     return device.replace("cuda", "tenon") if isinstance(device, str) else device
 
 
-def check_flags(
+def _check_flags(
     package: str, stock: Stock, self: Any, strategy: Any, accelerator: Any, **flags: Any
 ) -> None:
     cuda = sys.modules[f"{package}.accelerators"].CUDAAccelerator
@@ -30,19 +30,19 @@ def check_flags(
     stock(self, strategy, accelerator, **flags)
 
 
-def mixed_precision(
+def _mixed_precision(
     stock: Stock, self: Any, precision: str, device: str, scaler: Any = None
 ) -> None:
     stock(self, precision, _mapped(device), scaler)
 
 
-def count_devices(stock: Stock) -> int:
+def _count_devices(stock: Stock) -> int:
     return _device.device_count()
 
 
-def move_module(stock: Stock, self: Any, device: Any = None) -> Any:
-    return _tools.move_module(stock, self, _mapped(device))
+def _move_module(stock: Stock, self: Any, device: Any = None) -> Any:
+    return _tools._move_module(stock, self, _mapped(device))
 
 
-def on_gpu(stock: Stock, self: Any) -> bool:
+def _on_gpu(stock: Stock, self: Any) -> bool:
     return bool(self.device == torch.device("tenon", self.device.index or 0))

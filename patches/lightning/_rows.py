@@ -25,20 +25,20 @@ def _common(package: str, connector: str, registry: str, fsdp_options: str) -> t
     target, registry = partial(_target, package), f"accelerators.{registry}"
     return (
         _substitute(
-            package, f"{connector}._choose_auto_accelerator", _training.choose_automatically
+            package, f"{connector}._choose_auto_accelerator", _training._choose_automatically
         ),
-        _substitute(package, registry, partial(_accelerator.register, package)),
+        _substitute(package, registry, partial(_accelerator._register, package)),
         target(
             f"{connector}._set_parallel_devices_and_init_accelerator",
             "self",
-            partial(_training.make_accelerator, f"{package}:{registry}"),
+            partial(_training._make_accelerator, f"{package}:{registry}"),
         ),
-        target(f"{connector}._check_and_init_precision", "self", _training.make_precision),
-        target("plugins.FSDPPrecision.forward_context", "self", _training.fsdp_autocast),
+        target(f"{connector}._check_and_init_precision", "self", _training._make_precision),
+        target("plugins.FSDPPrecision.forward_context", "self", _training._fsdp_autocast),
         target(
             "strategies.FSDPStrategy.setup_environment",
             "self",
-            partial(_training.make_mesh, fsdp_options),
+            partial(_training._make_mesh, fsdp_options),
         ),
     )
 
@@ -49,12 +49,12 @@ def _common_for_cuda(package: str, connector: str) -> tuple[Target, ...]:
         target(
             f"{connector}._check_config_and_set_final_flags",
             "self, strategy, accelerator, ...",
-            partial(_cuda_names.check_flags, package),
+            partial(_cuda_names._check_flags, package),
         ),
         target(
             "plugins.MixedPrecision.__init__",
             "self, precision, device, scaler",
-            _cuda_names.mixed_precision,
+            _cuda_names._mixed_precision,
         ),
     )
 
@@ -87,29 +87,29 @@ def _fabric_rows(name: str, fabric: str, trainer: str) -> tuple[Patch, ...]:
             "`isolate_rng` and spawned ranks keep the device's RNG state.",
             (
                 *_common(fabric, connector, "ACCELERATOR_REGISTRY", "_fsdp_kwargs"),
-                target(f"{connector}._check_strategy_and_fallback", "self", _training.allow_fsdp),
+                target(f"{connector}._check_strategy_and_fallback", "self", _training._allow_fsdp),
                 target(
-                    "strategies.DDPStrategy.setup_module", "self, module", _training.wrap_in_ddp
+                    "strategies.DDPStrategy.setup_module", "self, module", _training._wrap_in_ddp
                 ),
                 *_copied(
-                    rng_names("_collect_rng_states"), "include_cuda", _training.collect_rng_states
+                    rng_names("_collect_rng_states"), "include_cuda", _training._collect_rng_states
                 ),
-                *_copied(rng_names("_set_rng_states"), "rng_state_dict", _training.set_rng_states),
+                *_copied(rng_names("_set_rng_states"), "rng_state_dict", _training._set_rng_states),
             ),
         ),
         Patch(
             f"{name}_check",
             "`Fabric` raises if a patch that training needs does not fit, where it would otherwise "
             "train on the CPU.",
-            (target(f"{connector}.__init__", "...", partial(_training.require_patches, (name,))),),
+            (target(f"{connector}.__init__", "...", partial(_training._require_patches, (name,))),),
         ),
         Patch(
             f"{name}_modules",
             "A module's `device` would stay the CPU after `tenon()`, and lack an index after "
             '`to("tenon")`.',
             (
-                _substitute(fabric, f"{_MODULE}.device", as_property(_tools.device_of_module)),
-                target(f"{_MODULE}.tenon", "...", _tools.move_module),
+                _substitute(fabric, f"{_MODULE}.device", as_property(_tools._device_of_module)),
+                target(f"{_MODULE}.tenon", "...", _tools._move_module),
             ),
         ),
         Patch(
@@ -120,12 +120,12 @@ def _fabric_rows(name: str, fabric: str, trainer: str) -> tuple[Patch, ...]:
                     f"{fabric}.cli",
                     "_get_num_processes",
                     "accelerator, devices",
-                    _accelerator.count_processes,
+                    _accelerator._count_processes,
                 ),
                 Target(
                     (f"{fabric}.cli:_run",),
                     "...",
-                    _accelerator.offer_choice,
+                    _accelerator._offer_choice,
                     substitutes=True,
                     optional=True,
                 ),
@@ -137,14 +137,14 @@ def _fabric_rows(name: str, fabric: str, trainer: str) -> tuple[Patch, ...]:
             "Lightning's own count of GPUs counts Tenon's devices.",
             (
                 *_common_for_cuda(fabric, connector),
-                target(f"{_MODULE}.cuda", "self, device", _cuda_names.move_module),
+                target(f"{_MODULE}.cuda", "self, device", _cuda_names._move_module),
                 *_copied(
                     (
                         f"{fabric}:accelerators.cuda.num_cuda_devices",
                         f"{trainer}.accelerators.cuda:num_cuda_devices",
                     ),
                     "...",
-                    _cuda_names.count_devices,
+                    _cuda_names._count_devices,
                 ),
             ),
             group="cuda_scripts",
@@ -163,11 +163,13 @@ def _trainer_rows(name: str, trainer: str, fabric_name: str) -> tuple[Patch, ...
             "registers an accelerator, which those then use.",
             (
                 *_common(trainer, connector, "AcceleratorRegistry", "kwargs"),
-                target("strategies.DDPStrategy._setup_model", "self, model", _training.wrap_in_ddp),
+                target(
+                    "strategies.DDPStrategy._setup_model", "self, model", _training._wrap_in_ddp
+                ),
                 target(
                     "strategies.DDPStrategy._register_ddp_hooks",
                     "self",
-                    _training.register_ddp_hooks,
+                    _training._register_ddp_hooks,
                 ),
             ),
         ),
@@ -179,7 +181,7 @@ def _trainer_rows(name: str, trainer: str, fabric_name: str) -> tuple[Patch, ...
                 target(
                     f"{connector}.__init__",
                     "...",
-                    partial(_training.require_patches, (name, fabric_name)),
+                    partial(_training._require_patches, (name, fabric_name)),
                 ),
             ),
         ),
@@ -190,21 +192,21 @@ def _trainer_rows(name: str, trainer: str, fabric_name: str) -> tuple[Patch, ...
             "where there is no device.",
             (
                 target(
-                    "utilities.memory.is_cuda_out_of_memory", "exception", _tools.is_out_of_memory
+                    "utilities.memory.is_cuda_out_of_memory", "exception", _tools._is_out_of_memory
                 ),
                 target(
                     "callbacks.ThroughputMonitor._update",
                     "self, trainer, ...",
-                    _tools.measure_throughput,
+                    _tools._measure_throughput,
                 ),
                 target(
                     "profilers.PyTorchProfiler._default_activities",
                     "self",
-                    _tools.profiled_activities,
+                    _tools._profiled_activities,
                 ),
-                target("trainer.setup._log_device_info", "trainer", _tools.log_devices),
+                target("trainer.setup._log_device_info", "trainer", _tools._log_devices),
                 target(
-                    "core.saving._default_map_location", "storage, location", _tools.map_location
+                    "core.saving._default_map_location", "storage, location", _tools._map_location
                 ),
             ),
         ),
@@ -214,7 +216,7 @@ def _trainer_rows(name: str, trainer: str, fabric_name: str) -> tuple[Patch, ...
             "and a module on it is `on_gpu`.",
             (
                 *_common_for_cuda(trainer, connector),
-                _substitute(trainer, "LightningModule.on_gpu", as_property(_cuda_names.on_gpu)),
+                _substitute(trainer, "LightningModule.on_gpu", as_property(_cuda_names._on_gpu)),
             ),
             group="cuda_scripts",
         ),

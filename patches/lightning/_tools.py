@@ -12,7 +12,7 @@ from .._patch import Stock
 from . import _accelerator
 
 
-def device_of_module(stock: Stock, self: Any) -> Any:
+def _device_of_module(stock: Stock, self: Any) -> Any:
     """With an index, so that it equals the device of the module's tensors."""
     device = stock(self)
     return (
@@ -22,27 +22,27 @@ def device_of_module(stock: Stock, self: Any) -> Any:
     )
 
 
-def move_module(stock: Stock, self: Any, device: torch.types.Device = None) -> Any:
+def _move_module(stock: Stock, self: Any, device: torch.types.Device = None) -> Any:
     """Through `to`, which updates the module's `device`."""
     return self.to(torch.device("tenon", _device._utils._get_device_index(device)))
 
 
-def map_location(stock: Stock, storage: Any, location: str) -> Any:
+def _map_location(stock: Stock, storage: Any, location: str) -> Any:
     absent = location.startswith("tenon") and not _device.is_available()
     return storage.cpu() if absent else stock(storage, location)
 
 
-def is_out_of_memory(stock: Stock, exception: BaseException) -> Any:
+def _is_out_of_memory(stock: Stock, exception: BaseException) -> Any:
     return isinstance(exception, torch.OutOfMemoryError) or stock(exception)
 
 
-def measure_throughput(stock: Stock, self: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
+def _measure_throughput(stock: Stock, self: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
     if isinstance(trainer.accelerator, _accelerator.Methods):
         _device.synchronize()
     stock(self, trainer, *args, **kwargs)
 
 
-def profiled_activities(stock: Stock, self: Any) -> Any:
+def _profiled_activities(stock: Stock, self: Any) -> Any:
     activities = stock(self)
     if not _device.is_available():
         return activities
@@ -51,7 +51,7 @@ def profiled_activities(stock: Stock, self: Any) -> Any:
     return [*(each for each in activities if each in supported), ProfilerActivity.PrivateUse1]
 
 
-def log_devices(stock: Stock, trainer: Any) -> None:
+def _log_devices(stock: Stock, trainer: Any) -> None:
     if not isinstance(trainer.accelerator, _accelerator.Methods):
         stock(trainer)
         return

@@ -31,7 +31,7 @@ def _on_tenon(holder: Any) -> bool:
     return isinstance(holder.accelerator, _accelerator.Methods)
 
 
-def require_patches(
+def _require_patches(
     needed: tuple[str, ...], stock: Stock, self: Any, *args: Any, **kwargs: Any
 ) -> None:
     asked = kwargs.get("accelerator", "auto")
@@ -49,7 +49,7 @@ def require_patches(
     stock(self, *args, **kwargs)
 
 
-def choose_automatically(stock: Any) -> Any:
+def _choose_automatically(stock: Any) -> Any:
     def choose() -> Any:
         if _device.is_available():
             return "tenon"
@@ -60,7 +60,7 @@ def choose_automatically(stock: Any) -> Any:
     return staticmethod(choose)
 
 
-def make_accelerator(registry: str, stock: Stock, self: Any) -> None:
+def _make_accelerator(registry: str, stock: Stock, self: Any) -> None:
     """The connector takes an instance for a GPU, but would put a model for the name on the CPU."""
     if self._accelerator_flag == "tenon":
         _accelerator.require_device()
@@ -77,7 +77,7 @@ def _check_backend(strategy: Any) -> None:
         )
 
 
-def allow_fsdp(stock: Stock, self: Any) -> None:
+def _allow_fsdp(stock: Stock, self: Any) -> None:
     """Fabric's check, unlike the Trainer's, goes by the accelerator's name."""
     flag = self._accelerator_flag
     self._accelerator_flag = "cuda" if _on_tenon(self) else flag
@@ -87,7 +87,7 @@ def allow_fsdp(stock: Stock, self: Any) -> None:
         self._accelerator_flag = flag
 
 
-def make_precision(stock: Stock, self: Any) -> Any:
+def _make_precision(stock: Stock, self: Any) -> Any:
     if not _on_tenon(self):
         return stock(self)
     _check_backend(self.strategy)
@@ -109,13 +109,13 @@ def make_precision(stock: Stock, self: Any) -> Any:
     return plugin
 
 
-def fsdp_autocast(stock: Stock, self: Any) -> Any:
+def _fsdp_autocast(stock: Stock, self: Any) -> Any:
     if "mixed" not in self.precision or not getattr(self, "_on_tenon", False):
         return stock(self)
     return torch.autocast("tenon", torch.bfloat16 if "bf16" in self.precision else torch.float16)
 
 
-def make_mesh(attribute: str, stock: Stock, self: Any) -> None:
+def _make_mesh(attribute: str, stock: Stock, self: Any) -> None:
     options = getattr(self, attribute)
     is_shape = _on_tenon(self) and isinstance(options.get("device_mesh"), tuple)
     shape = options.pop("device_mesh") if is_shape else ()
@@ -124,7 +124,7 @@ def make_mesh(attribute: str, stock: Stock, self: Any) -> None:
         options["device_mesh"] = torch.distributed.init_device_mesh("tenon", shape)
 
 
-def wrap_in_ddp(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
+def _wrap_in_ddp(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
     """On the current stream. Stock's own is for CUDA's graphs, and nothing waits for it."""
     if _on_tenon(self):
         no_stream = types.SimpleNamespace(Stream=object, stream=contextlib.nullcontext)
@@ -132,20 +132,20 @@ def wrap_in_ddp(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
     return stock(self, *args, **kwargs)
 
 
-def register_ddp_hooks(stock: Stock, self: Any) -> None:
+def _register_ddp_hooks(stock: Stock, self: Any) -> None:
     """Stock drops the user's communication hook on any device but CUDA."""
     stock(
         Overlay(self, root_device=types.SimpleNamespace(type="cuda")) if _on_tenon(self) else self
     )
 
 
-def collect_rng_states(stock: Stock, include_cuda: bool = True) -> Any:
+def _collect_rng_states(stock: Stock, include_cuda: bool = True) -> Any:
     states = stock(include_cuda)
     if include_cuda:
         states["torch.tenon"] = _device.random.get_rng_state_all()
     return states
 
 
-def set_rng_states(stock: Stock, rng_state_dict: dict[str, Any]) -> None:
+def _set_rng_states(stock: Stock, rng_state_dict: dict[str, Any]) -> None:
     stock(rng_state_dict)
     _device.random.set_rng_state_all(rng_state_dict.get("torch.tenon", ()))
