@@ -189,7 +189,7 @@ def pipeline():
         num_stages=RANKS,
         loss_fn=lambda scores, words: nn.functional.cross_entropy(scores.mT, WORDS - 1 - words),
     )
-    # In float32, DeepSpeed would clip each stage by itself.
+    # In float32, DeepSpeed's clipping would leave later stages out of the norm.
     engine = start(0, module, {"gradient_clipping": 0})
     losses = [engine.train_batch((words, words) for words in batch).item() for batch in BATCHES]
     assert_close(losses, reference(clip=1e9)[0])
@@ -199,6 +199,14 @@ def compiled():
     engine = start(2)
     engine.compile()
     assert_close(train(engine, BATCHES), reference()[0])
+
+
+def infers():
+    loss = deepspeed.init_inference(Model(), dtype=torch.float32)(
+        BATCHES[0].flatten(0, 1).to(DEVICE)
+    )
+    assert loss.device.type == DEVICE
+    assert_close(loss.item(), reference()[0][0])
 
 
 def other_optimizer(name, stage, kind, config=None, **zero):
@@ -215,6 +223,11 @@ HOST = {"device": "cpu", "pin_memory": True}
 OFFLOAD = {"offload_optimizer": HOST}
 OFFLOAD_ALL = {"offload_optimizer": HOST, "offload_param": HOST}
 BF16, FP16 = {"bf16": {"enabled": True}}, {"fp16": {"enabled": True, "initial_scale_power": 8}}
+BF16_THROUGHOUT = {
+    "bf16": dict.fromkeys(
+        ("enabled", "bf16_master_weights_and_grads", "bf16_optimizer_states"), True
+    )
+}
 EXCHANGED = {
     "zero0_bf16": (0, {"config": BF16}),
     "zero0_fp16": (0, {"config": FP16}),
@@ -313,6 +326,8 @@ JOBS = {
     "offload_states": offloads_states,
     "timers": job(matches, 2, {"wall_clock_breakdown": True}),
     "autocast": job(matches, 3, {"torch_autocast": {"enabled": True, "dtype": "bfloat16"}}, 1e-2),
+    "bf16_states": job(matches, 2, BF16_THROUGHOUT, 1e-2, **OFFLOAD, **ON_CPU),
+    "inference": infers,
     "lion": job(other_optimizer, "Lion", 2, "FusedLion"),
     "lion_offload": job(other_optimizer, "Lion", 3, "DeepSpeedCPULion", **OFFLOAD),
     "adagrad_offload": job(other_optimizer, "Adagrad", 2, "DeepSpeedCPUAdagrad", **OFFLOAD),
