@@ -96,8 +96,8 @@ class TenonAccelerator(DeepSpeedAccelerator):  # type: ignore[misc]
 
     def create_graph(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError(
-            "The tenon device has no graph capture. Turn off enable_graph_capture, "
-            "enable_cuda_graph and graph_harvesting in DeepSpeed's configuration."
+            "The tenon device has no graph capture. Turn off enable_graph_capture and "
+            "enable_cuda_graph in DeepSpeed's configuration."
         )
 
     capture_to_graph = replay_graph = create_graph
