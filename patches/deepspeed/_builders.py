@@ -6,10 +6,12 @@ a device's address for the host's, as its FusedAdam for the CPU does.
 
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from deepspeed.ops.op_builder.builder import OpBuilder
+from torch.utils._pytree import tree_leaves
 
 from . import _optimizers
 
@@ -22,7 +24,7 @@ _REPLACED = {
     "FusedLambBuilder": ("fused_lamb", _optimizers.Fused()),
     "FusedLionBuilder": ("fused_lion", _optimizers.Fused()),
 }
-_ON_HOST = ("AsyncIOBuilder", "PinMemoryBuilder")
+_ON_HOST = ("AsyncIOBuilder", "PinMemoryBuilder", "ReflowCPUAdamBuilder", "ReflowCPULionBuilder")
 # Base classes, and collectives for which DeepSpeed uses the process group if it gets no builder.
 _ABSENT = ("OpBuilder", "NotImplementedBuilder", "CommBuilder", "CustomCollectiveBuilder")
 
@@ -69,7 +71,7 @@ class _HostOnly:
             return value
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            for each in (*args, *kwargs.values()):
+            for each in tree_leaves((args, kwargs)):
                 if isinstance(each, torch.Tensor) and not each.is_cpu:
                     raise NotImplementedError(
                         f"DeepSpeed's {name} works on the host's memory, but got a tensor on "
@@ -81,20 +83,22 @@ class _HostOnly:
         return call
 
 
-def _on_host(stock: Any) -> type:
-    def load(self: Any, verbose: bool = False) -> _HostOnly:
-        return _HostOnly(stock.load(self, verbose))
-
-    return type(stock.__name__, (stock,), {"load": load})
+def _builder_class(name: str) -> type:
+    operator, module = _REPLACED.get(name, (name.removesuffix("Builder"), None))
+    return type(name, (_Builder,), {"NAME": operator, "module": module})
 
 
 @functools.cache
-def builder_named(name: str) -> type | None:
+def builder_named(name: str) -> Any:
     if name.endswith(_ABSENT):
         return None
     if name in _ON_HOST:
         from deepspeed.ops.op_builder import cpu
 
-        return _on_host(getattr(cpu, name))
-    operator, module = _REPLACED.get(name, (name.removesuffix("Builder"), None))
-    return type(name, (_Builder,), {"NAME": operator, "module": module})
+        return getattr(cpu, name)
+    return _builder_class(name)
+
+
+def load_for(name: str, build: Callable[[], Any]) -> Any:
+    """What one of DeepSpeed's own builders loads. `build` would compile its sources."""
+    return _HostOnly(build()) if name in _ON_HOST else _builder_class(name)().load()

@@ -1,5 +1,6 @@
-"""Makes DeepSpeed choose the device, and stops a job for which it could not."""
+"""Makes DeepSpeed choose the device and its operators, and stops a job for which it could not."""
 
+import functools
 import os
 import sys
 from typing import Any
@@ -38,6 +39,19 @@ def _is_supported(stock: Stock) -> bool:
     from deepspeed.accelerator import get_accelerator
 
     return bool(stock() or get_accelerator().device_name() == "tenon")
+
+
+def _load(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
+    from deepspeed.accelerator import get_accelerator
+
+    build = functools.partial(stock, self, *args, **kwargs)
+    # Another package's builder may well be written for this device.
+    is_deepspeeds = type(self).__module__.startswith("deepspeed.")
+    if not is_deepspeeds or get_accelerator().device_name() != "tenon":
+        return build()
+    from ._builders import load_for
+
+    return load_for(type(self).__name__, build)
 
 
 def _misfit(detail: str) -> str:

@@ -23,6 +23,13 @@ ROWS = (
         ),
     ),
     Patch(
+        "deepspeed_builders",
+        "Some code imports an operator's builder without asking the accelerator, and would get "
+        "kernels for CUDA or the CPU. The patch gives it Tenon's operator or an error, and keeps "
+        "the device's tensors from operators that work on the host.",
+        (Target(("deepspeed.ops.op_builder.builder:OpBuilder.load",), "self, ...", _choice._load),),
+    ),
+    Patch(
         "deepspeed_engine",
         "If DeepSpeed was imported before Tenon, or the patch `deepspeed` does not fit, a job "
         "would run on the CPU. This patch raises instead, and says why if the driver is unusable.",

@@ -248,7 +248,7 @@ def test_no_builder_offers_code_that_would_follow_a_devices_address():
 
     own = {"cpu_adagrad", "cpu_adam", "cpu_lion", "fused_adam", "fused_lamb", "fused_lion"}
     assert all(ALL_OPS[name].is_compatible() for name in own)
-    others = ALL_OPS.keys() - own - {"async_io", "pin_memory"}
+    others = ALL_OPS.keys() - own - {"async_io", "pin_memory", "reflow_cpu_adam", "reflow_cpu_lion"}
     assert {op_builder.QuantizerBuilder.NAME, op_builder.InferenceBuilder.NAME} <= others
     for name in others:
         assert not ALL_OPS[name].is_compatible()
@@ -259,13 +259,22 @@ def test_no_builder_offers_code_that_would_follow_a_devices_address():
         op_builder.CPUAdamBuilder().load().zenflow_adam_create(0, [])
 
 
+def test_a_builder_that_is_imported_directly_is_no_way_round():
+    from deepspeed.ops.op_builder.cpu.fused_adam import FusedAdamBuilder
+    from deepspeed.ops.op_builder.dc import DeepCompileBuilder
+
+    assert FusedAdamBuilder().load() is op_builder.FusedAdamBuilder().load()
+    with pytest.raises(NotImplementedError, match="DeepCompileBuilder makes kernels"):
+        DeepCompileBuilder().load()
+
+
 def test_asynchronous_io_gets_only_the_hosts_tensors():
     class Handle:
         def sync_pread(self, buffer, path):
             return buffer.fill_(1)
 
     compiled = types.SimpleNamespace(aio_handle=Handle, aio_read=Handle().sync_pread)
-    with mock.patch.object(op_builder.OpBuilder, "load", return_value=compiled):
+    with mock.patch.object(op_builder.OpBuilder, "jit_load", return_value=compiled):
         module = op_builder.AsyncIOBuilder().load()
     for read in (module.aio_read, module.aio_handle().sync_pread):
         assert read(torch.zeros(1), "file") == 1
