@@ -103,6 +103,7 @@ std::vector<TenonDeviceInfo> ChooseDevices() {
   EndChoice(Read());
   driver_indices = Select(chosen_value);
   std::vector<TenonDeviceInfo> devices;
+  devices.reserve(driver_indices.size());
   for (const int32_t index : driver_indices) devices.push_back(offered[index]);
   return devices;
 }

@@ -14,7 +14,9 @@ INHERITED = "_TENON_RUNS_CUDA_SCRIPT"
 
 def turn_on() -> None:
     """Raises rather than let a script fall back to the CPU, or to float32."""
-    _device.init()
+    # Only for its reason: a use of the device would settle the visible ones, and forbid a fork.
+    if not _device.is_available():
+        _device.init()
     REGISTRY.apply(GROUP)
     for patch in REGISTRY.status():
         if patch.name.startswith("cuda_") and patch.state == "skipped":

@@ -38,8 +38,10 @@ def _update_and_swap(
         cache.offload(index, cache.only_non_sliding)
     current.wait_stream(side)
     del sources
-    if all(cache.is_linear[index + 1 :]):
-        # After the model's last update, the host may read or change any layer.
+    later = zip(cache.layers[index + 1 :], cache.is_linear[index + 1 :], strict=True)
+    if all(is_linear or not layer.is_initialized for layer, is_linear in later):
+        # After the model's last update, the host may read or change any layer. A model may leave
+        # its last layers unused, so in the first pass any update may be the last.
         for device in {getattr(layer, "device", None) for layer in cache.layers}:
             if device is not None and device.type == "tenon":
                 _device.current_stream(device).synchronize()

@@ -83,7 +83,7 @@ class Methods:
         if device.type != "tenon":
             raise ValueError(
                 f"The accelerator is 'tenon', but the strategy's device is {device}. Give the "
-                "strategy a tenon device, or name the accelerator that goes with its own."
+                'strategy a tenon device, or name its own accelerator, as in accelerator="cpu".'
             )
         _device.set_device(device)
 
@@ -110,6 +110,13 @@ def make(package: str) -> Any:
 def _register(package: str, registry: Any) -> Any:
     registry.register("tenon", _class_for(package), "Tenon's device", override=True)
     return registry
+
+
+def _give_way(stock: Stock, self: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+    """A program may bring an accelerator of its own for the device."""
+    if name in self and Methods in getattr(self[name]["accelerator"], "__mro__", ()):
+        del self[name]
+    return stock(self, name, *args, **kwargs)
 
 
 def _count_processes(stock: Stock, accelerator: str | None, devices: str) -> Any:

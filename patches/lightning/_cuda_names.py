@@ -16,7 +16,7 @@ def _mapped(device: Any) -> Any:
 
 
 def _check_flags(
-    package: str, stock: Stock, self: Any, strategy: Any, accelerator: Any, **flags: Any
+    package: str, stock: Stock, self: Any, strategy: Any, accelerator: Any, *args: Any, **flags: Any
 ) -> None:
     cuda = sys.modules[f"{package}.accelerators"].CUDAAccelerator
     if accelerator in ("cuda", "gpu") or type(accelerator) is cuda:
@@ -27,7 +27,7 @@ def _check_flags(
     backend = getattr(strategy, "_process_group_backend", None) or ""
     if "nccl" in backend or (backend == "gloo" and accelerator in ("tenon", "auto")):
         strategy._process_group_backend = "tenon"
-    stock(self, strategy, accelerator, **flags)
+    stock(self, strategy, accelerator, *args, **flags)
 
 
 def _mixed_precision(

@@ -86,6 +86,11 @@ def _fabric_rows(name: str, fabric: str, trainer: str) -> tuple[Patch, ...]:
             "DDP and FSDP. The patch registers an accelerator, which those then use, and has "
             "`isolate_rng` and spawned ranks keep the device's RNG state.",
             (
+                target(
+                    "accelerators.registry._AcceleratorRegistry.register",
+                    "self, name, ...",
+                    _accelerator._give_way,
+                ),
                 *_common(fabric, connector, "ACCELERATOR_REGISTRY", "_fsdp_kwargs"),
                 target(f"{connector}._check_strategy_and_fallback", "self", _training._allow_fsdp),
                 target(

@@ -99,6 +99,15 @@ def test_a_script_finds_itself_and_its_neighbours_and_covers_its_children(tmp_pa
     assert done.stdout == "[True, False]\ntensor([1.], device='tenon:0')\n"
 
 
+def test_a_script_may_choose_its_devices(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import os, torch\nos.environ['TENON_VISIBLE_DEVICES'] = '1'\n"
+        "print(torch.cuda.device_count(), torch.cuda.get_device_name()[-1])"
+    )
+    done = run_command("python -m torch_tenon run script.py", tmp_path, TENON_DRIVER="sim")
+    assert (done.stdout, done.stderr) == ("1 1\n", "")
+
+
 def test_a_module_gets_its_arguments_and_gives_its_exit_status(tmp_path):
     (tmp_path / "tool.py").write_text(
         "import sys, torch\nprint(__name__, sys.argv[1:], torch.cuda.device_count())\nsys.exit(3)"

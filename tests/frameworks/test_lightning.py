@@ -109,6 +109,7 @@ def test_cuda_scripts(run, flags):
     run(f"--cuda {flags} cuda_names {ONE_PROCESS}", RUN)
     run(f"--cuda {flags} two_ranks more_strategies", RUN, ranks=2)
     run(f"--cuda {flags} spawned", RUN)
+    run(f"--cuda {flags} forked", RUN)
 
 
 @sweep
@@ -116,6 +117,24 @@ def test_cuda_scripts(run, flags):
 def test_the_deepspeed_strategy(run, launcher, flags):
     paths = [settings_for(name)["PYTHONPATH"] for name in ("lightning", "deepspeed")]
     run(f"{flags} deepspeed", launcher, ranks=2, PYTHONPATH=os.pathsep.join(paths))
+
+
+@sweep
+def test_a_program_may_register_its_own_accelerator_under_the_name():
+    code = """
+        import torch_tenon, lightning as L, pytest
+
+        class Mine(L.pytorch.accelerators.CPUAccelerator):
+            pass
+
+        trainers = L.pytorch.accelerators.AcceleratorRegistry
+        for package in (trainers, L.fabric.accelerators.ACCELERATOR_REGISTRY):
+            package.register("tenon", Mine)
+            assert type(package.get("tenon")) is Mine
+            with pytest.raises(Exception, match="already present"):
+                package.register("tenon", Mine)
+    """
+    run_python(code, **settings_for("lightning"))
 
 
 @sweep

@@ -105,6 +105,21 @@ def test_no_copy_overtakes_another_or_the_host(on_sim, static, slow):
     on_sim(fills, static, slow)
 
 
+def skips_its_last_layer(rank, world):
+    from transformers import DynamicCache
+
+    cache = DynamicCache(config=make_model(["full_attention"] * 3).config, offloading=True)
+    new = put(ramp(1, 2, 6, 8))
+    with slowed("current"):
+        cache.update(new, new, 0)
+        cache.update(new, new, 1)
+        assert torch.equal(cache.layers[1].values, ramp(1, 2, 6, 8))
+
+
+def test_the_host_waits_for_a_model_that_leaves_layers_unused(on_sim):
+    on_sim(skips_its_last_layer)
+
+
 def peak_in_layers(rank, world):
     from transformers import DynamicCache
 

@@ -27,7 +27,7 @@ def test_so_do_those_of_the_frameworks(framework):
         from tests.patches.signatures import faults
 
         found = faults({framework!r})
-        assert found and not any(found.values()), found
+        assert found and not any(found.values()), [each for each in found.items() if each[1]]
     """
     run_python(code, **settings_for(framework))
 
