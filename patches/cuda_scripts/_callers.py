@@ -14,6 +14,8 @@ _LIGHTNING = {"lightning", "lightning_fabric", "pytorch_lightning"}
 AWARE = CORE | _LIGHTNING | {"accelerate", "deepspeed", "torchtitan", "transformers"}
 
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen ")
+# Scripts compare what DeepSpeed's accelerator says with what their tensors say.
+_ACCELERATOR = "torch_tenon.patches._deepspeed._accelerator"
 REPLACEMENTS = tuple(
     f"torch_tenon.patches.{name}" for name in ("_cuda_scripts", "_installation", "_substitutes")
 )
@@ -48,6 +50,7 @@ def caller(
     self_serving: tuple[str, ...] = _SELF_SERVING,
 ) -> tuple[str, Any]:
     """The module and frame of the asker, from `frame` up, leaving out the modules of `passing`."""
+    passing += (_ACCELERATOR,)
     while frame is not None:
         module = frame.f_globals.get("__name__") or ""
         if not module.startswith(passing) and not _is_go_between(module.partition(".")[0], frame):

@@ -1,4 +1,7 @@
-"""The device as a DeepSpeed accelerator. Only DeepSpeed's own import leads to this module's."""
+"""The device as a DeepSpeed accelerator. Only DeepSpeed's own import leads to this module's.
+
+It takes its names from torch, so that a CUDA script that asks hears CUDA's, as it does of a tensor.
+"""
 
 import functools
 import threading
@@ -53,23 +56,23 @@ class TenonAccelerator(DeepSpeedAccelerator):  # type: ignore[misc]
     set_device = _by_index(_device.set_device)
     synchronize = _by_index(_device.synchronize)
 
-    def device_name(self, device_index: int | None = None) -> str:
-        return "tenon" if device_index is None else f"tenon:{device_index}"
+    def device_name(self, device_index: int | str | None = None) -> str:
+        return str(self.device(device_index))
 
     def current_device_name(self) -> str:
         return self.device_name(self.current_device())
 
-    def device(self, device_index: int | None = None) -> torch.device:
-        return torch.device(self.device_name(device_index))
+    def device(self, device_index: int | str | None = None) -> torch.device:
+        return torch.device("tenon" if device_index is None else f"tenon:{device_index}")
 
     def on_accelerator(self, tensor: torch.Tensor) -> bool:
-        return tensor.device.type == "tenon"
+        return bool(tensor.is_tenon)  # type: ignore[attr-defined]
 
     def lazy_call(self, callback: Callable[[], None]) -> None:
         callback()
 
     def communication_backend_name(self) -> str:
-        return self._communication_backend_name
+        return torch.distributed.get_default_backend_for_device("tenon")
 
     # Random numbers
 
@@ -95,10 +98,7 @@ class TenonAccelerator(DeepSpeedAccelerator):  # type: ignore[misc]
     default_stream = _by_index(_device.default_stream)
 
     def create_graph(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError(
-            "The tenon device has no graph capture. Turn off enable_graph_capture and "
-            "enable_cuda_graph in DeepSpeed's configuration."
-        )
+        raise NotImplementedError("The tenon device has no graph capture.")
 
     capture_to_graph = replay_graph = create_graph
 

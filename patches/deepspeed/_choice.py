@@ -47,7 +47,12 @@ def _load(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
     build = functools.partial(stock, self, *args, **kwargs)
     # Another package's builder may well be written for this device.
     is_deepspeeds = type(self).__module__.startswith("deepspeed.")
-    if not is_deepspeeds or get_accelerator().device_name() != "tenon":
+    if not is_deepspeeds:
+        return build()
+    if get_accelerator().device_name() != "tenon":
+        # Another device's fused optimizers would follow the addresses of the device's tensors.
+        if type(self).__name__.startswith("Fused") and _is_wanted() and not _chosen:
+            raise RuntimeError(_why_not_chosen())
         return build()
     from ._builders import load_for
 

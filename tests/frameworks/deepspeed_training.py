@@ -38,7 +38,8 @@ class Model(nn.Module):
             Residual(nn.Linear(24, 37), nn.Tanh(), nn.Dropout(dropout), nn.Linear(37, 24))
             for _ in range(3)
         )
-        self.head = nn.Linear(24, WORDS)
+        # Without a bias the number of parameters is odd, so that ZeRO has to pad its partitions.
+        self.head = nn.Linear(24, WORDS, bias=False)
 
     def forward(self, words):
         x = self.embed(words)
@@ -210,7 +211,7 @@ def infers():
 
 
 def other_optimizer(name, stage, kind, config=None, **zero):
-    """deepspeed_optimizers.py checks their numbers. This checks that the engine can use them."""
+    """deepspeed_parts.py checks their numbers. This checks that the engine can use them."""
     optimizer = {"type": name, "params": {"lr": 0.05 if name == "Lamb" else 0.01}}
     engine = start(stage, config=config, optimizer=optimizer, **zero)
     assert type(engine.basic_optimizer).__name__ == kind
@@ -339,7 +340,10 @@ APART = {each.__name__: each for each in (pipeline, compiled, saves, continues, 
 
 if __name__ == "__main__":
     assert ("torch_tenon" in sys.modules) == (DEVICE != "cpu")
-    assert get_accelerator().device_name() == DEVICE.replace("cuda", "tenon")
+    assert get_accelerator()._name == DEVICE.replace("cuda", "tenon")
+    assert get_accelerator().device_name() == DEVICE
+    if DEVICE != "cpu":
+        assert get_accelerator().communication_backend_name() == DEVICE.replace("cuda", "nccl")
     if DEVICE == "cpu":
         # Gloo serves, and this would take a minute to compile.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False

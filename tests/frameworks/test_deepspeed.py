@@ -205,6 +205,12 @@ def test_a_job_that_cannot_have_the_device_stops(tmp_path, imports, settings, me
 
 
 @sweep
+def test_so_does_a_fused_optimizer_that_would_be_built_for_the_cpu():
+    code = "import deepspeed, torch, torch_tenon\ndeepspeed.ops.adam.FusedAdam([torch.ones(1)])"
+    assert "imported before torch_tenon" in in_child(code).stderr.splitlines()[-1]
+
+
+@sweep
 def test_a_deepspeed_that_needs_more_of_an_accelerator_is_refused(tmp_path):
     package = tmp_path / "deepspeed/accelerator"
     package.mkdir(parents=True)
