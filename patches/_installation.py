@@ -38,8 +38,11 @@ class Override:
         return self._replacement(self._original, *args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
-        binds = instance is not None and hasattr(self._original, "__get__")
-        return types.MethodType(self, instance) if binds else self
+        if instance is None or not hasattr(self._original, "__get__"):
+            return self
+        # Dynamo cannot trace the making of a method.
+        bind = functools.partial if torch.compiler.is_dynamo_compiling() else types.MethodType
+        return bind(self, instance)
 
     def __eq__(self, other: object) -> bool:
         return other is self or self._original == other

@@ -30,7 +30,9 @@ def with_globals(function: _Function, **names: Any) -> _Function:
 
 
 def _property(replacement: _Function, stock: Any) -> property:
-    return property(lambda self: replacement(stock.__get__, self), doc=stock.__doc__)
+    # Dynamo can trace a property's function, but not its `__get__`.
+    getter = getattr(stock, "fget", stock.__get__)
+    return property(lambda self: replacement(getter, self), doc=stock.__doc__)
 
 
 def as_property(replacement: _Function) -> _Function:

@@ -6,7 +6,6 @@ layers that are still on their way. Here the side stream only offloads, so it ow
 device, and the current stream joins it before `update` returns. The two directions still overlap.
 """
 
-import functools
 from typing import Any
 
 import torch
@@ -48,19 +47,19 @@ def _update_and_swap(
     return result
 
 
-def _make_update(stock: Stock) -> Stock:
-    """A plain function, since models that are compiled whole call it, on any device."""
-
-    @functools.wraps(stock)
-    def update(
-        self: Any, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any
-    ) -> Any:
-        call = (self, key_states, value_states, layer_idx, *args)
-        if not (self.offloading and key_states.device.type == "tenon"):
-            return stock(*call, **kwargs)
-        if torch.compiler.is_dynamo_compiling():
-            # A graph would be free to reorder the copies.
-            return torch.compiler.disable(_update_and_swap)(stock, *call, **kwargs)
-        return _update_and_swap(stock, *call, **kwargs)
-
-    return update
+def _update(
+    stock: Stock,
+    self: Any,
+    key_states: Any,
+    value_states: Any,
+    layer_idx: int,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    call = (self, key_states, value_states, layer_idx, *args)
+    if not (self.offloading and key_states.device.type == "tenon"):
+        return stock(*call, **kwargs)
+    if torch.compiler.is_dynamo_compiling():
+        # A graph would be free to reorder the copies.
+        return torch.compiler.disable(_update_and_swap)(stock, *call, **kwargs)
+    return _update_and_swap(stock, *call, **kwargs)

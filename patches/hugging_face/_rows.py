@@ -137,8 +137,7 @@ ROWS = (
             Target(
                 ("transformers.cache_utils:Cache.update",),
                 "self, key_states, value_states, layer_idx, ...",
-                _offloaded_cache._make_update,
-                substitutes=True,
+                _offloaded_cache._update,
             ),
         ),
     ),

@@ -24,6 +24,8 @@ def double(x, times=2):
 class Box:
     def get(self):
         return "stock"
+
+    label = property(get)
 """
 
 
@@ -62,6 +64,15 @@ def registry(*targets, disabled="", **versions):
 
 def state(patches):
     return patches.status()[0].state
+
+
+def test_dynamo_traces_a_patched_method_and_property(toy):
+    method = Target(("toy.core:Box.get",), "self", _loud)
+    label = Target(("toy.core:Box.label",), "...", as_property(_loud), substitutes=True)
+    registry(method, label).apply()
+    box = toy.core.Box()
+    read = torch.compile(lambda x: (x + 1, box.get(), box.label), backend="eager", fullgraph=True)
+    assert read(torch.ones(1))[1:] == ("STOCK", "STOCK")
 
 
 def test_apply_is_idempotent_and_revert_restores_the_same_object(toy):
