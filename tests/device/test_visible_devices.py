@@ -8,6 +8,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
+from torch.autograd import DeviceType
 
 from tests import ranks
 from tests.portable.opencl import needs_pocl
@@ -49,7 +50,9 @@ def uses_every_part_of_the_abi(rank, world):
             assert torch.tenon.mem_get_info(index)[0] < free[index]
             assert torch.tenon.mem_get_info(1 - index)[0] == free[1 - index]
         assert start.elapsed_time(end) >= 0
-        on_device = [each for each in profile.events() if each.device_type.name == "TENON"]
+        on_device = [
+            each for each in profile.events() if each.device_type == DeviceType.PrivateUse1
+        ]
         assert {each.device_index for each in on_device} == {index}
         want = x.clone().requires_grad_()
         (want @ want).softmax(1)[:, 0].sum().backward()

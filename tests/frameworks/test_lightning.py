@@ -24,7 +24,9 @@ sweep = pytest.mark.sweep
 
 def free_port():
     """Not one that the kernel hands out, since a connection may get that before the job starts."""
-    for port in range(29745, 29770):
+    # A range for each of pytest's workers, which would otherwise find the same port free.
+    first = 20000 + os.getpid() % 500 * 20
+    for port in range(first, first + 20):
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return str(port)
     raise AssertionError("there is no free port")
