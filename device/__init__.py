@@ -1,5 +1,7 @@
 """`torch.tenon`: the counterpart of `torch.cuda`."""
 
+import typing as _typing
+
 from torch import OutOfMemoryError
 
 from . import _utils as _utils
@@ -68,4 +70,11 @@ __all__ = [
     "synchronize",
 ]
 __all__ += memory.__all__
+# Only now, since the star import would have counted the devices, and so started the driver.
+random.__all__.append("default_generators")
 __all__ += random.__all__
+
+if _typing.TYPE_CHECKING:
+    from .random import default_generators as default_generators
+else:
+    __getattr__ = random._late_attribute

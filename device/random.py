@@ -1,8 +1,8 @@
 """The devices' default generators. A state is 16 bytes: the seed, then the offset."""
 
 import secrets
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.types import Device
@@ -13,7 +13,6 @@ from ._devices import device_count, is_available
 from ._utils import _get_device_index
 
 __all__ = [
-    "default_generators",
     "get_rng_state",
     "get_rng_state_all",
     "initial_seed",
@@ -31,17 +30,22 @@ _POSSIBLE: tuple[torch.Generator, ...] = tuple(
 )
 
 
-class _LateGenerators(Sequence[torch.Generator]):
-    """Stands for the tuple, whose length is unknown until the devices are chosen."""
-
-    def __len__(self) -> int:
-        return device_count()
-
-    def __getitem__(self, index: Any) -> Any:
-        return _POSSIBLE[: len(self)][index]
+def _visible_generators() -> tuple[torch.Generator, ...]:
+    return _POSSIBLE[: device_count()]
 
 
-default_generators: Sequence[torch.Generator] = _LateGenerators()
+def _late_attribute(name: str) -> Any:
+    """`default_generators` is made when asked for, since the devices may be chosen late."""
+    if name != "default_generators":
+        raise AttributeError(f"torch.tenon has no attribute {name!r}")
+    return _visible_generators()
+
+
+# Hidden from the type checker, which would otherwise accept any name.
+if TYPE_CHECKING:
+    default_generators: tuple[torch.Generator, ...]
+else:
+    __getattr__ = _late_attribute
 
 
 def _generator(device: Device = None) -> torch.Generator:
@@ -53,7 +57,7 @@ def get_rng_state(device: Device = "tenon") -> torch.Tensor:
 
 
 def get_rng_state_all() -> list[torch.Tensor]:
-    return [generator.get_state() for generator in default_generators]
+    return [generator.get_state() for generator in _visible_generators()]
 
 
 def set_rng_state(new_state: torch.Tensor, device: Device = "tenon") -> None:
@@ -80,7 +84,7 @@ def manual_seed(seed: int) -> None:
 
 
 def manual_seed_all(seed: int) -> None:
-    for generator in default_generators if _native.devices_are_chosen() else _POSSIBLE:
+    for generator in _visible_generators() if _native.devices_are_chosen() else _POSSIBLE:
         generator.manual_seed(int(seed))
 
 

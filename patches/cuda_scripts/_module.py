@@ -6,6 +6,7 @@ import functools
 import itertools
 import threading
 import traceback
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,6 +14,7 @@ import torch
 from torch.types import Device
 
 from torch_tenon import _device
+from torch_tenon._C import device as _native
 from torch_tenon._device._devices import DeviceProperties
 
 from .._patch import Stock
@@ -56,8 +58,18 @@ def _class(counterpart: type, stock: Any) -> type:
     return as_class(stock, functools.partial(_on_tenon, counterpart), counterpart)
 
 
+class _LateGenerators(Sequence[torch.Generator]):
+    """Stands for the tuple, whose length is unknown until the driver starts."""
+
+    def __len__(self) -> int:
+        return _device.device_count()
+
+    def __getitem__(self, index: Any) -> Any:
+        return _device.default_generators[index]
+
+
 def _default_generators(stock: Any) -> Any:
-    return _device.default_generators
+    return _LateGenerators() if _native.awaits_start() else _device.default_generators
 
 
 @dataclasses.dataclass(frozen=True)

@@ -121,3 +121,13 @@ def test_recomputed_dropout_has_the_forward_mask(reentrant):
     y.sum().backward()
     assert 0 < y.count_nonzero() < 400
     assert_matches(x.grad, y.cpu())
+
+
+def test_the_default_generators_are_a_tuple_that_compiled_code_can_count():
+    generators = torch.tenon.default_generators
+    assert type(generators) is tuple
+    assert generators == torch.tenon.random.default_generators
+    count = torch.compile(
+        lambda x: x * len(torch.tenon.default_generators), backend="eager", fullgraph=True
+    )
+    assert count(torch.ones(())).item() == torch.tenon.device_count()
