@@ -20,6 +20,7 @@ namespace tenon {
 namespace {
 
 thread_local ScratchScope* scratch_scope = nullptr;
+const TenonKernels* (*find_lent_kernels)() = nullptr;
 
 // No exception may cross into the driver.
 template <typename Body>
@@ -90,7 +91,15 @@ TenonStatus StoreGet(TenonStore* store, const char* key, void* value, size_t cap
   });
 }
 
+const TenonKernels* LentKernels() {
+  const TenonKernels* kernels = nullptr;
+  if (find_lent_kernels != nullptr) Guarded([&] { kernels = find_lent_kernels(); });
+  return kernels;
+}
+
 }  // namespace
+
+void LendKernels(const TenonKernels* (*find)()) { find_lent_kernels = find; }
 
 const TenonCore* CoreServices() {
   static constexpr TenonCore kCore{
@@ -103,7 +112,8 @@ const TenonCore* CoreServices() {
       .parallel_for = ParallelFor,
       .thread_count = []() -> int32_t { return at::get_num_threads(); },
       .store_set = StoreSet,
-      .store_get = StoreGet};
+      .store_get = StoreGet,
+      .portable_kernels = LentKernels};
   return &kCore;
 }
 

@@ -20,6 +20,8 @@ struct TenonStore {
 namespace tenon {
 
 const TenonCore* CoreServices();
+// Sets what answers TenonCore.portable_kernels, which lie in a layer above this one.
+void LendKernels(const TenonKernels* (*find)());
 
 // Surrounds a kernel or collective call on `stream`, and owns the scratch memory that it asks for.
 class ScratchScope {

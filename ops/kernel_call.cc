@@ -28,7 +28,7 @@ constexpr std::array kKernelNames{"cast",           "fill",
                                   "gather",         "scatter",
                                   "loss",           "loss_backward",
                                   "optimizer_step", "unscale",
-                                  "random"};
+                                  "random",         "scaled_matmul"};
 static_assert(offsetof(TenonKernels, cast) + kKernelNames.size() * sizeof(void*) ==
               sizeof(TenonKernels));
 
@@ -122,8 +122,16 @@ void KernelCall::CountLaunch(const void* entry) {
 }
 
 Launch KernelLaunch(Stream stream, const char* label) {
-  const bool deterministic = at::globalContext().deterministicAlgorithms();
-  return {stream, label, deterministic ? uint64_t{TENON_LAUNCH_DETERMINISTIC} : 0};
+  const at::Context& settings = at::globalContext();
+  const auto permits_tf32 = [&](at::Float32Op op) {
+    return settings.float32Precision(at::Float32Backend::CUDA, op) == at::Float32Precision::TF32;
+  };
+  uint64_t flags = settings.deterministicAlgorithms() ? TENON_LAUNCH_DETERMINISTIC : 0;
+  if (LoadedDriver()->abi_minor >= 1) {
+    if (permits_tf32(at::Float32Op::MATMUL)) flags |= TENON_LAUNCH_TF32_MATMUL;
+    if (permits_tf32(at::Float32Op::CONV)) flags |= TENON_LAUNCH_TF32_CONVOLUTION;
+  }
+  return {stream, label, flags};
 }
 
 LaunchLabel::LaunchLabel(const char* label) : outer_(std::exchange(launch_label, label)) {}

@@ -24,6 +24,11 @@ const std::optional<TenonCompiler>& Compiler() {
   return compiler;
 }
 
+[[maybe_unused]] const bool lent = [] {
+  LendKernels([] { return PortableKernels() != nullptr ? &portable::LentKernels() : nullptr; });
+  return true;
+}();
+
 }  // namespace
 
 bool HasCompiler() { return Compiler().has_value(); }

@@ -13,6 +13,8 @@ constexpr int64_t ElementSize(TenonDtype dtype) {
     case TENON_BOOL:
     case TENON_UINT8:
     case TENON_INT8:
+    case TENON_FLOAT8_E4M3:
+    case TENON_FLOAT8_E5M2:
       return 1;
     case TENON_INT16:
     case TENON_FLOAT16:
@@ -36,6 +38,11 @@ constexpr bool IsHalf(TenonDtype dtype) {
   return dtype == TENON_FLOAT16 || dtype == TENON_BFLOAT16;
 }
 
+constexpr bool IsFloat8(TenonDtype dtype) {
+  return dtype == TENON_FLOAT8_E4M3 || dtype == TENON_FLOAT8_E5M2;
+}
+
+// Of the dtypes that arithmetic takes, and so not the 8-bit floats.
 constexpr bool IsFloating(TenonDtype dtype) {
   return IsHalf(dtype) || dtype == TENON_FLOAT32 || dtype == TENON_FLOAT64;
 }

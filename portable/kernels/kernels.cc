@@ -1,41 +1,51 @@
 #include "portable/kernels/kernels.h"
 
+#include "drivers/common/error.h"
+#include "portable/runtime/library.h"
+
 namespace tenon::portable {
 namespace {
 
-template <auto plan, typename Arguments>
+template <bool lent, auto plan, typename Arguments>
 TenonStatus Entry(TenonContext* /*context*/, const TenonLaunch* launch, const Arguments* args) {
-  return Call::Run(*launch, [&](Call& call) { plan(call, *args); });
+  const auto run = [&] { return Call::Run(*launch, [&](Call& call) { plan(call, *args); }); };
+  if (!lent) return run();
+  const int64_t before = ThreadLaunches();
+  const TenonStatus status = drivers::Guarded(TheHost().core, run);
+  ThreadLaunches() = before;
+  return status;
 }
+
+template <bool lent>
+constexpr TenonKernels kKernels = {
+    .size = sizeof(TenonKernels),
+    .cast = Entry<lent, Cast>,
+    .fill = Entry<lent, Fill>,
+    .elementwise = Entry<lent, Elementwise>,
+    .reduce = Entry<lent, ReduceKernel>,
+    .scan = Entry<lent, ScanKernel>,
+    .matmul = Entry<lent, Matmul>,
+    .convolution = Entry<lent, Convolution>,
+    .convolution_backward = Entry<lent, ConvolutionBackward>,
+    .softmax = Entry<lent, Softmax>,
+    .softmax_backward = Entry<lent, SoftmaxBackward>,
+    .norm = Entry<lent, Norm>,
+    .norm_backward = Entry<lent, NormBackward>,
+    .attention = Entry<lent, Attention>,
+    .attention_backward = Entry<lent, AttentionBackward>,
+    .gather = Entry<lent, Gather>,
+    .scatter = Entry<lent, ScatterKernel>,
+    .loss = Entry<lent, Loss>,
+    .loss_backward = Entry<lent, LossBackward>,
+    .optimizer_step = Entry<lent, OptimizerStep>,
+    .unscale = Entry<lent, Unscale>,
+    .random = Entry<lent, Random>,
+};
 
 }  // namespace
 
-const TenonKernels& Kernels() {
-  static constexpr TenonKernels kKernels = {
-      .size = sizeof(TenonKernels),
-      .cast = Entry<Cast>,
-      .fill = Entry<Fill>,
-      .elementwise = Entry<Elementwise>,
-      .reduce = Entry<ReduceKernel>,
-      .scan = Entry<ScanKernel>,
-      .matmul = Entry<Matmul>,
-      .convolution = Entry<Convolution>,
-      .convolution_backward = Entry<ConvolutionBackward>,
-      .softmax = Entry<Softmax>,
-      .softmax_backward = Entry<SoftmaxBackward>,
-      .norm = Entry<Norm>,
-      .norm_backward = Entry<NormBackward>,
-      .attention = Entry<Attention>,
-      .attention_backward = Entry<AttentionBackward>,
-      .gather = Entry<Gather>,
-      .scatter = Entry<ScatterKernel>,
-      .loss = Entry<Loss>,
-      .loss_backward = Entry<LossBackward>,
-      .optimizer_step = Entry<OptimizerStep>,
-      .unscale = Entry<Unscale>,
-      .random = Entry<Random>,
-  };
-  return kKernels;
-}
+const TenonKernels& Kernels() { return kKernels<false>; }
+
+const TenonKernels& LentKernels() { return kKernels<true>; }
 
 }  // namespace tenon::portable

@@ -8,6 +8,8 @@ namespace tenon::portable {
 
 // Its entries ignore their context. Call Start first.
 const TenonKernels& Kernels();
+// The same, for a driver to call. They throw nothing, and their launches count as that driver's.
+const TenonKernels& LentKernels();
 
 void Cast(Call& call, const TenonCast& args);
 void Fill(Call& call, const TenonFill& args);
@@ -15,6 +17,7 @@ void Elementwise(Call& call, const TenonElementwise& args);
 void ReduceKernel(Call& call, const TenonReduce& args);
 void ScanKernel(Call& call, const TenonScan& args);
 void Matmul(Call& call, const TenonMatmul& args);
+void ScaledMatmul(Call& call, const TenonScaledMatmul& args);
 void Convolution(Call& call, const TenonConvolution& args);
 void ConvolutionBackward(Call& call, const TenonConvolution& args);
 void Softmax(Call& call, const TenonSoftmax& args);

@@ -41,7 +41,7 @@ struct Counts {
 };
 Counts CountsSoFar();
 // How many portable kernels the calling thread has queued. It is cheap.
-int64_t ThreadLaunches();
+int64_t& ThreadLaunches();
 
 }  // namespace tenon::portable
 

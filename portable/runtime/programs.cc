@@ -204,7 +204,7 @@ void CountLaunch() {
   ++thread_launches;
 }
 
-int64_t ThreadLaunches() { return thread_launches; }
+int64_t& ThreadLaunches() { return thread_launches; }
 
 Counts CountsSoFar() {
   const std::scoped_lock lock(counts_mutex);

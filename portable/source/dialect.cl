@@ -137,18 +137,29 @@ TENON_FUNCTION T number(i64 word) {
 TENON_FUNCTION float from_bfloat16(u32 code) { return float_of_bits(code << 16); }
 
 TENON_FUNCTION u16 to_bfloat16(float value) {
+#ifdef TENON_TO_BFLOAT16
+  return TENON_TO_BFLOAT16(value);
+#else
   const u32 bits = bits_of_float(value);
   return (u16)(value != value ? 0x7fc0u : (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16);
+#endif
 }
 
 TENON_FUNCTION float from_float16(u32 code) {
+#ifdef TENON_FROM_FLOAT16
+  return TENON_FROM_FLOAT16((u16)code);
+#else
   const u32 size = code & 0x7fffu;
   const u32 normal = (size << 13) + (size >= 0x7c00u ? 0x70000000u : 0x38000000u);
   const u32 subnormal = bits_of_float((float)(int)size * 5.9604644775390625e-8f);
   return float_of_bits((size >= 0x400u ? normal : subnormal) | (code & 0x8000u) << 16);
+#endif
 }
 
 TENON_FUNCTION u16 to_float16(float value) {
+#ifdef TENON_TO_FLOAT16
+  return TENON_TO_FLOAT16(value);
+#else
   const u32 bits = bits_of_float(value), size = bits & 0x7fffffffu;
   const u32 normal = (size - 0x38000000u + 0xfffu + (size >> 13 & 1u)) >> 13;
   // A float16's smallest step is a float's step just above one half.
@@ -156,6 +167,7 @@ TENON_FUNCTION u16 to_float16(float value) {
   const u32 finite = size >= 0x38800000u ? normal : subnormal;
   const u32 code = size > 0x7f800000u ? 0x7e00u : size >= 0x477ff000u ? 0x7c00u : finite;
   return (u16)(code | (bits >> 16 & 0x8000u));
+#endif
 }
 
 // What `value` becomes in an integer dtype. It leaves floats alone.

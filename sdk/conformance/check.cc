@@ -14,6 +14,8 @@
 #include <random>
 #include <stdexcept>
 
+#include "sdk/conformance/lending.h"
+
 namespace tenon::conformance {
 namespace {
 
@@ -61,7 +63,7 @@ std::string Contents(const std::string& path) {
     session.world = check.world;
     session.stores = stores;
     session.strict = options.strict;
-    session.cache = options.cache;
+    LendPortableKernels(session, options.cache);
     check.body(session);
   }
   Report(Join("passed", rank).c_str(), "P" + remark);

@@ -20,7 +20,6 @@ struct Session : Driver {
   int rank = 0, world = 1;
   TenonStore* stores = nullptr;  // kStores of them, which the ranks share.
   bool strict = false;
-  std::string cache;  // Of compiled kernels.
 };
 inline constexpr int kStores = 3;
 

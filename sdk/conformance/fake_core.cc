@@ -97,6 +97,8 @@ void CopyTable(const Table* theirs, Table& ours, const std::string& name) {
 
 }  // namespace
 
+const TenonKernels* (*lend_kernels)() = nullptr;
+
 const TenonCore* FakeCore() {
   static constexpr TenonCore kCore = {
       .size = sizeof(TenonCore),
@@ -112,6 +114,7 @@ const TenonCore* FakeCore() {
       .thread_count = [] { return 2; },
       .store_set = StoreSet,
       .store_get = StoreGet,
+      .portable_kernels = [] { return lend_kernels != nullptr ? lend_kernels() : nullptr; },
   };
   return &kCore;
 }

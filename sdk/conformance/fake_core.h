@@ -29,6 +29,8 @@ const TenonCore* FakeCore();
 std::string& LastError();
 // What core->interrupted() answers.
 extern std::atomic<bool> interrupt_requested;
+// What core->portable_kernels() answers, if it is set.
+extern const TenonKernels* (*lend_kernels)();
 
 const TenonDriver& OpenDriver(const std::string& path);
 std::string Describe(TenonStatus status);

@@ -78,6 +78,14 @@ enum {
   TENON_COMPLEX64 = 11,
   TENON_COMPLEX128 = 12
 };
+#if TENON_ABI_MINOR >= 1
+/* OCP's 8-bit floats. Only cast and scaled_matmul are sent them. Both round to nearest even, from
+ * float32. */
+enum {
+  TENON_FLOAT8_E4M3 = 13, /* torch.float8_e4m3fn, which has no infinities. */
+  TENON_FLOAT8_E5M2 = 14
+};
+#endif
 
 /* Handles that the driver defines. The core only stores them, and none is NULL. */
 typedef struct TenonContext TenonContext;
@@ -104,6 +112,14 @@ enum {
   /* A kernel must give the same bits for the same inputs on every run, or decline. */
   TENON_LAUNCH_DETERMINISTIC = 1
 };
+#if TENON_ABI_MINOR >= 1
+/* The user permits float32 factors to be rounded to TF32, which has 10 bits of fraction. Sums stay
+ * in float32. A kernel may ignore these. */
+enum {
+  TENON_LAUNCH_TF32_MATMUL = 2, /* In matrix products, those of attention too. */
+  TENON_LAUNCH_TF32_CONVOLUTION = 4
+};
+#endif
 
 /* Where and how a piece of work runs. */
 typedef struct TenonLaunch {
@@ -142,6 +158,12 @@ typedef struct TenonCore {
   TenonStatus (*store_set)(TenonStore* store, const char* key, const void* value, size_t length);
   TenonStatus (*store_get)(TenonStore* store, const char* key, void* value, size_t capacity,
                            size_t* length);
+#if TENON_ABI_MINOR >= 1
+  /* For a driver with ext/compile.h: Tenon's own kernels, or NULL if there are none. A kernel or a
+   * collective may call them for its side work, such as a dense copy of an operand. Call them as
+   * you would scratch, with its launch and a NULL context. They may decline. */
+  const struct TenonKernels* (*portable_kernels)(void);
+#endif
 } TenonCore;
 
 /* ---- Level 1: runtime --------------------------------------------------------- */
@@ -361,6 +383,26 @@ typedef struct TenonMatmul {
   double alpha, beta;
 } TenonMatmul;
 
+#if TENON_ABI_MINOR >= 1
+/* Element [i,j] of a matrix has the scale values[i / block_rows, j / block_columns]. So one scale
+ * for the whole matrix is one block, and a scale for each row is blocks of 1 by all the columns. */
+typedef struct TenonScales {
+  size_t size;
+  const TenonTensor* values;         /* float32, of rank 2 */
+  int64_t block_rows, block_columns; /* From 1 to the matrix's size. */
+} TenonScales;
+
+/* out[M,N] = (a[M,K] * a_scales) @ (b[K,N] * b_scales) + bias[N], with K > 0, summed in float32.
+ * a and b are 8-bit floats, of either kind each. `out` is float32 or a narrower float. */
+typedef struct TenonScaledMatmul {
+  size_t size;
+  const TenonTensor *out, *a, *b;
+  const TenonScales *a_scales, *b_scales;
+  const TenonTensor* bias;   /* Optional, float32 or 16-bit. */
+  int32_t fast_accumulation; /* The user permits sums with fewer bits than float32 has. */
+} TenonScaledMatmul;
+#endif
+
 /* Cross-correlation of in[N,C,*] with weight[O,C/groups,*] over 1 to 3 dimensions, padded
  * with zeros. The forward kernel writes `out`. The backward one reads the result's
  * gradient from `out`, and writes each gradient that is not NULL. */
@@ -568,6 +610,9 @@ typedef struct TenonKernels {
   TenonStatus (*optimizer_step)(TenonContext*, const TenonLaunch*, const TenonOptimizerStep*);
   TenonStatus (*unscale)(TenonContext*, const TenonLaunch*, const TenonUnscale*);
   TenonStatus (*random)(TenonContext*, const TenonLaunch*, const TenonRandom*);
+#if TENON_ABI_MINOR >= 1
+  TenonStatus (*scaled_matmul)(TenonContext*, const TenonLaunch*, const TenonScaledMatmul*);
+#endif
 } TenonKernels;
 
 /* ---- Level 3: collectives ----------------------------------------------------- */

@@ -12,6 +12,11 @@
  *   TENON_GROUP      the group's number, from 0
  *   TENON_BARRIER()  waits for the group's items, and for their writes to shared arrays
  *
+ * Where the device has instructions for them, it may also define any of these, which Tenon would
+ * otherwise compute from the bits. A code is an unsigned short, and rounding is to nearest even.
+ *
+ *   TENON_FROM_FLOAT16(code)   TENON_TO_FLOAT16(value)   TENON_TO_BFLOAT16(value)
+ *
  * Programs assume nothing else about how items run. They need a 64-bit `long`, a `signed char`,
  * unions that reinterpret bits, and C99's math functions overloaded for float (and for double, with
  * TENON_TARGET_FLOAT64). Compile with no "fast math": NaN, the infinities and the order of sums
