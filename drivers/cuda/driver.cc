@@ -1,12 +1,14 @@
-// The CUDA driver: the CUDA runtime, cuBLASLt, cuDNN and NCCL behind the driver ABI.
+// The CUDA driver: the CUDA runtime, NVRTC, cuBLASLt, cuDNN and NCCL behind the driver ABI.
 #include "tenon/driver.h"
 
 #include <memory>
 
 #include "drivers/common/settings.h"
 #include "drivers/cuda/collectives/collectives.h"
+#include "drivers/cuda/compiler/compiler.h"
 #include "drivers/cuda/kernels/kernels.h"
 #include "drivers/cuda/runtime/context.h"
+#include "drivers/cuda/runtime/library.h"
 #include "drivers/cuda/runtime/runtime.h"
 
 namespace tenon::cuda {
@@ -14,9 +16,23 @@ namespace {
 
 constexpr int32_t kMostDevices = 127;
 
+// Without these, nearly every operator would run on the CPU.
+void RequireLibraries() {
+  std::string missing;
+  for (const auto library : {CompilerLibrary, BlasLibrary}) {
+    try {
+      library();
+    } catch (const Error& error) {
+      missing += drivers::Join(missing.empty() ? "" : ". Also, ", error.what());
+    }
+  }
+  if (!missing.empty()) throw Error(TENON_FAILED, missing);
+}
+
 TenonStatus Start(const TenonCore* core, TenonContext** context, int32_t* device_count) {
   return drivers::Guarded(core, [&] {
     const int gpus = CountGpus();
+    RequireLibraries();
     *device_count = drivers::IntegerSetting("TENON_DEVICE_COUNT", 1, kMostDevices).value_or(gpus);
     auto made = std::make_unique<TenonContext>();
     made->core = core;
@@ -73,28 +89,15 @@ TenonStatus Run(TenonContext* context, const TenonLaunch* launch, const Argument
 
 const TenonKernels kKernels = {
     .size = sizeof(TenonKernels),
-    .cast = Run<Cast>,
-    .fill = Run<Fill>,
-    .elementwise = Run<Elementwise>,
-    .reduce = Run<Reduce>,
-    .scan = Run<Scan>,
     .matmul = Run<Matmul>,
     .convolution = Run<Convolution>,
     .convolution_backward = Run<ConvolutionBackward>,
-    .softmax = Run<Softmax>,
-    .softmax_backward = Run<SoftmaxBackward>,
-    .norm = Run<Norm>,
-    .norm_backward = Run<NormBackward>,
     .attention = Run<Attention>,
     .attention_backward = Run<AttentionBackward>,
-    .gather = Run<Gather>,
     .scatter = Run<Scatter>,
-    .loss = Run<Loss>,
-    .loss_backward = Run<LossBackward>,
-    .optimizer_step = Run<OptimizerStep>,
-    .unscale = Run<Unscale>,
-    .random = Run<Random>,
 };
+
+constexpr const TenonExtension* kExtensions[] = {&kCompiler.extension, nullptr};
 
 }  // namespace
 }  // namespace tenon::cuda
@@ -110,6 +113,7 @@ const TenonDriver* tenon_driver() {
       .runtime = &kRuntime,
       .kernels = &kKernels,
       .collectives = &kCollectives,
+      .extensions = kExtensions,
       // Counting the GPUs starts CUDA, which a forked child can then never use.
       .flags = TENON_DRIVER_STARTS_LATE,
   };

@@ -30,7 +30,7 @@ _DEFS = """
 NEEDS_TOOLKIT = {needs}
 HAS_CUDNN = {has_cudnn}
 HAS_NCCL = {has_nccl}
-NVCC = {nvcc}
+CUDA_MAJOR = {major}
 """
 
 def _cuda_repository(ctx):
@@ -48,7 +48,7 @@ def _cuda_repository(ctx):
         needs = [] if found else ["@cuda//:absent"],
         has_cudnn = found.get("has_cudnn", False),
         has_nccl = found.get("has_nccl", False),
-        nvcc = [found.get("nvcc", "nvcc")] + found.get("nvcc_flags", []),
+        major = found.get("major", 0),
     ))
 
 cuda_repository = repository_rule(

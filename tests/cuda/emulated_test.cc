@@ -6,7 +6,7 @@
 #include <latch>
 #include <thread>
 
-#include "drivers/cuda/kernels/support/layout.cuh"
+#include "sdk/conformance/lending.h"
 #include "tests/drivers/ranks.h"
 
 namespace tenon::testing {
@@ -28,20 +28,6 @@ TEST(Start, SaysWhatIsMissingAndWhatToDo) {
   EXPECT_TRUE(Fails(StartWith("TENON_DEVICE_COUNT", "0"), TENON_INVALID, {"TENON_DEVICE_COUNT"}));
 }
 
-TEST(Layout, FindsElementsBeyondThirtyTwoBits) {
-  using cuda::Dims;
-  constexpr int64_t kRows = 70'001, kColumns = (int64_t{1} << 32) + 3;
-  const Dims shape = {kRows, kColumns}, dense = {kColumns, 1}, transposed = {1, kRows};
-  const auto layout = cuda::Layout<2>::Of(shape, {&dense, &transposed}, cuda::Order::kRowMajor);
-  EXPECT_EQ(layout.Count(), kRows * kColumns);
-  const auto last = layout.Find(layout.Count() - 2);
-  EXPECT_EQ(last[0], kRows * kColumns - 2);
-  EXPECT_EQ(last[1], kRows - 1 + (kColumns - 2) * kRows);
-  int64_t room = 0;
-  EXPECT_EQ(layout.Find(layout.Count(8) - 1, 8, room)[0], kRows * kColumns - 3);
-  EXPECT_EQ(room, 3);
-}
-
 TEST(Stream, ReportsABadIndexThroughAnotherStreamAndGoesOn) {
   Driver driver;
   TenonLaunch launch = driver.NewLaunch();
@@ -49,17 +35,18 @@ TEST(Stream, ReportsABadIndexThroughAnotherStreamAndGoesOn) {
   TenonEvent *before = driver.NewEvent(), *after = driver.NewEvent();
   const TenonBuffer table = driver.Upload<int64_t>(launch, {5}),
                     index = driver.Upload<int64_t>(launch, {9});
-  const TenonBuffer values = driver.Allocate(8);
+  const TenonBuffer values = driver.Upload<int64_t>(launch, {1});
   const int64_t one = 1;
   const auto vector = [&](const TenonBuffer& data) {
     return TenonTensor{sizeof(TenonTensor), &data, TENON_INT64, 1, &one, &one};
   };
   const TenonTensor tensors[] = {vector(table), vector(index), vector(values)};
-  const TenonIndex gather{sizeof(gather), &tensors[0], &tensors[1], &tensors[2]};
+  const TenonIndex scatter{sizeof(scatter), &tensors[0], &tensors[1], &tensors[2], 0, 0,
+                           /*accumulate=*/1};
   launch.label = "embedding";
 
   ASSERT_TRUE(Ok(driver.runtime->event_record(driver.context, before, launch.stream)));
-  ASSERT_TRUE(Ok(driver.kernels->gather(driver.context, &launch, &gather)));
+  ASSERT_TRUE(Ok(driver.kernels->scatter(driver.context, &launch, &scatter)));
   ASSERT_TRUE(Ok(driver.runtime->event_record(driver.context, after, launch.stream)));
   ASSERT_TRUE(Ok(driver.runtime->stream_wait_event(driver.context, other.stream, after)));
   EXPECT_TRUE(Ok(driver.runtime->event_wait(driver.context, before, TENON_FOREVER)));
@@ -135,6 +122,7 @@ TEST_F(Group, LetsEveryRankSendBeforeItReceives) {
 
 // A third in bfloat16 is 0.2% too large, which would give 67.0.
 TEST_F(Group, AveragesWithoutRoundingTheFactor) {
+  conformance::LendPortableKernels(driver_, "");
   Play(3, [&](Rank& rank) {
     const auto values =
         driver_.Upload(rank.launch, Encode({rank.rank == 0 ? 200.0 : 0}, TENON_BFLOAT16));

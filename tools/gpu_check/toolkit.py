@@ -11,14 +11,6 @@ import sys
 import sysconfig
 from pathlib import Path
 
-# One PTX serves both GPUs' machine code, which halves the compiler's time, and newer GPUs too.
-NVCC_FLAGS = [
-    "-std=c++20",
-    "-O2",
-    "--expt-relaxed-constexpr",
-    "--generate-code=arch=compute_80,code=[sm_80,sm_90,compute_80]",
-    "--compiler-options=-fPIC,-fvisibility=hidden",
-]
 NONE_FOUND = (
     "there is no CUDA toolkit: no nvcc with the CUDA runtime and cuBLASLt beside it. Install one, "
     "and set CUDA_HOME to its folder"
@@ -32,7 +24,7 @@ class Toolkit:
     linkopts: list[str]
     has_cudnn: bool
     has_nccl: bool
-    nvcc_flags: list[str]
+    major: int
 
 
 def _first(folders: list[Path], pattern: str) -> Path | None:
@@ -68,8 +60,8 @@ def find() -> Toolkit | None:
         return None
     found = [each for each in (runtime, blas, cudnn, nccl) if each]
     includes = [str(folder) for folder, _ in found if folder != Path("/usr/include")]
-    # NCCL is loaded by name when it is first needed.
-    linkopts = [str(each[1]) for each in found if each is not nccl]
+    # The others are loaded by name when they are first needed.
+    linkopts = [str(each[1]) for each in (runtime, cudnn) if each]
     linkopts += dict.fromkeys(f"-Wl,-rpath,{library.parent}" for _, library in found[1:])
     return Toolkit(
         nvcc=nvcc,
@@ -77,7 +69,7 @@ def find() -> Toolkit | None:
         linkopts=[*linkopts, "-ldl", "-lrt", "-pthread"],
         has_cudnn=cudnn is not None,
         has_nccl=nccl is not None,
-        nvcc_flags=NVCC_FLAGS,
+        major=int(blas[1].suffix[1:]),
     )
 
 

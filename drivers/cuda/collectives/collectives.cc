@@ -8,7 +8,7 @@
 #include "drivers/cuda/collectives/communicator.h"
 #include "drivers/cuda/collectives/message_length.h"
 #include "drivers/cuda/collectives/rendezvous.h"
-#include "drivers/cuda/kernels/kernels.h"
+#include "drivers/cuda/kernels/support/portable.h"
 
 struct TenonCommunicator {
   ~TenonCommunicator() { shared->Close(); }  // NOLINT(bugprone-exception-escape)
@@ -24,6 +24,7 @@ void Create(TenonContext* context, const TenonGroup* group, TenonCommunicator** 
   // The device may be only the core's guess, so a declined group must not have made it current.
   const LaneIds ids = Rendezvous(*context, *group);
   const DeviceScope scope(context->DeviceAt(group->device).gpu);
+  LoadLengthKernel(context->DeviceAt(group->device));
   auto made = std::make_shared<TenonCommunicator>(std::make_shared<Communicator>(*context, *group));
   made->shared->Connect(ids);
   const std::lock_guard lock(context->mutex);
@@ -144,7 +145,7 @@ void Exchange(TenonContext* context, TenonCommunicator* handle, const TenonLaunc
     by_lane[each.is_send != 0 ? LaneBetween(group.rank, each.peer)
                               : LaneBetween(each.peer, group.rank)]
         .push_back(i);
-    if (each.is_send != 0) FillWith(call, length(i), each.bytes);
+    if (each.is_send != 0) SetLength(call, length(i), each.bytes);
     if (each.source != nullptr) *each.source = each.is_send != 0 ? group.rank : each.peer;
   }
 

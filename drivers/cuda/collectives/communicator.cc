@@ -58,7 +58,6 @@ Communicator::~Communicator() {
 void Communicator::Connect(const LaneIds& ids) {
   watched_ = true;
   std::thread([self = shared_from_this()] { self->Watch(); }).detach();
-  LoadKernels();
   int lowest = 0, highest = 0;
   TENON_CUDA(cudaDeviceGetStreamPriorityRange, &lowest, &highest);
   for (int name = 0; name < LanesOf(world); ++name) {
@@ -162,7 +161,7 @@ void Communicator::Fail(const Error& error) {
 
 void Communicator::ThrowIfFailed() {
   const std::lock_guard lock(mutex_);
-  if (!failure_ && fault->LoadTicket() != 0) failure_ = ErrorOf(*fault);
+  if (!failure_ && TicketOf(*fault) != 0) failure_ = ErrorOf(*fault);
   if (failure_) throw Error(*failure_);
 }
 

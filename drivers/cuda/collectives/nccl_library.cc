@@ -1,10 +1,9 @@
 #include "drivers/cuda/collectives/nccl_library.h"
 
-#include <dlfcn.h>
-
 #include <cstdlib>
 
 #include "drivers/cuda/runtime/device.h"
+#include "drivers/cuda/runtime/library.h"
 
 namespace tenon::cuda {
 namespace {
@@ -15,15 +14,9 @@ constexpr char kCure[] = ". Install NCCL 2.18 or newer, and put its folder in LD
 NcclLibrary Load() {
   // Otherwise an algorithm connects at its first use, and that call waits for the peers.
   setenv("NCCL_RUNTIME_CONNECT", "0", /*overwrite=*/0);
-  void* library = dlopen("libnccl.so.2", RTLD_NOW | RTLD_LOCAL);
-  if (library == nullptr) throw Error(TENON_DECLINED, "there is no NCCL (", dlerror(), ")", kCure);
-  const auto find = [library](const char* name) {
-    void* symbol = dlsym(library, name);
-    if (symbol == nullptr) throw Error(TENON_DECLINED, "this NCCL has no ", name, kCure);
-    return symbol;
-  };
   NcclLibrary nccl;
-#define TENON_FIND(name) nccl.name = reinterpret_cast<decltype(nccl.name)>(find(#name));
+#define TENON_FIND(name) \
+  nccl.name = reinterpret_cast<decltype(nccl.name)>(CollectiveLibrary().Find(#name));
   TENON_NCCL_FUNCTIONS(TENON_FIND)
 #undef TENON_FIND
   int version = 0;

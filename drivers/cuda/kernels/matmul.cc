@@ -8,6 +8,8 @@
 #include <optional>
 
 #include "drivers/cuda/kernels/kernels.h"
+#include "drivers/cuda/kernels/support/portable.h"
+#include "drivers/cuda/runtime/library.h"
 
 namespace tenon::cuda {
 namespace {
@@ -18,12 +20,14 @@ constexpr size_t kMostPlans = 4096;
 // Some algorithms put the batch on a dimension of the grid that holds no more.
 constexpr int64_t kMostBatch = 65535;
 
+#define TENON_OF_BLAS(function) TENON_FUNCTION_OF(BlasLibrary(), function)
+
 void CheckBlas(cublasStatus_t status, const char* what) {
   if (status == CUBLAS_STATUS_SUCCESS) return;
   throw Error(status == CUBLAS_STATUS_ALLOC_FAILED ? TENON_OUT_OF_MEMORY : TENON_FAILED, what, ": ",
-              cublasLtGetStatusString(status));
+              TENON_OF_BLAS(cublasLtGetStatusString)(status));
 }
-#define TENON_BLAS(function, ...) CheckBlas(function(__VA_ARGS__), #function)
+#define TENON_BLAS(function, ...) CheckBlas(TENON_OF_BLAS(function)(__VA_ARGS__), #function)
 
 template <typename Handle>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cublasStatus_t (*)(Handle)>;
@@ -60,10 +64,11 @@ struct Matrix {
   Owned<cublasLtMatrixLayout_t> Describe(int32_t batch) const {
     cublasLtMatrixLayout_t made = nullptr;
     TENON_BLAS(cublasLtMatrixLayoutCreate, &made, BlasType(dtype), rows, columns, leading);
-    Owned<cublasLtMatrixLayout_t> layout(made, cublasLtMatrixLayoutDestroy);
-    Set(cublasLtMatrixLayoutSetAttribute, layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, batch);
-    Set(cublasLtMatrixLayoutSetAttribute, layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
-        step);
+    Owned<cublasLtMatrixLayout_t> layout(made, TENON_OF_BLAS(cublasLtMatrixLayoutDestroy));
+    Set(TENON_OF_BLAS(cublasLtMatrixLayoutSetAttribute), layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT,
+        batch);
+    Set(TENON_OF_BLAS(cublasLtMatrixLayoutSetAttribute), layout,
+        CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, step);
     return layout;
   }
 
@@ -72,6 +77,12 @@ struct Matrix {
   TenonDtype dtype;
   int64_t rows, columns, leading, step;
   uint32_t alignment;
+};
+
+// As TenonMatmul.
+struct Gemm {
+  Tensor out, a, b, bias;
+  double alpha, beta;
 };
 
 // All that the choice of an algorithm depends on.
@@ -85,8 +96,8 @@ struct Problem {
   uint32_t bias_alignment;  // 0: no bias in the epilogue.
 };
 
-struct Descriptors {
-  Descriptors(const Problem& problem, const void* bias)
+struct Described {
+  Described(const Problem& problem, const void* bias)
       : a(problem.factors[0].Describe(problem.batch)),
         b(problem.factors[1].Describe(problem.batch)),
         out(problem.out.Describe(problem.batch)) {
@@ -97,7 +108,7 @@ struct Descriptors {
                doubles ? CUDA_R_64F : CUDA_R_32F);
     operation.reset(made);
     const auto set = [&](cublasLtMatmulDescAttributes_t attribute, auto value) {
-      Set(cublasLtMatmulDescSetAttribute, operation, attribute, value);
+      Set(TENON_OF_BLAS(cublasLtMatmulDescSetAttribute), operation, attribute, value);
     };
     set(CUBLASLT_MATMUL_DESC_TRANSA, int32_t{problem.transposed[0] ? CUBLAS_OP_T : CUBLAS_OP_N});
     set(CUBLASLT_MATMUL_DESC_TRANSB, int32_t{problem.transposed[1] ? CUBLAS_OP_T : CUBLAS_OP_N});
@@ -107,17 +118,18 @@ struct Descriptors {
   }
 
   Owned<cublasLtMatrixLayout_t> a, b, out;
-  Owned<cublasLtMatmulDesc_t> operation{nullptr, cublasLtMatmulDescDestroy};
+  Owned<cublasLtMatmulDesc_t> operation{nullptr, TENON_OF_BLAS(cublasLtMatmulDescDestroy)};
 };
 
 using Plan = std::optional<cublasLtMatmulHeuristicResult_t>;
 
-Plan Search(cublasLtHandle_t handle, const Problem& problem, const Descriptors& described) {
+Plan Search(cublasLtHandle_t handle, const Problem& problem, const Described& described) {
   cublasLtMatmulPreference_t made = nullptr;
   TENON_BLAS(cublasLtMatmulPreferenceCreate, &made);
-  const Owned<cublasLtMatmulPreference_t> preference(made, cublasLtMatmulPreferenceDestroy);
+  const Owned<cublasLtMatmulPreference_t> preference(
+      made, TENON_OF_BLAS(cublasLtMatmulPreferenceDestroy));
   const auto set = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
-    Set(cublasLtMatmulPreferenceSetAttribute, preference, attribute, value);
+    Set(TENON_OF_BLAS(cublasLtMatmulPreferenceSetAttribute), preference, attribute, value);
   };
   set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kMostWorkspace);
   // The other ways to split the sum round its parts to the result's dtype.
@@ -128,7 +140,7 @@ Plan Search(cublasLtHandle_t handle, const Problem& problem, const Descriptors& 
   set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, problem.out.alignment);
   cublasLtMatmulHeuristicResult_t best{};
   int found = 0;
-  const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
+  const cublasStatus_t status = TENON_OF_BLAS(cublasLtMatmulAlgoGetHeuristic)(
       handle, described.operation.get(), described.a.get(), described.b.get(), described.out.get(),
       described.out.get(), preference.get(), 1, &best, &found);
   if (status == CUBLAS_STATUS_NOT_SUPPORTED) return {};
@@ -147,12 +159,12 @@ struct Blas {
 namespace {
 
 std::pair<cublasLtHandle_t, Plan> PlanFor(Device& device, const Problem& problem,
-                                          const Descriptors& described) {
+                                          const Described& described) {
   const std::lock_guard lock(device.mutex);
   if (!device.blas) {
     cublasLtHandle_t handle = nullptr;
     TENON_BLAS(cublasLtCreate, &handle);
-    device.blas = std::make_shared<Blas>(Blas{{handle, cublasLtDestroy}});
+    device.blas = std::make_shared<Blas>(Blas{{handle, TENON_OF_BLAS(cublasLtDestroy)}});
   }
   auto& [handle, plans] = *device.blas;
   auto known = plans.find(problem);
@@ -174,19 +186,19 @@ bool FitsEpilogue(const Gemm& gemm) {
 bool RunBlas(Call& call, const Gemm& gemm, Problem problem, bool epilogue) {
   const auto& [out, a, b, bias, alpha, beta] = gemm;
   problem.bias_alignment = epilogue ? AlignmentOf(bias.data) : 0;
-  const Descriptors described(problem, bias.data);
+  const Described described(problem, bias.data);
   const auto [handle, plan] = PlanFor(call.device(), problem, described);
   if (!plan) return false;
   void* workspace = call.Workspace(plan->workspaceSize);
   const bool accumulates = bias && !epilogue;
-  if (accumulates && bias.data != out.data) CopyBits(call, out, bias);
+  if (accumulates && bias.data != out.data) Copy(call, out, bias);
   const std::array<double, 2> doubles = {alpha, accumulates ? beta : 0};
   const std::array<float, 2> floats = {float(doubles[0]), float(doubles[1])};
   const auto factor = [&](int which) -> const void* {
     if (gemm.out.dtype == TENON_FLOAT64) return &doubles[which];
     return &floats[which];
   };
-  const cublasStatus_t status = cublasLtMatmul(
+  const cublasStatus_t status = TENON_OF_BLAS(cublasLtMatmul)(
       handle, described.operation.get(), factor(0), a.data, described.a.get(), b.data,
       described.b.get(), factor(1), out.data, described.out.get(), out.data, described.out.get(),
       &plan->algo, workspace, plan->workspaceSize, call.stream());
@@ -195,24 +207,9 @@ bool RunBlas(Call& call, const Gemm& gemm, Problem problem, bool epilogue) {
   return true;
 }
 
-}  // namespace
-
-void RunGemm(Call& call, Gemm gemm) {
+// False if cuBLASLt has no algorithm.
+bool RunGemm(Call& call, Gemm gemm) {
   auto& [out, a, b, bias, alpha, beta] = gemm;
-  if (beta == 0) bias = {};
-  if (!IsFloating(a.dtype) || std::ranges::max(out.shape) > INT32_MAX || a.shape[2] > INT32_MAX) {
-    return NaiveGemm(call, gemm);
-  }
-  if (out.shape[0] > kMostBatch) {
-    for (int64_t first = 0; first < out.shape[0]; first += kMostBatch) {
-      Gemm part = gemm;
-      for (Tensor* tensor : {&part.out, &part.a, &part.b, &part.bias}) {
-        *tensor = tensor->Narrowed(0, first, std::min(kMostBatch, out.shape[0] - first));
-      }
-      RunGemm(call, part);
-    }
-    return;
-  }
   // A row-major result is the column-major product of the transposes, in the other order.
   if (Matrix::Of(out.Transposed(1, 2)) || !Matrix::Of(out)) {
     std::swap(a, b);
@@ -232,14 +229,33 @@ void RunGemm(Call& call, Gemm gemm) {
   }
   if (!(FitsEpilogue(gemm) && RunBlas(call, gemm, problem, /*epilogue=*/true)) &&
       !RunBlas(call, gemm, problem, /*epilogue=*/false)) {
-    NaiveGemm(call, gemm);
+    return false;
   }
-  if (out.data != place.data) CopyBits(call, place, out);
+  if (out.data != place.data) Copy(call, place, out);
+  return true;
 }
 
+}  // namespace
+
 bool Matmul(Call& call, const TenonMatmul& args) {
-  if (IsComplex(args.a->dtype) || args.a->dtype == TENON_BOOL) return false;
-  RunGemm(call, {args.out, args.a, args.b, args.bias, args.alpha, args.beta});
+  const Gemm all{args.out,   args.a,   args.b, args.beta != 0 ? args.bias : nullptr,
+                 args.alpha, args.beta};
+  if (!IsFloating(all.a.dtype) ||
+      std::max({all.out.shape[1], all.out.shape[2], all.a.shape[2]}) > INT32_MAX) {
+    return false;
+  }
+  for (int64_t first = 0; first < all.out.shape[0]; first += kMostBatch) {
+    Gemm part = all;
+    for (Tensor* tensor : {&part.out, &part.a, &part.b, &part.bias}) {
+      *tensor = tensor->Narrowed(0, first, std::min(kMostBatch, all.out.shape[0] - first));
+    }
+    if (RunGemm(call, part)) continue;
+    call.NoteFallback("cuBLASLt", "it has no algorithm");
+    if (first == 0) return false;
+    Descriptors of;  // It is too late to decline.
+    RunPortable(call, &TenonKernels::matmul,
+                {0, of(part.out), of(part.a), of(part.b), of(part.bias), all.alpha, all.beta});
+  }
   return true;
 }
 

@@ -1,55 +1,91 @@
+// A scatter that adds, by atomics. The portable one sorts its indices instead, and leaves all the
+// values of one index to one thread.
+#include <algorithm>
+
+#include "drivers/cuda/compiler/compiler.h"
 #include "drivers/cuda/kernels/kernels.h"
-#include "drivers/cuda/kernels/support/grid.cuh"
-#include "drivers/cuda/kernels/support/indexing.cuh"
 
 namespace tenon::cuda {
 namespace {
 
-template <typename T>
-struct Accumulate {
-  __device__ void operator()(int64_t number) const {
-    const Offsets<3> at = layout.Find(number);
-    const int64_t index = lookup.At(at[2]);
-    if (index >= 0) AtomicAdd(table + at[1] + index * step, values.Get<T>(at[0]));
+// clang-format off
+TENON_ALSO_FOR_THE_GPU(kSumsSource,
+  struct Sums {
+    void* table;
+    const void *index, *values;
+    long count, size, step, wrap;
+    struct { long size, in_table, in_index, in_values; } loops[16];  // From the innermost.
+    Reporter reporter;
+  };
+)
+// clang-format on
+static_assert(std::size(Sums{}.loops) == TENON_MAX_RANK);
+
+constexpr char kKernel[] = R"(
+TENON_KERNEL void tenon_main(const Sums sums) {
+  long rest = TENON_THREAD, in_table = 0, in_index = 0, in_values = 0;
+  if (rest >= sums.count) return;
+  _Pragma("unroll") for (int d = 0; d < RANK; ++d) {
+    const long outer = d == RANK - 1 ? 0 : rest / sums.loops[d].size;
+    const long place = rest - outer * sums.loops[d].size;
+    in_table += place * sums.loops[d].in_table;
+    in_index += place * sums.loops[d].in_index;
+    in_values += place * sums.loops[d].in_values;
+    rest = outer;
   }
+  const long index = ((const INDEX*)sums.index)[in_index];
+  if (index >= sums.size || index < (sums.wrap ? -sums.size : 0)) {
+    post(sums.reporter, Fault::kIndex, index, sums.size);
+    return;
+  }
+  atomicAdd((T*)sums.table + in_table + (index < 0 ? index + sums.size : index) * sums.step,
+            ((const T*)sums.values)[in_values]);
+}
+)";
 
-  Layout<3> layout;
-  StridedSpan values;
-  T* table;
-  int64_t step;
-  Lookup lookup;
-};
+// Past this, the sort costs less than a wide copy of a narrow table.
+constexpr int64_t kMostTableForEachValue = 32;
 
-// Narrow dtypes are summed in a wide copy of the table, and so rounded once.
-template <typename T>
-void AccumulateIn(Call& call, const TenonIndex& args) {
-  const Tensor values = args.values, index = args.index;
-  const Tensor table = args.table->dtype == kDtypeOf<T> ? Tensor(args.table)
-                                                        : call.DenseUpdate(args.table, kDtypeOf<T>);
-  const Tensor starts = StartsOf(table, values, args.dim);
-  const auto layout = Layout<3>::Of(
-      values.shape, {&values.strides, &starts.strides, &index.strides}, Order::kRowMajor);
-  call.Checked([&](const Reporter& reporter) {
-    ForEach(call, layout.Count(),
-            Accumulate<T>{layout, StridedSpan::Of(values), reinterpret_cast<T*>(table.data),
-                          table.strides[args.dim], LookupOf(args, reporter)});
-  });
+const char* TypeOf(TenonDtype wide) {
+  if (wide == TENON_INT64) return "unsigned long long";  // It wraps around as a signed sum would.
+  return wide == TENON_FLOAT32 ? "float" : "double";
 }
 
 }  // namespace
 
 bool Scatter(Call& call, const TenonIndex& args) {
-  const Tensor table = args.table, values = args.values;
+  Tensor table = args.table, values = args.values;
+  const Tensor index = args.index;
+  const TenonDtype wide = Widened(table.dtype);
   // Threads that meet at an element come in no fixed order, which only a sum of integers hides.
-  if (call.deterministic() && (args.accumulate == 0 || IsFloating(table.dtype))) return false;
-  if (args.accumulate != 0) {
-    if (IsComplex(table.dtype)) return false;
-    TENON_IN_REAL(table.dtype, AccumulateIn, call, args);
-    return true;
+  if (args.accumulate == 0 || IsComplex(table.dtype) ||
+      (call.deterministic() && IsFloating(table.dtype)) ||
+      (table.dtype != wide && table.count() > kMostTableForEachValue * values.count())) {
+    return false;
   }
+  // Narrow dtypes are summed in a wide copy, and so rounded once.
+  if (table.dtype != wide) table = call.DenseUpdate(table, wide);
+  if (values.dtype != wide) values = call.DenseInput(values, wide);
+  Sums sums{.table = table.data,
+            .index = index.data,
+            .values = values.data,
+            .count = values.count(),
+            .size = table.shape[args.dim],
+            .step = table.strides[args.dim],
+            .wrap = args.wrap};
+  int rank = 0;
+  for (int dim = values.rank() - 1; dim >= 0; --dim) {
+    if (values.shape[dim] == 1) continue;
+    sums.loops[rank++] = {values.shape[dim], dim == args.dim ? 0 : table.strides[dim],
+                          index.strides[dim], values.strides[dim]};
+  }
+  const TenonProgram& program = OwnProgram(
+      call.device(), drivers::Join("#define RANK ", rank, "\ntypedef ", TypeOf(wide),
+                                   " T; typedef ", index.dtype == TENON_INT32 ? "int" : "long",
+                                   " INDEX;", FaultSource(), kSumsSource, kKernel));
   call.Checked([&](const Reporter& reporter) {
-    MoveBits(call, StartsOf(table, values, args.dim), values, args.index,
-             {.to_step = table.strides[args.dim], .lookup = LookupOf(args, reporter)});
+    sums.reporter = reporter;
+    Launch(program, call.stream(), sums.count, &sums);
   });
   return true;
 }

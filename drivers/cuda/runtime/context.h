@@ -10,10 +10,12 @@
 #include <memory>
 #include <mutex>
 #include <set>
+#include <string>
 #include <vector>
 
 #include "drivers/cuda/runtime/stream.h"
 #include "tenon/driver.h"
+#include "tenon/ext/compile.h"
 
 namespace tenon::cuda {
 
@@ -28,6 +30,8 @@ struct Device {
   cudaDeviceProp properties;
   std::mutex mutex;
   std::set<int> peers_tried;
+  std::string identity;                                           // Of its compiler, once asked.
+  std::map<std::string, std::shared_ptr<TenonProgram>> programs;  // The driver's own, by source.
   std::shared_ptr<Blas> blas;
   std::shared_ptr<Dnn> dnn;
 };
@@ -47,6 +51,7 @@ struct TenonContext {
   std::mutex mutex;
   std::vector<tenon::cuda::Fault*> fault_pages;  // Kept to the end: freeing one waits for the GPU.
   size_t faults_taken = 0;
+  std::set<std::string> warned_of;  // Libraries that have refused a call.
   std::map<TenonCommunicator*, std::shared_ptr<TenonCommunicator>> groups;
 };
 

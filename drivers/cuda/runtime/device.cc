@@ -5,7 +5,6 @@
 #include <cstdio>
 #include <cstdlib>
 #include <string>
-#include <vector>
 
 #include "drivers/cuda/runtime/context.h"
 #include "drivers/cuda/runtime/runtime.h"
@@ -29,11 +28,6 @@ bool ThreadHasContext() {
   }();
   void* context = nullptr;
   return current == nullptr || (current(&context) == 0 && context != nullptr);
-}
-
-std::vector<const void*>& ListedKernels() {
-  static std::vector<const void*> kernels;
-  return kernels;
 }
 
 std::string VersionText(int version) {
@@ -95,16 +89,6 @@ DeviceScope::DeviceScope(int gpu) {
 DeviceScope::~DeviceScope() {
   // Only a broken context fails here, and the next call on it says so.
   if (previous_ >= 0 && cudaSetDevice(previous_) != cudaSuccess) cudaGetLastError();
-}
-
-bool ListKernel(const void* kernel) {
-  ListedKernels().push_back(kernel);
-  return true;
-}
-
-void LoadKernels() {
-  cudaFuncAttributes attributes;
-  for (const void* kernel : ListedKernels()) TENON_CUDA(cudaFuncGetAttributes, &attributes, kernel);
 }
 
 int CountGpus() {

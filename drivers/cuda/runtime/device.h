@@ -25,12 +25,6 @@ class DeviceScope {
   int previous_ = -1;
 };
 
-// CUDA loads a kernel at its first launch, and may then wait for all running work: a collective
-// that is waiting for its peers too. LoadKernels loads those listed onto the current GPU
-// beforehand.
-bool ListKernel(const void* kernel);
-void LoadKernels();
-
 // The number of GPUs, or an Error that says why there is none to use and what to do about it.
 int CountGpus();
 

@@ -2,6 +2,22 @@
 
 namespace tenon::cuda {
 
+// Threads that race here differ only in `found`, and any one of theirs will do.
+std::string FaultSource() {
+  return std::string(kFaultTypes) + R"(
+TENON_FUNCTION void post(Reporter reporter, Fault::Kind kind, long found, long limit) {
+  volatile Fault* const fault = reporter.fault;
+  if (fault->ticket != 0) return;
+  fault->label = reporter.label;
+  fault->kind = kind;
+  fault->found = found;
+  fault->limit = limit;
+  __threadfence_system();
+  fault->ticket = reporter.ticket;
+}
+)";
+}
+
 Error ErrorOf(const volatile Fault& fault) {
   const char* label = fault.label;
   const int64_t found = fault.found, limit = fault.limit;
@@ -22,9 +38,9 @@ Reporter Failures::ReporterFor(uint64_t ticket, const char* label) {
 
 void Failures::Report(uint64_t ticket) {
   const std::lock_guard lock(mutex_);
-  if (const uint64_t holder = fault_->LoadTicket(); holder != 0 && holder <= ticket) {
+  if (const uint64_t holder = TicketOf(*fault_); holder != 0 && holder <= ticket) {
     log_.Post(holder, ErrorOf(*fault_));
-    fault_->StoreTicket(0);
+    __atomic_store_n(&fault_->ticket, 0, __ATOMIC_RELEASE);
   }
   log_.Report(ticket);
 }

@@ -19,53 +19,42 @@
 
 namespace tenon::cuda {
 
-// A value that a kernel found to be wrong. It lies in host memory that the GPU maps.
-struct Fault {
-  enum Kind : int64_t { kIndex, kMessageLength };
+// Declares types for the host, and keeps their text as `name`, for a kernel's source.
+#define TENON_ALSO_FOR_THE_GPU(name, ...) \
+  __VA_ARGS__ inline constexpr char name[] = #__VA_ARGS__;  // NOLINT(bugprone-macro-parentheses)
 
-  // The host may look while a kernel still runs, so the ticket orders the other fields.
-  __host__ __device__ uint64_t LoadTicket() const volatile {
-#ifdef __CUDA_ARCH__
-    return ticket;
-#else
-    return __atomic_load_n(&ticket, __ATOMIC_ACQUIRE);
-#endif
-  }
+// clang-format off
+TENON_ALSO_FOR_THE_GPU(kFaultTypes,
+  // A value that a kernel found to be wrong. It lies in host memory that the GPU maps.
+  struct Fault {
+    enum Kind : long { kIndex, kMessageLength };
 
-  __host__ __device__ void StoreTicket(uint64_t value) volatile {
-#ifdef __CUDA_ARCH__
-    __threadfence_system();
-    ticket = value;
-#else
-    __atomic_store_n(&ticket, value, __ATOMIC_RELEASE);
-#endif
-  }
+    // 0: none. It is written last, since the host may look while a kernel still runs. Until it is
+    // reported, later work leaves the fault alone.
+    unsigned long ticket;
+    const char* label;
+    Kind kind;
+    long found, limit;
+  };
 
-  uint64_t ticket;  // 0: none. Until it is reported, later work leaves the fault alone.
-  const char* label;
-  Kind kind;
-  int64_t found, limit;
-};
+  // What a kernel needs to post a fault.
+  struct Reporter {
+    volatile Fault* fault;
+    unsigned long ticket;
+    const char* label;
+  };
+)
+// clang-format on
+
+// For a kernel: those two types, and `post(reporter, kind, found, limit)`.
+std::string FaultSource();
+
+inline uint64_t TicketOf(const volatile Fault& fault) {
+  return __atomic_load_n(&fault.ticket, __ATOMIC_ACQUIRE);
+}
 
 // What a posted fault has to say.
 Error ErrorOf(const volatile Fault& fault);
-
-// What a kernel needs to post a fault.
-struct Reporter {
-  // Threads that race here differ only in `found`, and any one of theirs will do.
-  __device__ void Post(Fault::Kind kind, int64_t found, int64_t limit) const {
-    if (fault->LoadTicket() != 0) return;
-    fault->label = label;
-    fault->kind = kind;
-    fault->found = found;
-    fault->limit = limit;
-    fault->StoreTicket(ticket);
-  }
-
-  volatile Fault* fault;
-  uint64_t ticket;
-  const char* label;
-};
 
 // One stream's unreported failures. Events and communicators may hold it after the stream is gone.
 class Failures {

@@ -1,87 +1,146 @@
-#include "tests/cuda/emulated/grid.h"
-
+// The runtime's loading and launching of kernels. A block's threads are fibres, each of which runs
+// until the next barrier. Blocks and threads go backwards, since a GPU promises no order.
+//
+// Machine code of the real NVRTC loads too, and does nothing when it is launched.
+#include <cuda_runtime_api.h>
+#include <dlfcn.h>
+#include <elf.h>
 #include <ucontext.h>
+#include <unistd.h>
 
-#include <array>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
+#include <deque>
+#include <filesystem>
+#include <fstream>
+#include <memory>
+#include <string>
 #include <vector>
 
+#include "tests/cuda/emulated/binary.h"
 #include "tests/cuda/emulated/stream.h"
 
-namespace tenon::cuda {
+struct CUlib_st {
+  EmulatedThread thread = nullptr;
+  const size_t* sizes = nullptr;
+};
+
 namespace {
 
 struct Fibre {
   ucontext_t context;
-  std::vector<char> stack = std::vector<char>(256 << 10);
-  int64_t shares;
+  std::vector<char> stack = std::vector<char>(128 << 10);
   bool ended;
 };
 
-struct Crew {
+struct Block {
+  EmulatedThread thread;
+  void** parameters;
+  unsigned number, running;
   ucontext_t scheduler;
-  std::array<Fibre, kBlock> fibres;
-  std::array<std::array<Team::Slot, kBlock>, 2> slots;  // A thread may be one call ahead.
-  std::function<void(int)> work;
+  std::deque<Fibre> fibres;
 };
 
-Crew& ThisCrew() {
-  thread_local Crew crew;
-  return crew;
+thread_local Block block;
+
+[[noreturn]] void Diverged() {
+  std::fputs("some threads of a block ended while others were waiting at a barrier\n", stderr);
+  std::abort();
 }
 
-void RunFibre(int rank) {
-  ThisCrew().work(rank);
-  ThisCrew().fibres[rank].ended = true;
+void RunFibre() {
+  block.thread(block.parameters, block.number, block.running,
+               [] { swapcontext(&block.fibres[block.running].context, &block.scheduler); });
+  block.fibres[block.running].ended = true;
 }
 
-void RunTogether(int size, std::function<void(int)> work) {
-  Crew& crew = ThisCrew();
-  crew.work = std::move(work);
-  for (int rank = 0; rank < size; ++rank) {
-    Fibre& fibre = crew.fibres[rank];
-    fibre.shares = fibre.ended = false;
+// Returns whether its threads met at a barrier.
+bool RunOnFibres(unsigned threads) {
+  if (block.fibres.size() < threads) block.fibres.resize(threads);
+  for (unsigned i = 0; i < threads; ++i) {
+    Fibre& fibre = block.fibres[i];
+    fibre.ended = false;
     getcontext(&fibre.context);
     fibre.context.uc_stack = {.ss_sp = fibre.stack.data(), .ss_size = fibre.stack.size()};
-    fibre.context.uc_link = &crew.scheduler;
-    makecontext(&fibre.context, reinterpret_cast<void (*)()>(RunFibre), 1, rank);
+    fibre.context.uc_link = &block.scheduler;
+    makecontext(&fibre.context, RunFibre, 0);
   }
-  for (int ended = 0; ended < size;) {
-    for (int rank = size - 1; rank >= 0; --rank) {
-      swapcontext(&crew.scheduler, &crew.fibres[rank].context);
-      ended += crew.fibres[rank].ended;
+  for (bool met = false;; met = true) {
+    unsigned ended = 0;
+    for (block.running = threads; block.running-- > 0;) {
+      swapcontext(&block.scheduler, &block.fibres[block.running].context);
+      ended += block.fibres[block.running].ended;
     }
-    if (ended == 0 || ended == size) continue;
-    std::fputs("some threads of a team ended while others were waiting for them\n", stderr);
-    std::abort();
+    if (ended == threads) return met;
+    if (ended > 0) Diverged();
+  }
+}
+
+// Fibres are slow, so blocks do without them once one has met no barrier.
+void RunGrid(unsigned blocks, unsigned threads) {
+  bool barriers = true;
+  for (block.number = blocks; block.number-- > 0;) {
+    if (barriers) {
+      barriers = RunOnFibres(threads);
+      continue;
+    }
+    for (unsigned i = threads; i-- > 0;) block.thread(block.parameters, block.number, i, Diverged);
   }
 }
 
 }  // namespace
 
-const Team::Slot* Team::Share(const void* value, size_t bytes) const {
-  if (size == 1) {
-    thread_local Slot own;
-    return static_cast<Slot*>(std::memcpy(&own, value, bytes));
+cudaError_t cudaLibraryLoadData(cudaLibrary_t* library, const void* code, cudaJitOption*, void**,
+                                unsigned, cudaLibraryOption*, void**, unsigned) {
+  if (std::strncmp(static_cast<const char*>(code), ELFMAG, SELFMAG) != 0) {
+    return cudaErrorInvalidKernelImage;
   }
-  Crew& crew = ThisCrew();
-  Fibre& fibre = crew.fibres[rank];
-  auto& slots = crew.slots[fibre.shares++ % 2];
-  std::memcpy(&slots[rank], value, bytes);
-  swapcontext(&fibre.context, &crew.scheduler);
-  return slots.data();
+  const auto& header = *static_cast<const Elf64_Ehdr*>(code);
+  auto loaded = std::make_unique<CUlib_st>();
+  if (header.e_machine != EM_CUDA) {
+    std::string path = std::filesystem::temp_directory_path() / "kernel-XXXXXX";
+    close(mkstemp(path.data()));
+    std::ofstream(path).write(static_cast<const char*>(code),
+                              header.e_shoff + size_t{header.e_shnum} * header.e_shentsize);
+    void* handle = dlopen(path.c_str(), RTLD_NOW);
+    unlink(path.c_str());
+    if (handle == nullptr) return cudaErrorInvalidKernelImage;
+    *loaded = {reinterpret_cast<EmulatedThread>(dlsym(handle, "emulated_thread")),
+               static_cast<const size_t*>(dlsym(handle, "emulated_sizes"))};
+  }
+  *library = loaded.release();
+  return cudaSuccess;
 }
 
-// Backwards, since a GPU promises no order.
-void QueueTeams(Call& call, int64_t count, int size,
-                const std::function<void(const Team&, int64_t)>& body) {
-  const auto parameter = [=](int rank) {
-    for (int64_t i = count - 1; i >= 0; --i) body({rank, size}, i);
-  };
-  const bool queued =
-      call.stream()->Launch([=] { size == 1 ? parameter(0) : RunTogether(size, parameter); });
-  Check(queued ? cudaSuccess : cudaErrorInvalidResourceHandle, "a launch");
+cudaError_t cudaLibraryUnload(cudaLibrary_t library) {
+  delete library;
+  return cudaSuccess;
 }
 
-}  // namespace tenon::cuda
+cudaError_t cudaLibraryGetKernel(cudaKernel_t* kernel, cudaLibrary_t library, const char* name) {
+  *kernel = reinterpret_cast<cudaKernel_t>(library);
+  return std::strcmp(name, "tenon_main") == 0 ? cudaSuccess : cudaErrorSymbolNotFound;
+}
+
+cudaError_t cudaLaunchKernel(const void* kernel, dim3 blocks, dim3 threads, void** parameters,
+                             size_t, cudaStream_t stream) {
+  const CUlib_st& code = *static_cast<const CUlib_st*>(kernel);
+  std::vector<std::string> copies;
+  size_t bytes = 0;
+  for (const size_t* size = code.sizes; size != nullptr && *size != 0; bytes += *size++) {
+    copies.emplace_back(static_cast<const char*>(*parameters++), *size);
+  }
+  if (blocks.x == 0 || blocks.x > INT32_MAX || threads.x == 0 || bytes > 4096) {
+    return cudaErrorInvalidConfiguration;
+  }
+  const bool queued = stream->Launch([=, thread = code.thread]() mutable {
+    std::vector<void*> addresses;
+    addresses.reserve(copies.size());
+    for (std::string& copy : copies) addresses.push_back(copy.data());
+    block.thread = thread;
+    block.parameters = addresses.data();
+    if (thread != nullptr) RunGrid(blocks.x, threads.x);
+  });
+  return queued ? cudaSuccess : cudaErrorInvalidResourceHandle;
+}

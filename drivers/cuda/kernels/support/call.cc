@@ -3,9 +3,23 @@
 #include <algorithm>
 #include <string_view>
 
-#include "drivers/cuda/kernels/kernels.h"
+#include "drivers/cuda/kernels/support/portable.h"
 
 namespace tenon::cuda {
+
+void Call::UseStream(cudaStream_t stream) {
+  launch_.stream = &other_stream_.emplace(own_stream_.gpu, stream, own_stream_.failures);
+}
+
+void Call::NoteFallback(const char* library, const std::string& why) const {
+  std::unique_lock lock(context_.mutex);
+  const bool first = context_.warned_of.emplace(library).second;
+  lock.unlock();
+  const std::string text = drivers::Join(
+      launch_.label, ": ", library, " does not take this call (", why,
+      "), so slower kernels do. torch.tenon.op_stats() counts such calls as portable.");
+  core().log(first ? TENON_LOG_WARNING : TENON_LOG_DEBUG, text.c_str());
+}
 
 Tensor Call::Scratch(TenonDtype dtype, const Dims& shape, const Dims& order) {
   TenonBuffer buffer{.size = sizeof(TenonBuffer)};
@@ -57,12 +71,11 @@ void Call::CopyBack() {
 }
 
 void Call::Checked(const std::function<void(const Reporter&)>& queue) {
-  TenonStream& stream = *launch_.stream;
-  stream.QueueFallible([&](uint64_t ticket) {
+  own_stream_.QueueFallible([&](uint64_t ticket) {
     // Labels are kept for good, and a collective's holds a sequence number after its name.
     const std::string_view label = launch_.label;
     const std::string name(label.substr(0, label.find(" #")));
-    queue(stream.failures->ReporterFor(ticket, name.c_str()));
+    queue(own_stream_.failures->ReporterFor(ticket, name.c_str()));
   });
 }
 

@@ -5,6 +5,8 @@
 #include <cuda_runtime_api.h>
 
 #include <functional>
+#include <optional>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -16,18 +18,18 @@ namespace tenon::cuda {
 class Call {
  public:
   Call(TenonContext& context, const TenonLaunch& launch)
-      : context_(context),
-        launch_(launch),
-        scope_(launch.stream->gpu),
-        stream_(launch.stream->handle) {}
+      : context_(context), launch_(launch), scope_(launch.stream->gpu) {}
 
   const TenonCore& core() const { return *context_.core; }
   Device& device() const { return context_.devices[launch_.device]; }
   const TenonLaunch& launch() const { return launch_; }
   bool deterministic() const { return (launch_.flags & TENON_LAUNCH_DETERMINISTIC) != 0; }
-  cudaStream_t stream() const { return stream_; }
+  cudaStream_t stream() const { return launch_.stream->handle; }
   // Sends later launches to a stream that the call's own will wait for.
-  void UseStream(cudaStream_t stream) { stream_ = stream; }
+  void UseStream(cudaStream_t stream);
+  // Says that a library has nothing for a call that it is meant to take, which is then declined and
+  // slow. Only the first for each library is a warning; the core counts them all.
+  void NoteFallback(const char* library, const std::string& why) const;
 
   // A dense tensor in memory from the core, for this call's work. `order` is as for DenseStrides.
   Tensor Scratch(TenonDtype dtype, const Dims& shape, const Dims& order = {});
@@ -47,9 +49,10 @@ class Call {
 
  private:
   TenonContext& context_;
-  const TenonLaunch& launch_;
+  TenonLaunch launch_;
+  TenonStream& own_stream_ = *launch_.stream;
+  std::optional<TenonStream> other_stream_;
   const DeviceScope scope_;
-  cudaStream_t stream_;
   Tensor workspace_;
   std::vector<std::pair<Tensor, Tensor>> copies_back_;
 };

@@ -21,7 +21,6 @@ struct Dnn {
   std::mutex mutex;  // A handle serves one thread at a time.
   std::unique_ptr<cudnnContext, decltype(&cudnnDestroy)> handle{nullptr, cudnnDestroy};
   std::map<PlanKey, std::unique_ptr<fe::graph::Graph>> plans;  // Null: cuDNN has no engine.
-  bool warned = false;
 };
 
 namespace {
@@ -125,10 +124,7 @@ bool Run(Call& call, const std::vector<Tensor>& tensors, PlanKey key, Notes unwa
     Builder builder(*graph, tensors);
     build(builder);
     if (const auto refusal = Plan(*graph, dnn.handle.get(), unwanted)) {
-      const std::string text = drivers::Join("cuDNN has no engine for a call of ",
-                                             call.launch().label, ", which is slow: ", *refusal);
-      call.core().log(std::exchange(dnn.warned, true) ? TENON_LOG_DEBUG : TENON_LOG_WARNING,
-                      text.c_str());
+      call.NoteFallback("cuDNN", *refusal);
       graph = nullptr;
     }
     known = dnn.plans.emplace(std::move(key), std::move(graph)).first;
