@@ -12,6 +12,9 @@ Ranks have a device each and a default "tenon" group. `run` reuses them from tes
 replaces them after any failure. A test that breaks its ranks on purpose makes its own `Ranks`.
 Arguments and results are pickled, so their tensors must be on the CPU. Ranks are forked from a
 server that has imported torch but not the plugin, which makes a start cheap.
+
+A setting is a variable for the ranks, in whose value {} stands for the rank. TENON_TEST_RANK_ENV
+gives more of them for a whole run, as in "NAME=rank-{} OTHER=1".
 """
 
 import atexit
@@ -53,7 +56,8 @@ def _serve(pipe, rank, world, folder, backend, group_timeout, settings):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for name in [name for name in os.environ if name.startswith("TENON_")]:
         del os.environ[name]
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", LOCAL_WORLD_SIZE=str(world), **settings)
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", LOCAL_WORLD_SIZE=str(world))
+    os.environ.update({name: value.replace("{}", str(rank)) for name, value in settings.items()})
     dist.set_debug_level_from_env()
     torch.set_num_threads(1)
     importlib.import_module("torch_tenon")
@@ -82,7 +86,8 @@ def _serve(pipe, rank, world, folder, backend, group_timeout, settings):
 
 def _settings_for(driver, settings):
     inherited = {name: value for name, value in os.environ.items() if name.startswith("TENON_")}
-    return {**(DRIVERS[driver] if driver else inherited), **settings}
+    extra = dict(each.split("=", 1) for each in os.environ.get("TENON_TEST_RANK_ENV", "").split())
+    return {**(DRIVERS[driver] if driver else inherited), **extra, **settings}
 
 
 class Ranks:

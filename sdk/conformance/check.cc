@@ -57,6 +57,11 @@ std::string Contents(const std::string& path) {
     rank_prefix = Join("rank ", rank, ": ");
     setenv("LOCAL_WORLD_SIZE", Join(check.world).c_str(), 1);
   }
+  for (auto [name, value] : options.rank_environment) {
+    for (size_t at = 0; (at = value.find("{}")) != std::string::npos;)
+      value.replace(at, 2, Join(rank));
+    setenv(name.c_str(), value.c_str(), 1);
+  }
   {
     Session session(OpenDriver(options.driver));
     session.rank = rank;

@@ -7,6 +7,7 @@
 #include <functional>
 #include <sstream>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "sdk/conformance/fake_core.h"
@@ -21,7 +22,7 @@ struct Session : Driver {
   TenonStore* stores = nullptr;  // kStores of them, which the ranks share.
   bool strict = false;
 };
-inline constexpr int kStores = 3;
+inline constexpr int kStores = 5;
 
 struct Check {
   std::string name;  // "group.what"
@@ -48,6 +49,8 @@ struct Options {
   std::string driver, cache;
   double timeout_s = 60;
   bool strict = false;
+  // Names and values of variables. In a value, {} stands for the rank.
+  std::vector<std::pair<std::string, std::string>> rank_environment;
 };
 
 Outcome Run(const Check& check, const Options& options);

@@ -23,6 +23,8 @@ Checks each level that a Tenon driver offers against reference results.
   --timeout S      count a check as hung after S seconds (default 60), and one that compiles
                    the portable kernels after five times that
   --cache FOLDER   keep compiled kernels there for the next run; by default none is kept
+  --rank-env N=V   set the variable N to V in each rank's process, with {} in V replaced by the
+                   rank; may be repeated
   --strict         also demand what the ABI leaves open: that collectives and attention round
                    16-bit results once, and that reductions keep NaN and repeat bit for bit
 Exits with 1 if a check failed, and with 2 on a bad command line.
@@ -72,11 +74,19 @@ std::vector<Outcome> RunAll(const Checks& checks, const Options& options) {
   return outcomes;
 }
 
+std::pair<std::string, std::string> Assignment(const std::string& text) {
+  const size_t sign = text.find('=');
+  if (sign == 0 || sign == std::string::npos) {
+    throw std::runtime_error("--rank-env takes NAME=VALUE, not '" + text + "'");
+  }
+  return {text.substr(0, sign), text.substr(sign + 1)};
+}
+
 int Main(int argc, char** argv) {
-  constexpr option kFlags[] = {{"only", 1, nullptr, 'o'},    {"list", 0, nullptr, 'l'},
-                               {"junit", 1, nullptr, 'j'},   {"strict", 0, nullptr, 's'},
-                               {"timeout", 1, nullptr, 't'}, {"cache", 1, nullptr, 'c'},
-                               {"help", 0, nullptr, 'h'},    {}};
+  constexpr option kFlags[] = {
+      {"only", 1, nullptr, 'o'},     {"list", 0, nullptr, 'l'},    {"junit", 1, nullptr, 'j'},
+      {"strict", 0, nullptr, 's'},   {"timeout", 1, nullptr, 't'}, {"cache", 1, nullptr, 'c'},
+      {"rank-env", 1, nullptr, 'e'}, {"help", 0, nullptr, 'h'},    {}};
   Options options;
   std::vector<std::string> patterns;
   std::string junit_path;
@@ -89,6 +99,7 @@ int Main(int argc, char** argv) {
     if (flag == 'o') patterns.emplace_back(optarg);
     if (flag == 'j') junit_path = optarg;
     if (flag == 'c') options.cache = optarg;
+    if (flag == 'e') options.rank_environment.push_back(Assignment(optarg));
     list |= flag == 'l';
     options.strict |= flag == 's';
     if (flag != 't') continue;

@@ -33,6 +33,11 @@ def test_two_ranks_on_nccl_match_one_process():
         assert pair.run(transport) == ["driver"] * 2
 
 
+def test_ranks_with_host_ids_of_their_own_share_a_gpu():
+    with ranks.Ranks(TENON_DRIVER=str(EMULATED), EMULATED_GPUS="1", NCCL_HOSTID="rank-{}") as pair:
+        assert pair.run(transport) == ["driver"] * 2
+
+
 def sum_in_a_new_group(rank, world, store):
     torch.tenon.set_device(rank % torch.tenon.device_count())
     with warnings.catch_warnings(record=True, action="always") as notices:
@@ -46,6 +51,7 @@ def sum_in_a_new_group(rank, world, store):
     ("settings", "reason"),
     [
         ({"EMULATED_GPUS": "1"}, "ranks 0 and 1 use the same GPU"),
+        ({"EMULATED_GPUS": "1", "NCCL_HOSTID": "same"}, "ranks 0 and 1 use the same GPU"),
         ({"EMULATED_NCCL_VERSION": "21403"}, "NCCL is at version 2.14. Install NCCL 2.18 or newer"),
         ({}, "there is no NCCL"),
     ],

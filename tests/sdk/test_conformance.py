@@ -116,6 +116,7 @@ def test_what_is_no_driver_fails_with_the_reason(tmp_path):
         ([], "name one driver"),
         (["--only=kernels.*", SIM], "no check matches 'kernels.*'"),
         (["--timeout=soon", SIM], "not 'soon'"),
+        (["--rank-env=NAME", SIM], "takes NAME=VALUE"),
         (["--junit=/proc/absent/report.xml", SIM], "cannot write"),
     ],
 )

@@ -1,7 +1,9 @@
 #include "drivers/cuda/collectives/rendezvous.h"
 
+#include <cstdlib>
 #include <map>
 #include <string>
+#include <utility>
 
 namespace tenon::cuda {
 namespace {
@@ -16,6 +18,7 @@ struct Handshake {
 
   char refusal[512];
   cudaUUID_t gpu;
+  char host[1024];  // NCCL_HOSTID. Ranks that differ in it may share a GPU, and talk by network.
   LaneIds ids;
 };
 
@@ -35,16 +38,16 @@ Handshake Fetch(const TenonCore& core, TenonStore* store, const std::string& key
 
 Handshake Decide(const TenonCore& core, const TenonGroup& group) {
   Handshake outcome{};
-  std::map<std::string, int> users;
+  std::map<std::pair<std::string, std::string>, int> users;
   std::string sharing;
   for (int rank = 0; rank < group.world; ++rank) {
     const Handshake handshake = Fetch(core, group.store, Join("rank/", rank));
     if (handshake.refusal[0] != 0) outcome.Refuse(Join("on rank ", rank, ", ", handshake.refusal));
     const auto [user, first] =
-        users.emplace(std::string(handshake.gpu.bytes, sizeof(handshake.gpu)), rank);
+        users.insert({{{handshake.gpu.bytes, sizeof(handshake.gpu)}, handshake.host}, rank});
     if (first || !sharing.empty()) continue;
     sharing = Join("ranks ", user->second, " and ", rank, " use the same GPU, which NCCL refuses. ",
-                   "Give each rank a GPU of its own");
+                   "Give each rank a GPU of its own or, for a test, an NCCL_HOSTID of its own");
   }
   outcome.Refuse(sharing);
   try {
@@ -63,6 +66,9 @@ Handshake Decide(const TenonCore& core, const TenonGroup& group) {
 LaneIds Rendezvous(TenonContext& context, const TenonGroup& group) {
   const TenonCore& core = *context.core;
   Handshake own{.gpu = context.DeviceAt(group.device).properties.uuid};
+  if (const char* host = std::getenv("NCCL_HOSTID")) {
+    std::string_view(host).copy(own.host, sizeof(own.host) - 1);
+  }
   try {
     Nccl();
   } catch (const Error& error) {
