@@ -61,7 +61,7 @@ def find() -> Toolkit | None:
     found = [each for each in (runtime, blas, cudnn, nccl) if each]
     includes = [str(folder) for folder, _ in found if folder != Path("/usr/include")]
     # The others are loaded by name when they are first needed.
-    linkopts = [str(each[1]) for each in (runtime, cudnn) if each]
+    linkopts = [str(runtime[1])]
     linkopts += dict.fromkeys(f"-Wl,-rpath,{library.parent}" for _, library in found[1:])
     return Toolkit(
         nvcc=nvcc,

@@ -47,8 +47,6 @@ TENON_FUNCTION unsigned short tenon_to_bfloat16(float value) {
 #endif
 )";
 
-int GroupSize(const Device& device) { return std::min(device.properties.maxThreadsPerBlock, 256); }
-
 Nvrtc NvrtcFor(const Device& device) {
   return Nvrtc(10 * device.properties.major + device.properties.minor);
 }
@@ -116,6 +114,8 @@ const TenonCompiler kCompiler = {.extension = {sizeof(TenonCompiler), TENON_EXT_
                                  .load = Guard<Load>,
                                  .launch = Guard<Dispatch>,
                                  .unload = Guard<Unload>};
+
+int GroupSize(const Device& device) { return std::min(device.properties.maxThreadsPerBlock, 256); }
 
 const TenonProgram& OwnProgram(Device& device, const std::string& source) {
   std::unique_lock lock(device.mutex);

@@ -14,6 +14,8 @@ namespace tenon::cuda {
 
 extern const TenonCompiler kCompiler;
 
+// The threads of a group, which a source knows as TENON_GROUP_SIZE.
+int GroupSize(const Device& device);
 // `source` is CUDA C++ with no includes, and defines `TENON_KERNEL void tenon_main(one struct)`.
 // It is compiled and loaded at the first call, which may wait for the GPU's running work. The
 // device must be current.

@@ -1,205 +1,239 @@
-// cuDNN through its frontend, which knows each release's limits and faults. Convolution and
-// attention share this file, because the frontend's headers take long to compile.
+// cuDNN through its frontend, which knows most of each release's limits.
 #include "drivers/cuda/kernels/support/cudnn.h"
+
+#include <cudnn.h>
+
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "drivers/cuda/runtime/library.h"
+
+// The frontend's calls go to the library that is found at run time. Its own way of doing that would
+// also look for a shared CUDA runtime, and fail unless there is exactly one.
+#define TENON_OF_DNN(function) TENON_FUNCTION_OF(::tenon::cuda::DnnLibrary(), function)
+#define cudnnBackendCreateDescriptor TENON_OF_DNN(cudnnBackendCreateDescriptor)
+#define cudnnBackendDestroyDescriptor TENON_OF_DNN(cudnnBackendDestroyDescriptor)
+#define cudnnBackendExecute TENON_OF_DNN(cudnnBackendExecute)
+#define cudnnBackendFinalize TENON_OF_DNN(cudnnBackendFinalize)
+#define cudnnBackendGetAttribute TENON_OF_DNN(cudnnBackendGetAttribute)
+#define cudnnBackendSetAttribute TENON_OF_DNN(cudnnBackendSetAttribute)
+#define cudnnCreate TENON_OF_DNN(cudnnCreate)
+#define cudnnDestroy TENON_OF_DNN(cudnnDestroy)
+#define cudnnGetErrorString TENON_OF_DNN(cudnnGetErrorString)
+#define cudnnGetLastErrorString TENON_OF_DNN(cudnnGetLastErrorString)
+#define cudnnGetStream TENON_OF_DNN(cudnnGetStream)
+#define cudnnGetVersion TENON_OF_DNN(cudnnGetVersion)
+#define cudnnSetStream TENON_OF_DNN(cudnnSetStream)
 
 #define CUDNN_FRONTEND_SKIP_JSON_LIB
 #include <cudnn_frontend.h>
 
-#include <algorithm>
-#include <bit>
-#include <map>
-#include <unordered_map>
-#include <utility>
-
 namespace tenon::cuda {
-
-namespace fe = cudnn_frontend;
-
-using PlanKey = std::vector<int64_t>;
-
-struct Dnn {
-  std::mutex mutex;  // A handle serves one thread at a time.
-  std::unique_ptr<cudnnContext, decltype(&cudnnDestroy)> handle{nullptr, cudnnDestroy};
-  std::map<PlanKey, std::unique_ptr<fe::graph::Graph>> plans;  // Null: cuDNN has no engine.
-};
-
 namespace {
 
-using Notes = std::vector<fe::NumericalNote_t>;
+namespace fe = cudnn_frontend;
+using drivers::Error;
 using Node = std::shared_ptr<fe::graph::Tensor_attributes>;
+using enum DnnGraph::Role;
 
-constexpr size_t kMostPlans = 1024;
+// Each release from 9.10.0 to 9.14.0 has a fault in attention that NVIDIA or PyTorch steers around.
+constexpr size_t kLeastForAttention = 91500;
+// Beyond a few times the size of its tensors, a convolution's workspace is not worth its speed.
+constexpr int64_t kLeastWorkspace = 256 << 20, kWorkspaceFactor = 4;
 
-void CheckDnn(cudnnStatus_t status, const char* what) {
-  if (status != CUDNN_STATUS_SUCCESS) {
-    throw Error(TENON_FAILED, what, ": ", cudnnGetErrorString(status));
-  }
+void Check(TenonStatus failure, cudnnStatus_t status, const char* what) {
+  if (status != CUDNN_STATUS_SUCCESS) throw Error(failure, what, ": ", cudnnGetErrorString(status));
 }
 
-void CheckDnn(fe::error_t status, const char* what) {
-  if (status.is_bad()) throw Error(TENON_FAILED, what, ": ", status.get_message());
+// A refusal goes on to give the reasons of every engine.
+void Check(TenonStatus failure, fe::error_t status, const char* what) {
+  if (status.is_bad()) throw Error(failure, what, ": ", status.get_message().substr(0, 1000));
 }
 
 fe::DataType_t DnnType(TenonDtype dtype) {
+  if (dtype == TENON_INT32) return fe::DataType_t::INT32;
+  if (dtype == TENON_INT64) return fe::DataType_t::INT64;
   if (dtype == TENON_FLOAT32) return fe::DataType_t::FLOAT;
   return dtype == TENON_FLOAT16 ? fe::DataType_t::HALF : fe::DataType_t::BFLOAT16;
 }
 
-// Ties a graph's nodes to the call's tensors, by their places in a list.
+std::vector<int64_t> Listed(const Dims& dims) { return {dims.begin(), dims.end()}; }
+int64_t UidOf(int role) { return role + 1; }
+
 class Builder {
  public:
-  Builder(fe::graph::Graph& graph, const std::vector<Tensor>& tensors)
-      : graph(graph), tensors_(tensors) {}
-
-  static int64_t UidOf(size_t place) { return static_cast<int64_t>(place) + 1; }
-
-  Node In(size_t place) {
-    fe::graph::Tensor_attributes node;
-    return graph.tensor(Described(node, place));
-  }
-  void Out(const Node& node, size_t place) { Described(node->set_output(true), place); }
-
-  fe::graph::Graph& graph;
-
- private:
-  fe::graph::Tensor_attributes& Described(fe::graph::Tensor_attributes& node, size_t place) {
-    const Tensor& tensor = tensors_[place];
-    return node.set_name(drivers::Join("tensor", place))
-        .set_uid(UidOf(place))
-        .set_data_type(DnnType(tensor.dtype))
-        .set_dim({tensor.shape.begin(), tensor.shape.end()})
-        .set_stride({tensor.strides.begin(), tensor.strides.end()});
-  }
-
-  const std::vector<Tensor>& tensors_;
-};
-
-// Returns why there is no plan, or nothing.
-std::optional<std::string> Plan(fe::graph::Graph& graph, cudnnHandle_t handle,
-                                const Notes& unwanted) {
-  fe::error_t status = graph.validate();
-  if (status.is_good()) status = graph.build_operation_graph(handle);
-  if (status.is_good()) {
-    status = graph.create_execution_plans({fe::HeurMode_t::A, fe::HeurMode_t::FALLBACK});
-  }
-  if (status.is_good()) status = graph.deselect_numeric_notes(unwanted).check_support();
-  if (status.is_good()) status = graph.build_plans();
-  return status.is_good() ? std::nullopt : std::optional(status.get_message());
-}
-
-// `key` holds all that `build` depends on beyond the tensors' descriptions.
-bool Run(Call& call, const std::vector<Tensor>& tensors, PlanKey key, Notes unwanted,
-         const std::function<void(Builder&)>& build) {
-  key.push_back(call.deterministic());
-  if (call.deterministic()) unwanted.push_back(fe::NumericalNote_t::NONDETERMINISTIC);
-  std::unordered_map<int64_t, void*> addresses;
-  for (const Tensor& tensor : tensors) {
-    if (tensor.Extent() > INT32_MAX || tensor.dtype == TENON_FLOAT64) return false;
-    for (int dim = 0; dim < tensor.rank(); ++dim) {
-      key.insert(key.end(), {tensor.shape[dim], tensor.strides[dim]});
-    }
-    key.push_back(tensor.dtype);
-    addresses.emplace(Builder::UidOf(addresses.size()), tensor.data);
-  }
-  Dnn& dnn = [&]() -> Dnn& {
-    const std::lock_guard lock(call.device().mutex);
-    if (!call.device().dnn) call.device().dnn = std::make_shared<Dnn>();
-    return *call.device().dnn;
-  }();
-
-  const std::lock_guard lock(dnn.mutex);
-  if (!dnn.handle) {
-    cudnnHandle_t handle = nullptr;
-    CheckDnn(cudnnCreate(&handle), "cudnnCreate");
-    dnn.handle.reset(handle);
-  }
-  CheckDnn(cudnnSetStream(dnn.handle.get(), call.stream()), "cudnnSetStream");
-  auto known = dnn.plans.find(key);
-  if (known == dnn.plans.end()) {
-    if (dnn.plans.size() >= kMostPlans) dnn.plans.clear();
-    auto graph = std::make_unique<fe::graph::Graph>();
-    graph->set_io_data_type(DnnType(tensors[0].dtype))
+  Builder(fe::graph::Graph& graph, const DnnGraph& wanted) : graph_(graph), wanted_(wanted) {
+    graph_.set_io_data_type(DnnType(wanted[wanted[kX] ? kX : kQuery].dtype))
         .set_intermediate_data_type(fe::DataType_t::FLOAT)
         .set_compute_data_type(fe::DataType_t::FLOAT);
-    Builder builder(*graph, tensors);
-    build(builder);
-    if (const auto refusal = Plan(*graph, dnn.handle.get(), unwanted)) {
-      call.NoteFallback("cuDNN", *refusal);
-      graph = nullptr;
-    }
-    known = dnn.plans.emplace(std::move(key), std::move(graph)).first;
   }
-  if (!known->second) return false;
-  int64_t bytes = 0;
-  CheckDnn(known->second->get_workspace_size(bytes), "sizing cuDNN's workspace");
-  CheckDnn(known->second->execute(dnn.handle.get(), addresses, call.Workspace(bytes)),
-           "running a cuDNN graph");
-  return true;
+
+  // cuDNN infers the number of groups from the channels of x and w.
+  void Convolution() {
+    using namespace fe::graph;
+    const auto window = [&](auto attributes) {
+      return attributes.set_stride(Listed(wanted_.stride))
+          .set_padding(Listed(wanted_.padding))
+          .set_dilation(Listed(wanted_.dilation))
+          .set_convolution_mode(fe::ConvolutionMode_t::CROSS_CORRELATION);
+    };
+    if (wanted_.kind == DnnGraph::kInputGradient) {
+      return Out(graph_.conv_dgrad(In(kY), In(kW), window(Conv_dgrad_attributes())), kX);
+    }
+    if (wanted_.kind == DnnGraph::kWeightGradient) {
+      return Out(graph_.conv_wgrad(In(kY), In(kX), window(Conv_wgrad_attributes())), kW);
+    }
+    const Node y = graph_.conv_fprop(In(kX), In(kW), window(Conv_fprop_attributes()));
+    if (!wanted_[kBias]) return Out(y, kY);
+    y->set_dim(Listed(wanted_[kY].shape)).set_stride(Listed(wanted_[kY].strides));
+    Out(graph_.pointwise(y, In(kBias), Pointwise_attributes().set_mode(fe::PointwiseMode_t::ADD)),
+        kY);
+  }
+
+  void Attention() {
+    auto options = Options(fe::graph::SDPA_attributes()).set_generate_stats(true);
+    // They are just multiplied in turn. As in NVIDIA's sample, this order puts the mask first, as
+    // in the graphs that draw their own.
+    if (wanted_[kKept]) options.set_dropout(Constant(1 / wanted_.keep), In(kKept));
+    const auto results = graph_.sdpa(In(kQuery), In(kKey), In(kValue), options);
+    Out(results[0], kOut);
+    Out(results[1], kStats);
+  }
+
+  void AttentionBackward() {
+    auto options = Options(fe::graph::SDPA_backward_attributes());
+    if (wanted_[kKept]) {
+      options.set_dropout(In(kKept), Constant(1 / wanted_.keep), Constant(wanted_.keep));
+    }
+    const auto grads = graph_.sdpa_backward(In(kQuery), In(kKey), In(kValue), In(kOut),
+                                            In(kGradOut), In(kStats), options);
+    for (int i = 0; i < 3; ++i) Out(grads[i], kGradQuery + i);
+  }
+
+ private:
+  template <typename Attributes>
+  Attributes Options(Attributes options) {
+    options.set_name("attention").set_attn_scale(wanted_.scale);
+    if (wanted_[kBias]) options.set_bias(In(kBias));
+    if (wanted_[kQueryLengths]) {
+      options.set_padding_mask(true).set_seq_len_q(In(kQueryLengths));
+      options.set_seq_len_kv(In(kKeyLengths));
+    }
+    // The left bound counts the diagonal, and the right one does not.
+    if (wanted_.before >= 0) options.set_diagonal_band_left_bound(wanted_.before + 1);
+    if (wanted_.after >= 0) options.set_diagonal_band_right_bound(wanted_.after);
+    if (wanted_.lower_right) options.set_diagonal_alignment(fe::DiagonalAlignment_t::BOTTOM_RIGHT);
+    return options;
+  }
+
+  static Node Constant(float value) {
+    return std::make_shared<fe::graph::Tensor_attributes>(value);
+  }
+  Node In(int role) {
+    fe::graph::Tensor_attributes node;
+    return graph_.tensor(Described(node, role));
+  }
+  void Out(const Node& node, int role) { Described(node->set_output(true), role); }
+
+  fe::graph::Tensor_attributes& Described(fe::graph::Tensor_attributes& node, int role) {
+    if (role < kOffsets && wanted_[kOffsets + role]) node.set_ragged_offset(In(kOffsets + role));
+    return node.set_name(drivers::Join("tensor", role))
+        .set_uid(UidOf(role))
+        .set_data_type(DnnType(wanted_[role].dtype))
+        .set_dim(Listed(wanted_[role].shape))
+        .set_stride(Listed(wanted_[role].strides));
+  }
+
+  fe::graph::Graph& graph_;
+  const DnnGraph& wanted_;
+};
+
+// Leaves out the engines of a convolution that would break the ABI's rules on rounding.
+void Deselect(fe::graph::Graph& graph, const DnnGraph& wanted) {
+  using Note = fe::NumericalNote_t;
+  std::vector notes = {Note::DOWN_CONVERT_INPUTS, Note::REDUCED_PRECISION_REDUCTION, Note::WINOGRAD,
+                       Note::FFT};
+  if (wanted[kX].dtype == TENON_FLOAT32 && !wanted.tf32) notes.push_back(Note::TENSOR_CORE);
+  graph.deselect_numeric_notes(notes);
+  // This one takes any shape and no workspace, so it has only y to keep the sums in meanwhile.
+  if (wanted[kBias]) graph.deselect_engines({"eng0"});
+  const int64_t elements = wanted[kX].count() + wanted[kW].count() + wanted[kY].count();
+  graph.deselect_workspace_greater_than(kLeastWorkspace + kWorkspaceFactor * elements *
+                                                              ElementSize(wanted[kX].dtype));
 }
 
-// The first word of a key, after ConvolutionPass::Result.
-enum : int64_t { kAttention = 3, kAttentionBackward };
+struct FrontendPlan : DnnPlan {
+  int64_t WorkspaceBytes() const override { return workspace_bytes; }
+
+  void Run(const DnnGraph& wanted, void* workspace, cudaStream_t stream) override {
+    std::unordered_map<int64_t, void*> addresses;
+    for (int role = 0; role < kRoles; ++role) {
+      if (wanted[role]) addresses.emplace(UidOf(role), wanted[role].data);
+    }
+    Check(TENON_FAILED, cudnnSetStream(handle, stream), "cudnnSetStream");
+    Check(TENON_FAILED, graph.execute(handle, addresses, workspace), "running a cuDNN graph");
+  }
+
+  cudnnHandle_t handle;
+  fe::graph::Graph graph;
+  int64_t workspace_bytes;
+};
+
+class Frontend : public DnnPlanner {
+ public:
+  explicit Frontend(const std::string& absent_gpu) {
+    if (absent_gpu.empty()) {
+      Check(TENON_DECLINED, cudnnCreate(&handle_), "cudnnCreate");
+      return;
+    }
+    absent_gpu_ = std::make_shared<fe::DeviceProperties>();
+    const char* text = absent_gpu.c_str();
+    Check(TENON_FAILED, absent_gpu_->deserialize({text, text + absent_gpu.size() + 1}),
+          "describing a GPU");
+  }
+  Frontend(const Frontend&) = delete;
+  ~Frontend() override {
+    if (handle_ != nullptr) cudnnDestroy(handle_);
+  }
+
+  std::shared_ptr<DnnPlan> Plan(const DnnGraph& wanted) override {
+    const bool convolution = static_cast<bool>(wanted[kX]);
+    if (!convolution && cudnnGetVersion() < kLeastForAttention) {
+      throw Error(TENON_DECLINED, "attention needs cuDNN 9.15 or newer, and this is ",
+                  fe::detail::get_backend_version_string());
+    }
+    const auto plan = std::make_shared<FrontendPlan>();
+    plan->handle = handle_;
+    fe::graph::Graph& graph = plan->graph;
+    if (absent_gpu_) graph.set_device_properties(absent_gpu_);
+    Builder builder(graph, wanted);
+    if (convolution) {
+      builder.Convolution();
+    } else {
+      wanted.kind == DnnGraph::kAttention ? builder.Attention() : builder.AttentionBackward();
+    }
+    const auto step = [](const fe::error_t& status) { Check(TENON_DECLINED, status, "no plan"); };
+    step(graph.validate());
+    step(graph.build_operation_graph(handle_));
+    step(graph.create_execution_plans({fe::HeurMode_t::A, fe::HeurMode_t::FALLBACK}));
+    if (wanted.deterministic) graph.deselect_numeric_notes({fe::NumericalNote_t::NONDETERMINISTIC});
+    if (convolution) Deselect(graph, wanted);
+    step(graph.check_support());
+    step(graph.build_plans());
+    step(graph.get_workspace_size(plan->workspace_bytes));
+    return plan;
+  }
+
+ private:
+  cudnnHandle_t handle_ = nullptr;
+  std::shared_ptr<fe::DeviceProperties> absent_gpu_;
+};
 
 }  // namespace
 
-// cuDNN infers the number of groups from the channels of x and w.
-bool ConvolveOnDnn(Call& call, const ConvolutionPass& pass) {
-  enum { kX, kW, kY };
-  PlanKey key = {pass.result, pass.x.rank(), pass.widened};
-  for (const auto* list : {&pass.stride, &pass.padding, &pass.dilation}) {
-    key.insert(key.end(), list->begin(), list->end());
-  }
-  const auto window = [&](auto attributes) {
-    attributes.set_stride(pass.stride).set_padding(pass.padding).set_dilation(pass.dilation);
-    return attributes.set_convolution_mode(fe::ConvolutionMode_t::CROSS_CORRELATION);
-  };
-  using Note = fe::NumericalNote_t;
-  Notes unwanted = {Note::DOWN_CONVERT_INPUTS, Note::REDUCED_PRECISION_REDUCTION, Note::WINOGRAD,
-                    Note::FFT};
-  // On float32, tensor cores mean TF32.
-  if (pass.x.dtype == TENON_FLOAT32 && !pass.widened) unwanted.push_back(Note::TENSOR_CORE);
-  return Run(call, {pass.x, pass.w, pass.y}, key, unwanted, [&](Builder& b) {
-    using namespace fe::graph;
-    if (pass.result == ConvolutionPass::kY) {
-      b.Out(b.graph.conv_fprop(b.In(kX), b.In(kW), window(Conv_fprop_attributes())), kY);
-    } else if (pass.result == ConvolutionPass::kX) {
-      b.Out(b.graph.conv_dgrad(b.In(kY), b.In(kW), window(Conv_dgrad_attributes())), kX);
-    } else {
-      b.Out(b.graph.conv_wgrad(b.In(kY), b.In(kX), window(Conv_wgrad_attributes())), kW);
-    }
-  });
-}
-
-bool AttendOnDnn(Call& call, const AttentionPass& pass) {
-  enum { kQuery, kKey, kValue, kOut, kStats, kGradOut, kGradQuery, kGradKey, kGradValue };
-  // cuDNN sums the query's gradient with atomics.
-  if (pass.grad_out && call.deterministic()) return false;
-  std::vector tensors = {pass.query, pass.key, pass.value, pass.out, pass.logsumexp};
-  if (pass.grad_out) {
-    tensors.insert(tensors.end(), {pass.grad_out, pass.grad_query, pass.grad_key, pass.grad_value});
-  }
-  const PlanKey key = {pass.grad_out ? kAttentionBackward : kAttention, pass.causal,
-                       std::bit_cast<int32_t>(pass.scale)};
-  // Its causal mask starts at the top left, and its statistics are the scores' log-sum-exp.
-  const auto options = [&](auto attributes) {
-    return attributes.set_name("attention").set_attn_scale(pass.scale).set_causal_mask(pass.causal);
-  };
-  return Run(call, tensors, key, {}, [&](Builder& b) {
-    if (!pass.grad_out) {
-      const auto results =
-          b.graph.sdpa(b.In(kQuery), b.In(kKey), b.In(kValue),
-                       options(fe::graph::SDPA_attributes()).set_generate_stats(true));
-      b.Out(results[0], kOut);
-      b.Out(results[1], kStats);
-      return;
-    }
-    const auto grads =
-        b.graph.sdpa_backward(b.In(kQuery), b.In(kKey), b.In(kValue), b.In(kOut), b.In(kGradOut),
-                              b.In(kStats), options(fe::graph::SDPA_backward_attributes()));
-    b.Out(grads[0], kGradQuery);
-    b.Out(grads[1], kGradKey);
-    b.Out(grads[2], kGradValue);
-  });
+std::unique_ptr<DnnPlanner> OpenDnn(const std::string& absent_gpu) {
+  return std::make_unique<Frontend>(absent_gpu);
 }
 
 }  // namespace tenon::cuda

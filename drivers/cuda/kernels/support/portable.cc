@@ -27,11 +27,6 @@ void Copy(Call& call, const Tensor& out, const Tensor& in) {
   RunPortable(call, &TenonKernels::cast, {.out = of(out), .in = of(in)});
 }
 
-void AddTo(Call& call, const Tensor& out, const Tensor& term) {
-  Descriptors of;
-  Update(call, TENON_ADD, out, {sizeof(TenonOperand), of(term)});
-}
-
 void DivideBy(Call& call, const Tensor& out, double divisor) {
   const TenonScalar by{.size = sizeof(TenonScalar), .dtype = TENON_FLOAT64, .real = divisor};
   Update(call, TENON_DIV, out, {sizeof(TenonOperand), nullptr, &by});

@@ -40,7 +40,6 @@ void RunPortable(Call& call,
 // Between equal dtypes it keeps the bits.
 void Copy(Call& call, const Tensor& out, const Tensor& in);
 // These take real dtypes.
-void AddTo(Call& call, const Tensor& out, const Tensor& term);
 void DivideBy(Call& call, const Tensor& out, double divisor);
 // `out` has in's rank, with size 1 where it is summed.
 void Sum(Call& call, const Tensor& out, const Tensor& in);
