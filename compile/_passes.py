@@ -84,6 +84,13 @@ def _round_before_comparing(graph: Graph) -> None:
         node.meta["low_precision_pointwise_barrier"] = True
 
 
+def _keep_scaled_products(graph: Graph) -> None:
+    """Inductor insists on CUDA's strides, and hands the block scales of the second operator to the
+    first, which reads them in another order."""
+    for node in _calls(graph, _aten._scaled_mm.default, _aten._scaled_mm_v2.default):
+        keep_operator(node)
+
+
 def correct(graph: Graph) -> None:
     for change in (
         _flatten_before_searching,
@@ -91,5 +98,6 @@ def correct(graph: Graph) -> None:
         _move_first_operands,
         _keep_average_pools,
         _round_before_comparing,
+        _keep_scaled_products,
     ):
         change(graph)

@@ -11,6 +11,7 @@
 #include "device/memory/pinned_memory.h"
 #include "device/stream/trace.h"
 #include "ops/fallback/mirror.h"
+#include "ops/float8/cast.h"
 #include "ops/kernel_call.h"
 #include "ops/stats.h"
 #include "ops/tensors.h"
@@ -44,6 +45,9 @@ bool TryCastKernel(const at::Tensor& to, const at::Tensor& from) {
     return true;
   }
   const LaunchLabel label(kLabel);
+  if (c10::isFloat8Type(to.scalar_type()) || c10::isFloat8Type(from.scalar_type())) {
+    return CastFloat8(to, from);
+  }
   KernelCall call(to.device());
   return call.Run(&TenonKernels::cast, {.out = call.Out(to), .in = call.In(from)});
 }

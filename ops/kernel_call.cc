@@ -128,7 +128,10 @@ Launch KernelLaunch(Stream stream, const char* label) {
   };
   uint64_t flags = settings.deterministicAlgorithms() ? TENON_LAUNCH_DETERMINISTIC : 0;
   if (LoadedDriver()->abi_minor >= 1) {
-    if (permits_tf32(at::Float32Op::MATMUL)) flags |= TENON_LAUNCH_TF32_MATMUL;
+    // ATen sets this guard where TF32 would spoil a result, as in linear algebra's gradients.
+    if (permits_tf32(at::Float32Op::MATMUL) && !at::NoTF32Guard::should_disable_tf32()) {
+      flags |= TENON_LAUNCH_TF32_MATMUL;
+    }
     if (permits_tf32(at::Float32Op::CONV)) flags |= TENON_LAUNCH_TF32_CONVOLUTION;
   }
   return {stream, label, flags};

@@ -17,6 +17,7 @@
 #include "ops/adapter.h"
 #include "ops/fallback/borrowed_arithmetic.h"
 #include "ops/fallback/widen.h"
+#include "ops/float8/moves.h"
 #include "ops/named/registration.h"
 #include "ops/portable/table.h"
 #include "ops/portable_route.h"
@@ -30,6 +31,9 @@ using c10::DispatchKey;
 // These have only a composite kernel, which works for the CPU and refuses other devices.
 constexpr std::string_view kCompositesForCpuOnly[] = {
     "convolution", "_convolution", "convolution_backward", "mode.values", "conj_physical_"};
+
+// torch 2.11 has no CPU kernel for it, but cpu_defects.cc has.
+constexpr std::string_view kComposedOnCpu = "_scaled_mm_v2";
 
 // These reach elements only through other operators, so the CPU's kernel can take the device's
 // tensors as they are.
@@ -220,9 +224,12 @@ void RegisterByName() {
       continue;
     }
     Adapter adapter;
-    if (auto entry = adapters.extract(name)) adapter = std::move(entry.mapped());
+    if (auto entry = adapters.extract(name)) {
+      adapter = MovingFloat8AsBytes(op.schema(), std::move(entry.mapped()));
+    }
     const bool on_cpu = op.hasKernelForDispatchKey(DispatchKey::CPU) ||
-                        std::ranges::count(kCompositesForCpuOnly, name) != 0;
+                        std::ranges::count(kCompositesForCpuOnly, name) != 0 ||
+                        FamilyOf(name) == kComposedOnCpu;
     // A structured operator's composite kernel reaches the adapter of its out= overload.
     const bool structured = composite == DispatchKey::CompositeExplicitAutogradNonFunctional;
     const bool by_parts = !on_cpu || (structured && adapted_families.contains(FamilyOf(name)));

@@ -15,6 +15,7 @@ pytestmark = once
 ROOT = Path(__file__).parents[1]
 FILES = [
     "amp/test_autocast.py",
+    "amp/test_float8.py",
     "amp/test_grad_scaler.py",
     "device",
     "ops/test_aliasing.py",
@@ -81,9 +82,10 @@ def test_the_device_on(driver, marks, request):
 
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("marks", ["not sweep", pytest.param("sweep", marks=pytest.mark.sweep)])
-def test_attention_on_sim_with_abi_1_1(marks):
-    """The other runs have a sim of ABI 1.0, which is never sent dropout, windows or sequences."""
-    run = run_on("sim3-1.1", "-m", marks, *[path for path in PATHS if "attention_" in path])
+def test_attention_and_float8_on_sim_with_abi_1_1(marks):
+    """The other runs have a sim of ABI 1.0, which is sent no dropout, windows or float8."""
+    paths = [path for path in PATHS if "attention_" in path or "float8" in path]
+    run = run_on("sim3-1.1", "-m", marks, *paths)
     run.require_success()
     run.require_only_skips([RUNS_WITH_HOST, *OTHER_TORCH])
 

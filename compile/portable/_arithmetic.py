@@ -2,6 +2,7 @@
 
 As in the code that Inductor writes for CUDA, a 16-bit float is widened when it is first used and
 rounded only when it is stored. Until it is used it keeps its bits, so moving it changes nothing.
+A cast to float8 is asked for to lose bits, and so it always rounds.
 """
 
 import functools
@@ -12,7 +13,7 @@ import torch
 
 from . import _formulas
 from ._kernel import Kernel, Value
-from ._target import HALVES, UnsupportedError, literal, widened
+from ._target import EIGHTHS, NARROW, UnsupportedError, literal, widened
 
 Operand = Value | bool | int | float
 
@@ -42,13 +43,13 @@ class Arithmetic:
             value = self.constant(value, dtype)
         if value.dtype == dtype:
             return value
-        if value.dtype in HALVES:
+        if value.dtype in NARROW:
             return self.convert(
-                self.apply(f"from_{HALVES[value.dtype]}({{}})", torch.float32, value), dtype
+                self.apply(f"from_{NARROW[value.dtype]}({{}})", torch.float32, value), dtype
             )
-        if dtype in HALVES:
+        if dtype in NARROW:
             return self.apply(
-                f"to_{HALVES[dtype]}({{}})", dtype, self.convert(value, torch.float32)
+                f"to_{NARROW[dtype]}({{}})", dtype, self.convert(value, torch.float32)
             )
         self._require_arithmetic(value.dtype, dtype)
         if dtype == torch.bool:
@@ -104,6 +105,8 @@ class Arithmetic:
         return functools.partial(self._elementwise, name)
 
     def constant(self, value: float, dtype: torch.dtype) -> Value:
+        if dtype in EIGHTHS:
+            return self.convert(self.constant(value, torch.float32), dtype)
         dtype = widened(dtype)
         self._require_arithmetic(dtype)
         return Value(literal(value, dtype), dtype)
@@ -116,7 +119,9 @@ class Arithmetic:
         use_compute_types: bool = True,
     ) -> Value:
         keeps_precision = use_compute_types and not (isinstance(x, Value) and x.dtype == dtype)
-        return self.convert(x, widened(dtype) if keeps_precision else dtype)
+        return self.convert(
+            x, widened(dtype) if keeps_precision and dtype not in EIGHTHS else dtype
+        )
 
     def trunc_to_int(self, x: Value, dtype: torch.dtype) -> Value:
         return self.convert(x, dtype)

@@ -157,6 +157,8 @@ class Program:
             "WORD_COUNT": starts["words"] + sum(len(row.words) for row in self.rows),
             "MEMORIES": " ".join(f"MEMORY(memory{number})," for number in range(memories)),
         }
+        if any("_float8_" in line for part in self._parts for line in part.code.lines):
+            macros["USES_FLOAT8"] = 1
         if self.faults:
             record = f"memory{tensors}, W({tensors}), W({memories})"
             macros["FAULT(kind)"] = f"fault_site({record}, faults + kind)"

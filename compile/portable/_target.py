@@ -34,6 +34,8 @@ _NUMBERS = {
 }
 _BITS = {1: "u8", 2: "u16", 4: "u32", 8: "i64"}
 HALVES = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
+EIGHTHS = {torch.float8_e4m3fn: "float8_e4m3", torch.float8_e5m2: "float8_e5m2"}
+NARROW = HALVES | EIGHTHS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +91,7 @@ def has_compiler() -> bool:
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype in HALVES else dtype
+    return torch.float32 if dtype in NARROW else dtype
 
 
 def literal(number: float, dtype: torch.dtype) -> str:

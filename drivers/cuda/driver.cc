@@ -95,6 +95,7 @@ const TenonKernels kKernels = {
     .attention = Run<Attention>,
     .attention_backward = Run<AttentionBackward>,
     .scatter = Run<Scatter>,
+    .scaled_matmul = Run<ScaledMatmul>,
 };
 
 constexpr const TenonExtension* kExtensions[] = {&kCompiler.extension, nullptr};

@@ -80,6 +80,7 @@ const TenonKernels kKernels = {
     .optimizer_step = Guard<OptimizerStep>,
     .unscale = Guard<Unscale>,
     .random = Guard<Random>,
+    .scaled_matmul = Guard<ScaledMatmul>,
 };
 
 const TenonKernels kTakes = {

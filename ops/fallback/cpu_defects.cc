@@ -12,6 +12,8 @@
 #include <string_view>
 #include <utility>
 
+#include "ops/float8/product.h"
+
 namespace tenon {
 namespace {
 
@@ -233,6 +235,14 @@ void ComplexNansum(const Signature& signature, Stack& stack, c10::function_ref<v
   stack.emplace_back(std::move(sum));
 }
 
+// The kernel divides by scale_result, where CUDA's multiplies, and lacks most kinds of scales.
+void ScaledAsOnCuda(const Signature& signature, Stack& stack, c10::function_ref<void()> run) {
+  const std::optional<ScaledProduct> product = ScaledProduct::Of(signature.ArgumentsOn(stack));
+  if (!product) return run();
+  stack.resize(stack.size() - signature.parameters.size());
+  stack.emplace_back(product->Deliver(product->Compose()));
+}
+
 // A name with no overload stands for them all.
 constexpr WorkaroundRow kWorkarounds[] = {
     {"aten::gelu.out", WithContiguousOut},
@@ -259,6 +269,8 @@ constexpr WorkaroundRow kWorkarounds[] = {
     {"aten::nansum", ComplexNansum},
     {"aten::median", WithoutExpansion},
     {"aten::nanmedian", WithoutExpansion},
+    {"aten::_scaled_mm", ScaledAsOnCuda},
+    {"aten::_scaled_mm_v2", ScaledAsOnCuda},
 };
 
 }  // namespace

@@ -1,4 +1,5 @@
 // Products of vectors, products with nothing to add up, and transposed convolutions.
+#include <ATen/Context.h>
 #include <ATen/ExpandUtils.h>
 #include <ATen/WrapDimUtils.h>
 #include <ATen/ops/empty_like.h>
@@ -53,6 +54,7 @@ Maybe AddMatrixVector(const Tensor& bias, const Tensor& a, const Tensor& x, cons
   if (a.dim() != 2 || x.dim() != 1 || a.size(1) != x.size(0) || x.dtype() != a.dtype() ||
       !AddsTo(bias, a, a.size(0)))
     return {};
+  const at::NoTF32Guard as_on_cuda;
   return bias.unsqueeze(-1).addmm(a, x.unsqueeze(1), beta, alpha).view(-1);
 }
 

@@ -55,6 +55,7 @@ std::string Program::Step(int64_t stride) {
 
 std::string Program::Dtype(TenonDtype dtype) {
   DeclineUnless(!drivers::IsComplex(dtype) && (dtype != TENON_FLOAT64 || call_.has_float64()));
+  if (drivers::IsFloat8(dtype)) Define("USES_FLOAT8", 1);
   std::string expression;
   if (specialised_) {
     Append(expression, dtype);

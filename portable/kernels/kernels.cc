@@ -40,6 +40,7 @@ constexpr TenonKernels kKernels = {
     .optimizer_step = Entry<lent, OptimizerStep>,
     .unscale = Entry<lent, Unscale>,
     .random = Entry<lent, Random>,
+    .scaled_matmul = Entry<lent, ScaledMatmul>,
 };
 
 }  // namespace

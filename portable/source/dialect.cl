@@ -23,6 +23,8 @@ typedef signed char i8;
 #define DT_BFLOAT16 8
 #define DT_FLOAT32 9
 #define DT_FLOAT64 10
+#define DT_FLOAT8_E4M3 13
+#define DT_FLOAT8_E5M2 14
 
 // T is the type of the arithmetic.
 #define FLOATING (T_DTYPE != DT_INT64)
@@ -170,6 +172,34 @@ TENON_FUNCTION u16 to_float16(float value) {
 #endif
 }
 
+// Only a program that is given such a tensor has these, so the others compile and run no slower.
+#ifdef USES_FLOAT8
+TENON_FUNCTION float from_float8_e5m2(u32 code) { return from_float16(code << 8); }
+
+TENON_FUNCTION float from_float8_e4m3(u32 code) {
+  const u32 size = code & 0x7fu;
+  const u32 normal = size == 0x7fu ? 0x7ff00000u : (size << 20) + 0x3c000000u;
+  const u32 subnormal = bits_of_float((float)(int)size * 0.001953125f);
+  return float_of_bits((size >= 8u ? normal : subnormal) | (code & 0x80u) << 24);
+}
+
+// `cut` bits of the fraction go. The code of all that is too large is `top`.
+TENON_FUNCTION u8 to_float8(float value, int cut, u32 bias, u32 top) {
+  const u32 bits = bits_of_float(value), size = bits & 0x7fffffffu;
+  const u32 half_step = (1u << (cut - 1)) - 1u + (size >> cut & 1u);
+  const u32 normal = (size - ((127u - bias) << 23) + half_step) >> cut;
+  // A float's step just above this is the smallest step of the 8 bits.
+  const u32 anchor = (128u - bias + cut) << 23;
+  const u32 subnormal = bits_of_float(float_of_bits(size) + float_of_bits(anchor)) - anchor;
+  const u32 rounded = size >= (128u - bias) << 23 ? normal : subnormal;
+  const u32 code = size > 0x7f800000u ? 0x7fu : rounded > top ? top : rounded;
+  return (u8)(code | (bits >> 24 & 0x80u));
+}
+
+TENON_FUNCTION u8 to_float8_e4m3(float value) { return to_float8(value, 20, 7u, 0x7eu); }
+TENON_FUNCTION u8 to_float8_e5m2(float value) { return to_float8(value, 21, 15u, 0x7cu); }
+#endif
+
 // What `value` becomes in an integer dtype. It leaves floats alone.
 TENON_FUNCTION T narrow(T value, int dtype) {
 #if FLOATING
@@ -225,6 +255,10 @@ TENON_FUNCTION T get(Ref r, i64 i) {
 #if HAS_FLOAT64
   if (r.dtype == DT_FLOAT64) return (T)ELEMENT(double);
 #endif
+#ifdef USES_FLOAT8
+  if (r.dtype == DT_FLOAT8_E4M3) return (T)from_float8_e4m3(ELEMENT(u8));
+  if (r.dtype == DT_FLOAT8_E5M2) return (T)from_float8_e5m2(ELEMENT(u8));
+#endif
   return (T)(r.dtype == DT_FLOAT16 ? from_float16(ELEMENT(u16)) : from_bfloat16(ELEMENT(u16)));
 }
 
@@ -236,6 +270,12 @@ TENON_FUNCTION void put(Ref r, i64 i, T value) {
 #if HAS_FLOAT64
   } else if (r.dtype == DT_FLOAT64) {
     ELEMENT(double) = (double)value;
+#endif
+#ifdef USES_FLOAT8
+  } else if (r.dtype == DT_FLOAT8_E4M3) {
+    ELEMENT(u8) = to_float8_e4m3((float)value);
+  } else if (r.dtype == DT_FLOAT8_E5M2) {
+    ELEMENT(u8) = to_float8_e5m2((float)value);
 #endif
   } else {
     ELEMENT(u16) = r.dtype == DT_FLOAT16 ? to_float16((float)value) : to_bfloat16((float)value);

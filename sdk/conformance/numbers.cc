@@ -30,25 +30,37 @@ const Format& FormatOf(TenonDtype dtype) {
       {"float64", 8, 52, 1023},
       {"complex64", 8, 23, 127},
       {"complex128", 16, 52, 1023},
+      {"float8_e4m3", 1, 3, 7},
+      {"float8_e5m2", 1, 2, 15},
   };
   return kFormats[dtype - TENON_BOOL];
 }
 
-uint16_t EncodeHalf(double value, const Format& format) {
-  const int bits = format.fraction_bits, bias = format.bias;
-  const int64_t infinity = (2 * bias + 1) << bits, sign = std::signbit(value) ? 0x8000 : 0;
-  if (std::isnan(value)) return 0x7fff;
-  if (std::isinf(value)) return sign | infinity;
-  const int exponent = std::max(std::ilogb(value), 1 - bias);
-  const int64_t steps = std::llrint(std::ldexp(std::abs(value), bits - exponent));
-  return sign | std::min(infinity, (int64_t{exponent + bias - 1} << bits) + steps);
+// The code of what is too large: infinity, or where there is none the largest number. Those above
+// it are NaN.
+int TopOf(TenonDtype dtype) {
+  const Format& format = FormatOf(dtype);
+  return dtype == TENON_FLOAT8_E4M3 ? 0x7e : (2 * format.bias + 1) << format.fraction_bits;
 }
 
-double DecodeHalf(uint16_t code, const Format& format) {
-  const int bits = format.fraction_bits, bias = format.bias;
-  const int exponent = (code & 0x7fff) >> bits, fraction = code & ((1 << bits) - 1);
-  const double sign = code & 0x8000 ? -1 : 1;
-  if (exponent == 2 * bias + 1) return fraction != 0 ? NAN : sign * INFINITY;
+// These two are for floats of 8 or 16 bits.
+uint16_t EncodeNarrow(double value, TenonDtype dtype) {
+  const auto& [name, bytes, bits, bias] = FormatOf(dtype);
+  const int64_t minus = 1 << (8 * bytes - 1), sign = std::signbit(value) ? minus : 0;
+  if (std::isnan(value)) return minus - 1;
+  if (std::isinf(value)) return sign | TopOf(dtype);
+  const int exponent = std::max(std::ilogb(value), 1 - bias);
+  const int64_t steps = std::llrint(std::ldexp(std::abs(value), bits - exponent));
+  return sign | std::min<int64_t>(TopOf(dtype), (int64_t{exponent + bias - 1} << bits) + steps);
+}
+
+double DecodeNarrow(uint16_t code, TenonDtype dtype) {
+  const auto& [name, bytes, bits, bias] = FormatOf(dtype);
+  const int size = code % (1 << (8 * bytes - 1));
+  const int exponent = size >> bits, fraction = size & ((1 << bits) - 1);
+  const double sign = size == code ? 1 : -1;
+  if (size > TopOf(dtype)) return NAN;
+  if (size == TopOf(dtype) && fraction == 0) return sign * INFINITY;
   if (exponent == 0) return sign * std::ldexp(fraction, 1 - bias - bits);
   return sign * std::ldexp(fraction + (1 << bits), exponent - bias - bits);
 }
@@ -84,14 +96,16 @@ void Store(Number value, TenonDtype dtype, char* bytes) {
   };
   if (dtype == TENON_BOOL) return write(value != Number());
   if (IsWhole(dtype)) return write(static_cast<int64_t>(value.real()));
-  if (IsHalf(dtype)) return write(EncodeHalf(value.real(), FormatOf(dtype)));
+  if (IsHalf(dtype)) return write(EncodeNarrow(value.real(), dtype));
+  if (IsFloat8(dtype)) return write(EncodeNarrow(static_cast<float>(value.real()), dtype));
   // A real dtype keeps the first half.
   if (dtype == TENON_FLOAT32 || dtype == TENON_COMPLEX64) return write(std::complex<float>(value));
   write(std::complex<double>(value));
 }
 
 Number Load(const char* bytes, TenonDtype dtype) {
-  if (IsHalf(dtype)) return DecodeHalf(Read<uint16_t>(bytes), FormatOf(dtype));
+  if (IsHalf(dtype)) return DecodeNarrow(Read<uint16_t>(bytes), dtype);
+  if (IsFloat8(dtype)) return DecodeNarrow(Read<uint8_t>(bytes), dtype);
   if (dtype == TENON_FLOAT32) return Read<float>(bytes);
   if (dtype == TENON_FLOAT64) return Read<double>(bytes);
   if (dtype == TENON_COMPLEX64) return {Read<float>(bytes), Read<float>(bytes + 4)};

@@ -17,7 +17,8 @@ using Number = std::complex<Real>;
 static_assert(std::numeric_limits<Real>::digits >= 64, "Real must hold any int64");
 
 constexpr bool IsWhole(TenonDtype dtype) { return dtype <= TENON_INT64; }
-constexpr bool IsComplex(TenonDtype dtype) { return dtype >= TENON_COMPLEX64; }
+constexpr bool IsFloat8(TenonDtype dtype) { return dtype >= TENON_FLOAT8_E4M3; }
+constexpr bool IsComplex(TenonDtype dtype) { return dtype >= TENON_COMPLEX64 && !IsFloat8(dtype); }
 constexpr bool IsFloating(TenonDtype dtype) { return !IsWhole(dtype) && !IsComplex(dtype); }
 constexpr bool IsHalf(TenonDtype dtype) { return IsFloating(dtype) && dtype < TENON_FLOAT32; }
 // The dtype that arithmetic on `dtype` is done in.
@@ -27,7 +28,7 @@ int64_t SizeOf(TenonDtype dtype);
 const char* NameOf(TenonDtype dtype);
 std::string Text(Number value);
 
-// Floats round to nearest even, and integers wrap.
+// Floats round to nearest even, and integers wrap. Float8 rounds from float32, and E4M3 saturates.
 void Store(Number value, TenonDtype dtype, char* bytes);
 Number Load(const char* bytes, TenonDtype dtype);
 Number Rounded(Number value, TenonDtype dtype);

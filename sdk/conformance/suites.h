@@ -24,6 +24,7 @@ Checks ScanChecks();
 Checks SoftmaxChecks();
 Checks NormChecks();
 Checks MatmulChecks();
+Checks ScaledMatmulChecks();
 Checks ConvolutionChecks();
 Checks AttentionChecks();
 Checks GatherChecks();
@@ -46,12 +47,12 @@ Checks ExchangeChecks();
 
 // In the order in which they run. The very first check is that the driver starts at all.
 inline constexpr Checks (*kSuites[])() = {
-    DriverChecks,        ExtensionChecks, MemoryChecks,    CopyChecks,     StreamChecks,
-    ThreadChecks,        CastChecks,      FillChecks,      RandomChecks,   ElementwiseChecks,
-    ReduceChecks,        ScanChecks,      SoftmaxChecks,   NormChecks,     MatmulChecks,
-    ConvolutionChecks,   AttentionChecks, GatherChecks,    ScatterChecks,  LossChecks,
-    OptimizerStepChecks, UnscaleChecks,   ReductionChecks, MovementChecks, BatchChecks,
-    OrderingChecks,      FailureChecks,   ExchangeChecks};
+    DriverChecks,       ExtensionChecks,     MemoryChecks,    CopyChecks,      StreamChecks,
+    ThreadChecks,       CastChecks,          FillChecks,      RandomChecks,    ElementwiseChecks,
+    ReduceChecks,       ScanChecks,          SoftmaxChecks,   NormChecks,      MatmulChecks,
+    ScaledMatmulChecks, ConvolutionChecks,   AttentionChecks, GatherChecks,    ScatterChecks,
+    LossChecks,         OptimizerStepChecks, UnscaleChecks,   ReductionChecks, MovementChecks,
+    BatchChecks,        OrderingChecks,      FailureChecks,   ExchangeChecks};
 
 }  // namespace tenon::conformance
 

@@ -71,6 +71,8 @@ class TestCase {
   const TenonOperand* Operand(const Tensor* tensor, const TenonScalar* constant = nullptr);
   // Fills a tensor's elements with random bits.
   void RandomizeBits(const Tensor* tensor);
+  // Sets flags of the launch, which must be in the driver's minor.
+  void Permit(uint64_t flags) { launch_.flags |= flags; }
   // Adds to what a failure says of the call.
   template <typename... Parts>
   void Note(const Parts&... parts) {
@@ -129,6 +131,11 @@ class TestCase {
   Bytes before_, after_;
   TenonBuffer memory_{};
 };
+
+// Ends the check as absent on a driver of an earlier minor.
+inline void NeedMinor(const TestCase& test, int minor) {
+  Need(test.session.tables.abi_minor >= minor, Join("needs ABI 1.", minor));
+}
 
 // A check that runs `count` cases, shared between two threads with a stream each.
 Check KernelCheck(const std::string& name, int count, const std::function<void(TestCase&)>& body);

@@ -8,6 +8,9 @@
 
 static const TenonDriver* sim;
 static char latest[4096];
+static uint64_t latest_flags;
+
+uint64_t LatestFlags(void) { return latest_flags; }
 
 /* The arguments of the latest call, as Python would write them. Asking clears it. */
 const char* TakeLatestCall(void) {
@@ -34,6 +37,7 @@ static void NoteList(const int64_t* values, int64_t count) {
 static TenonStatus Probe(TenonContext* context, const TenonLaunch* launch,
                          const TenonArgument* const* arguments, int32_t count) {
   const TenonTensor* last = NULL;
+  latest_flags = launch->flags;
   latest[0] = '\0';
   for (int32_t i = 0; i < count; ++i) {
     const TenonArgument* each = arguments[i];

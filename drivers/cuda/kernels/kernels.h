@@ -10,6 +10,7 @@ namespace tenon::cuda {
 // Each is in the file of its name, with its backward pass, and returns false to decline, before it
 // has touched anything. The portable kernel then takes the call.
 bool Matmul(Call& call, const TenonMatmul& args);
+bool ScaledMatmul(Call& call, const TenonScaledMatmul& args);
 bool Convolution(Call& call, const TenonConvolution& args);
 bool ConvolutionBackward(Call& call, const TenonConvolution& args);
 bool Attention(Call& call, const TenonAttention& args);

@@ -5,6 +5,7 @@ namespace tenon::sim {
 
 TenonStatus Cast(TenonContext* context, const TenonLaunch* launch, const TenonCast* args) {
   Kernel kernel(context, launch);
+  kernel.TakeFloat8();
   const View out = kernel.Out(args->out), in = kernel.In(args->in, out.shape);
   return kernel.Run([=] {
     ForEachChunk(out.count(), [&](int64_t begin, int64_t length) {

@@ -29,6 +29,7 @@ TenonStatus LossBackward(TenonContext*, const TenonLaunch*, const TenonLoss*);
 TenonStatus OptimizerStep(TenonContext*, const TenonLaunch*, const TenonOptimizerStep*);
 TenonStatus Unscale(TenonContext*, const TenonLaunch*, const TenonUnscale*);
 TenonStatus Random(TenonContext*, const TenonLaunch*, const TenonRandom*);
+TenonStatus ScaledMatmul(TenonContext*, const TenonLaunch*, const TenonScaledMatmul*);
 
 // For the support extension, about either of attention's kernels.
 TenonStatus TakesAttention(TenonContext*, const TenonLaunch*, const TenonAttention*);

@@ -16,6 +16,11 @@ void Matmul(TestCase& test, std::array<int64_t, 4> sizes, TenonDtype dtype) {
   const Values values = fractions ? test.Uniforms(-1, 1) : test.Integers(-15, 15);
   const double alpha = test.Pick({1.0, 1.0, -0.5, 0.0}), beta = test.Pick({1.0, 0.0, 2.0});
   test.Note("alpha ", alpha, ", beta ", beta);
+  // TF32 holds the integers. The flag for convolutions permits nothing here.
+  if (test.session.tables.abi_minor >= 1 && test.number % 3 == 0) {
+    test.Permit(fractions && dtype == TENON_FLOAT32 ? TENON_LAUNCH_TF32_CONVOLUTION
+                                                    : TENON_LAUNCH_TF32_MATMUL);
+  }
   const Tensor* a = test.In("a", {batch, m, k}, dtype, values);
   const Tensor* b = test.In("b", {batch, k, n}, dtype, values);
   const bool biased = m * n < 1'000'000 && !test.OneIn(3), in_place = biased && test.OneIn(2);

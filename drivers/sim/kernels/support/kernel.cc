@@ -12,11 +12,18 @@ View Shaped(View view, const Dims& shape) {
 
 }  // namespace
 
+Kernel::Kernel(TenonContext* context, const TenonLaunch* launch)
+    : Job(context, launch), minor_(context->settings.abi_minor) {
+  Require(minor_ >= 1 || launch->flags <= TENON_LAUNCH_DETERMINISTIC,
+          "A launch has a flag that ABI 1.0 lacks.");
+}
+
 View Kernel::In(const TenonTensor* tensor) {
   if (tensor == nullptr) return {};
   Require(0 <= tensor->rank && tensor->rank <= TENON_MAX_RANK, "A tensor has rank ", tensor->rank,
           ".");
   Require(ElementSize(tensor->dtype) > 0, "There is no dtype ", tensor->dtype, ".");
+  Require(takes_float8_ || !drivers::IsFloat8(tensor->dtype), "This kernel is never sent float8.");
   View view = {tensor};
   for (int dim = 0; dim < view.rank(); ++dim) {
     Require(view.shape[dim] >= 0 && view.strides[dim] >= 0,

@@ -14,7 +14,10 @@ namespace tenon::sim {
 
 class Kernel : public Job {
  public:
-  using Job::Job;
+  Kernel(TenonContext* context, const TenonLaunch* launch);
+
+  // Until this is called, an 8-bit float is an error.
+  void TakeFloat8() { takes_float8_ = minor_ >= 1; }
 
   // A null tensor gives a View that is false. With a shape, the tensor must have it.
   View In(const TenonTensor* tensor);
@@ -28,6 +31,8 @@ class Kernel : public Job {
   TenonStatus Run(std::function<void()> body);
 
  private:
+  int64_t minor_;
+  bool takes_float8_ = false;
   std::vector<std::shared_ptr<TenonScalar>> constants_;
 };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstring>
 #include <utility>
 
@@ -12,6 +13,32 @@ namespace {
 
 enum class Bool : uint8_t {};
 enum class BFloat16 : uint16_t {};
+
+// What is too large gets the code `top`, and the codes above that are NaN.
+template <int fraction_bits, int top>
+struct Float8 {
+  static constexpr int kBias = (1 << (6 - fraction_bits)) - 1, kOne = 1 << fraction_bits;
+
+  static Float8 Of(float value) {
+    const int sign = std::signbit(value) ? 0x80 : 0;
+    if (std::isnan(value)) return {static_cast<uint8_t>(sign | 0x7f)};
+    const float size = std::min(std::abs(value), 1e6F);
+    const int exponent = std::max(std::ilogb(size), 1 - kBias);
+    const auto steps = static_cast<int>(std::lrint(std::ldexp(size, fraction_bits - exponent)));
+    return {static_cast<uint8_t>(sign | std::min(top, (exponent + kBias - 1) * kOne + steps))};
+  }
+
+  float Widened() const {
+    const int size = code & 0x7f, exponent = std::max(size / kOne, 1);
+    const float sign = code < 0x80 ? 1 : -1;
+    if (size > top) return std::copysign(NAN, sign);
+    if (size == top && top % kOne == 0) return sign * INFINITY;
+    return sign * std::ldexp(static_cast<float>(size - (exponent - 1) * kOne),
+                             exponent - kBias - fraction_bits);
+  }
+
+  uint8_t code;
+};
 
 // Calls body(S()), where S is how an element of `dtype` is stored.
 template <typename Body>
@@ -30,6 +57,8 @@ void WithStorageType(TenonDtype dtype, const Body& body) {
     case TENON_FLOAT64: return body(double{});
     case TENON_COMPLEX64: return body(std::complex<float>{});
     case TENON_COMPLEX128: return body(Complex{});
+    case TENON_FLOAT8_E4M3: return body(Float8<3, 0x7e>{});
+    case TENON_FLOAT8_E5M2: return body(Float8<2, 0x7c>{});
     default: throw Error(TENON_INVALID, "There is no dtype ", dtype, ".");
   }
   // clang-format on
@@ -37,6 +66,8 @@ void WithStorageType(TenonDtype dtype, const Body& body) {
 
 template <typename T>
 constexpr bool kIsComplex = requires(T value) { value.imag(); };
+template <typename T>
+constexpr bool kIsFloat8 = requires(T value) { value.Widened(); };
 
 template <typename To, typename From>
 To Convert(From value) {
@@ -46,6 +77,8 @@ To Convert(From value) {
     return Convert<To>(std::bit_cast<float>(static_cast<uint32_t>(value) << 16));
   } else if constexpr (std::is_same_v<From, _Float16>) {
     return Convert<To>(static_cast<float>(value));
+  } else if constexpr (kIsFloat8<From>) {
+    return Convert<To>(value.Widened());
   } else if constexpr (std::is_same_v<To, Bool>) {
     return static_cast<Bool>(value != From{});
   } else if constexpr (kIsComplex<From> && !kIsComplex<To>) {
@@ -54,6 +87,8 @@ To Convert(From value) {
     if (std::isnan(value)) return BFloat16{0x7fc0};
     const auto bits = std::bit_cast<uint32_t>(static_cast<float>(value));
     return static_cast<BFloat16>((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+  } else if constexpr (kIsFloat8<To>) {
+    return To::Of(static_cast<float>(value));
   } else if constexpr (std::is_same_v<To, _Float16>) {
     return static_cast<To>(static_cast<float>(value));
   } else if constexpr (std::is_same_v<To, uint8_t>) {
