@@ -103,7 +103,11 @@ def _self_test(rank_text: str, store: str) -> dict[str, Any]:
     x = torch.arange(4.0).reshape(2, 2)
     weight = x.to("tenon").requires_grad_()
     expect("copy", weight, x)
-    expect("matmul", weight @ weight, x @ x)
+    # A driver warns here if it lacks a library that it can do without.
+    with warnings.catch_warnings(record=True, action="always") as lacks:
+        expect("matmul", weight @ weight, x @ x)
+        image, window = torch.ones(1, 8, 4, 4).to("tenon"), torch.ones(8, 8, 3, 3).to("tenon")
+        expect("convolution", torch.conv2d(image, window), torch.full((1, 8, 2, 2), 72.0))
     expect("backward", torch.autograd.grad(weight.square().sum(), weight)[0], 2 * x)
     with torch.autocast("tenon", torch.bfloat16):
         expect("autocast", weight @ weight, (x @ x).bfloat16())
@@ -126,7 +130,8 @@ def _self_test(rank_text: str, store: str) -> dict[str, Any]:
     expect("all_gather_object", torch.tensor(ranks), torch.arange(2))
     _train_and_resume(Path(store).with_name("checkpoint"), expect)
     dist.destroy_process_group()
-    return {"passed": passed, "warnings": [str(notice.message) for notice in notices or ()]}
+    told = [str(notice.message) for notice in (*(lacks or ()), *(notices or ()))]
+    return {"passed": passed, "warnings": told}
 
 
 def main() -> None:

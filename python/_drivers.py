@@ -77,9 +77,8 @@ def find_driver(choice: str) -> Path:
     if found is None and choice == "cuda":
         raise _refusal(
             choice,
-            ", but this build has no CUDA driver: it is a wheel, or there was no CUDA toolkit at "
-            "build time. Install the toolkit, set CUDA_HOME to its folder, and build the driver "
-            "from Tenon's source as docs/cuda-driver.md describes",
+            ", but this build has no CUDA driver: there was no CUDA toolkit at build time. Install "
+            "the toolkit, 12.8 or newer, set CUDA_HOME to its folder, and build Tenon again",
         )
     if found is None:
         raise _refusal(

@@ -33,6 +33,8 @@ headers_prefix=$build_prefix
 [[ -e $build_prefix/include/CL/cl.h ]] || headers_prefix=$(environment headers)
 program=$(find_bazel)
 use_bazel_at "$program"
+why=$("$build_python" -B "$root/tools/gpu_check/toolkit.py" 2>&1 >/dev/null) ||
+  echo "The wheel will have no CUDA driver, since $why." >&2
 
 # Bazel would not notice another torch behind the same interpreter, so each build has an output
 # base of its own. The action cache makes it incremental all the same.

@@ -16,23 +16,28 @@ namespace {
 
 constexpr int32_t kMostDevices = 127;
 
-// Without these, nearly every operator would run on the CPU.
-void RequireLibraries() {
-  std::string missing;
-  for (const auto library : {CompilerLibrary, BlasLibrary}) {
-    try {
-      library();
-    } catch (const Error& error) {
-      missing += drivers::Join(missing.empty() ? "" : ". Also, ", error.what());
-    }
+// Returns the number of GPUs. A failure names all that is missing, so that one repair will do.
+int RequireGpusAndLibraries() {
+  int gpus = 0;
+  try {
+    gpus = CountGpus();
+  } catch (const Error& error) {
+    const std::string missing = MissingLibraries();
+    throw Error(TENON_FAILED, error.what(), missing.empty() ? "" : ". Also, ", missing);
   }
-  if (!missing.empty()) throw Error(TENON_FAILED, missing);
+  try {
+    // Without these, nearly every operator would run on the CPU.
+    CompilerLibrary();
+    BlasLibrary();
+  } catch (const Error&) {
+    throw Error(TENON_FAILED, MissingLibraries());
+  }
+  return gpus;
 }
 
 TenonStatus Start(const TenonCore* core, TenonContext** context, int32_t* device_count) {
   return drivers::Guarded(core, [&] {
-    const int gpus = CountGpus();
-    RequireLibraries();
+    const int gpus = RequireGpusAndLibraries();
     *device_count = drivers::IntegerSetting("TENON_DEVICE_COUNT", 1, kMostDevices).value_or(gpus);
     auto made = std::make_unique<TenonContext>();
     made->core = core;

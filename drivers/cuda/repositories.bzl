@@ -66,6 +66,15 @@ cc_library(
     includes = ["include"],
     visibility = ["//visibility:public"],
 )
+
+filegroup(
+    name = "notices",
+    srcs = glob([
+        "include/**/nlohmann/LICENSE*",
+        "wheel/*.dist-info/licenses/*",
+    ]),
+    visibility = ["//visibility:public"],
+)
 """
 
 def _cudnn_frontend_repository(ctx):

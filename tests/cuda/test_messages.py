@@ -1,4 +1,4 @@
-"""The driver that nvcc built, on NVIDIA's own libraries, with no GPU to use."""
+"""The real driver, on NVIDIA's own libraries, with no GPU to use."""
 
 import ctypes
 import json
@@ -53,7 +53,7 @@ def test_doctor_says_that_there_is_no_gpu():
 
 
 def test_the_toolkits_stub_is_not_taken_for_a_driver(toolkit, tmp_path):
-    stubs = list(Path(toolkit["nvcc"]).resolve().parents[1].glob("lib*/stubs/libcuda.so"))
+    stubs = list(Path(toolkit["home"]).glob("lib*/stubs/libcuda.so"))
     if not stubs:
         pytest.skip("this toolkit has no stub library")
     (tmp_path / "libcuda.so.1").symlink_to(stubs[0])
@@ -62,22 +62,23 @@ def test_the_toolkits_stub_is_not_taken_for_a_driver(toolkit, tmp_path):
     assert re.search("is the toolkit's stub.*LD_LIBRARY_PATH", done.stdout)
 
 
-def test_it_exports_one_symbol_and_needs_neither_torch_nor_nccl():
+def test_it_exports_one_symbol_and_links_nothing_of_torchs_or_nvidias():
     exported = output_of("nm", "--dynamic", "--defined-only", DRIVER).stdout
     assert re.findall(r" [A-Za-z] (\w+)", exported) == ["tenon_driver"]
-    needed = " ".join(re.findall(r"NEEDED.*\[(.*)\]", output_of("readelf", "-d", DRIVER).stdout))
-    assert "libcublasLt" in needed
-    assert not re.search(r"torch|c10|nccl|libcuda\.|libcudart", needed)
+    dynamic = output_of("readelf", "-d", DRIVER).stdout
+    needed = " ".join(re.findall(r"NEEDED.*\[(.*)\]", dynamic))
+    assert "libc.so" in needed
+    assert not re.search(r"torch|c10|libnccl|libcu|libnv", needed)
+    assert "path: [" not in dynamic
 
 
-def test_nccl_has_every_function_that_the_driver_looks_up():
-    folders = re.search(r"path: \[(.*)\]", output_of("readelf", "-d", DRIVER).stdout)[1].split(":")
-    found = [path for folder in folders for path in Path(folder).glob("libnccl.so.2")]
-    if not found:
-        pytest.skip("there is no NCCL")
-    names = re.findall(
-        r"X\((nccl\w+)\)", (ROOT / "drivers/cuda/collectives/nccl_library.h").read_text()
-    )
-    exported = output_of("nm", "--dynamic", "--defined-only", found[0]).stdout.split()
-    assert "ncclCommAbort" in names
-    assert set(names) <= set(exported)
+def test_nvidias_libraries_have_every_function_that_the_driver_looks_up(toolkit):
+    sources = "".join(path.read_text() for path in (ROOT / "drivers/cuda").rglob("*.[ch]*"))
+    for prefix in ("nvrtc", "cublasLt", "nccl"):
+        library = next(Path(toolkit["home"]).glob(f"lib*/lib{prefix}.so.*"), None)
+        if library is None:
+            pytest.skip(f"the toolkit has no lib{prefix}")
+        names = set(re.findall(rf"\b(?:X|TENON_\w+)\(({prefix}[A-Z]\w+)[,)]", sources))
+        exported = output_of("nm", "--dynamic", "--defined-only", library).stdout
+        assert len(names) > 3
+        assert names <= set(re.findall(r" [TW] (\w+)", exported))

@@ -4,6 +4,7 @@ import base64
 import csv
 import hashlib
 import importlib.metadata
+import json
 import os
 import re
 import subprocess
@@ -15,6 +16,7 @@ import pytest
 import torch
 
 import torch_tenon
+from tests.cuda.test_messages import no_gpu_message
 from tests.support import BUILD_PREFIX, once, run_python
 
 pytestmark = [once, pytest.mark.timeout(1200)]
@@ -99,6 +101,23 @@ def test_it_has_the_opencl_driver_which_links_no_opencl(site):
     dynamic = subprocess.check_output(["readelf", "-dW", "--dyn-syms", driver], text=True)
     assert " tenon_driver" in dynamic
     assert not re.search(r"libOpenCL|libclblast| UND (cl[A-Z]|CLBlast)", dynamic)
+
+
+def test_it_has_the_cuda_driver_if_there_is_a_toolkit(site):
+    probe = subprocess.run(
+        [sys.executable, ROOT / "tools/gpu_check/toolkit.py"], capture_output=True
+    )
+    driver = site / "torch_tenon/drivers/libtenon_cuda.so"
+    assert driver.exists() == (probe.returncode == 0)
+    if not driver.exists():
+        return
+    toolkit = json.loads(probe.stdout)
+    assert not [each for each in toolkit["includes"] if each.encode() in driver.read_bytes()]
+    notices = list(site.glob("*.dist-info/licenses/cudnn_frontend/LICENSE*"))
+    assert bool(notices) == toolkit["has_cudnn"]
+    code = "import torch; torch.ones(1, device='tenon')"
+    settings = {"PYTHONPATH": str(site), "TENON_DRIVER": "cuda", "CUDA_VISIBLE_DEVICES": ""}
+    assert re.search(no_gpu_message(), run_python(code, check=False, **settings).stderr)
 
 
 def test_it_trains_from_where_it_was_installed(site):

@@ -1,4 +1,4 @@
-"""Finds the CUDA toolkit and NVIDIA's libraries, for Bazel and for the build without it.
+"""Finds the headers and the static runtime that the CUDA driver is built from.
 
 Run as a script, it prints what it found as JSON, or fails and says why.
 """
@@ -6,20 +6,23 @@ Run as a script, it prints what it found as JSON, or fails and says why.
 import dataclasses
 import json
 import os
+import re
 import shutil
 import sys
 import sysconfig
 from pathlib import Path
 
-NONE_FOUND = (
-    "there is no CUDA toolkit: no nvcc with the CUDA runtime and cuBLASLt beside it. Install one, "
-    "and set CUDA_HOME to its folder"
-)
+OLDEST = 12080  # The first runtime that has cudaLibraryLoadData.
+_CURE = "Install one, and set CUDA_HOME to its folder"
+
+
+class NoToolkitError(Exception):
+    pass
 
 
 @dataclasses.dataclass
 class Toolkit:
-    nvcc: str
+    home: str
     includes: list[str]
     linkopts: list[str]
     has_cudnn: bool
@@ -27,54 +30,68 @@ class Toolkit:
     major: int
 
 
-def _first(folders: list[Path], pattern: str) -> Path | None:
-    return next((path for folder in folders for path in sorted(folder.glob(pattern))), None)
-
-
-def find() -> Toolkit | None:
-    """CUDA_HOME, where it is set, is the only place where nvcc is looked for."""
-    chosen = os.environ.get("CUDA_HOME")
-    search = f"{chosen}/bin" if chosen else f"{os.environ.get('PATH', '')}:/usr/local/cuda/bin"
-    nvcc = shutil.which("nvcc", path=search)
-    if nvcc is None:
-        return None
-    home = Path(chosen) if chosen else Path(nvcc).resolve().parents[1]
-    own = [home, *home.glob("targets/*")]
-    # A CUDA build of torch brings its cuDNN and NCCL, and those are the ones that get loaded.
-    wheels = sorted(Path(sysconfig.get_path("purelib"), "nvidia").glob("*"))
+def _first(roots: list[Path], folders: list[str], name: str) -> Path | None:
     system = sysconfig.get_config_var("MULTIARCH") or ""
+    paths = (
+        root / folder / part / name for root in roots for folder in folders for part in ("", system)
+    )
+    return next((path for path in paths if path.is_file()), None)
 
-    def locate(roots: list[Path], header: str, library: str) -> tuple[Path, Path] | None:
-        for root in [*roots, Path("/usr")]:
-            head = _first([root / "include", root / "include" / system], header)
-            body = _first([root / "lib64", root / "lib", root / "lib" / system], library)
-            if head and body:
-                return head.parent, body
-        return None
 
-    runtime = locate(own, "cuda_runtime_api.h", "libcudart_static.a")
-    blas = locate(own + wheels, "cublasLt.h", "libcublasLt.so.[0-9][0-9]")
-    cudnn = locate(wheels + own, "cudnn_graph.h", "libcudnn.so.9")
-    nccl = locate(wheels + own, "nccl.h", "libnccl.so.2")
-    if runtime is None or blas is None:
-        return None
-    found = [each for each in (runtime, blas, cudnn, nccl) if each]
-    includes = [str(folder) for folder, _ in found if folder != Path("/usr/include")]
-    # The others are loaded by name when they are first needed.
-    linkopts = [str(runtime[1])]
-    linkopts += dict.fromkeys(f"-Wl,-rpath,{library.parent}" for _, library in found[1:])
+def _in(home: Path) -> Toolkit:
+    own = [home, *sorted(home.glob("targets/*"))]
+    wheels = sorted(Path(sysconfig.get_path("purelib"), "nvidia").glob("*"))
+    header = _first(own, ["include"], "cuda_runtime_api.h")
+    runtime = _first(own, ["lib64", "lib"], "libcudart_static.a")
+    if header is None or runtime is None:
+        raise NoToolkitError(f"there is no CUDA toolkit in {home}. {_CURE}")
+    stated = re.search(r"#define\s+CUDART_VERSION\s+(\d+)", header.read_text(errors="replace"))
+    version = int(stated[1]) if stated else 0
+    if version < OLDEST:
+        raise NoToolkitError(
+            f"the CUDA toolkit in {home} is {version // 1000}.{version % 1000 // 10}, and 12.8 or "
+            f"newer is needed. {_CURE}"
+        )
+    found = {
+        name: _first([*own, *wheels, Path("/usr")], ["include"], name)
+        for name in ("cublasLt.h", "nvrtc.h", "cudnn_graph.h", "nccl.h")
+    }
+    lacking = [name for name in ("cublasLt.h", "nvrtc.h") if found[name] is None]
+    lacking += ["crt/host_defines.h"] * (not (header.parent / "crt/host_defines.h").is_file())
+    if lacking:
+        raise NoToolkitError(
+            f"the CUDA toolkit in {home} lacks {' and '.join(lacking)}. Install the whole toolkit"
+        )
+    folders = [str(each.parent) for each in (header, *found.values()) if each]
     return Toolkit(
-        nvcc=nvcc,
-        includes=list(dict.fromkeys(includes)),
-        linkopts=[*linkopts, "-ldl", "-lrt", "-pthread"],
-        has_cudnn=cudnn is not None,
-        has_nccl=nccl is not None,
-        major=int(blas[1].suffix[1:]),
+        home=str(home),
+        includes=[folder for folder in dict.fromkeys(folders) if folder != "/usr/include"],
+        # The driver finds all the other libraries when it runs.
+        linkopts=[str(runtime), "-ldl", "-lrt", "-pthread"],
+        has_cudnn=found["cudnn_graph.h"] is not None,
+        has_nccl=found["nccl.h"] is not None,
+        major=version // 1000,
     )
 
 
+def find() -> Toolkit:
+    """CUDA_HOME, where it is set, is the only place where the toolkit is looked for."""
+    if chosen := os.environ.get("CUDA_HOME"):
+        return _in(Path(chosen).absolute())
+    homes = [Path("/usr/local/cuda")]
+    if nvcc := shutil.which("nvcc"):
+        homes.insert(0, Path(nvcc).resolve().parents[1])
+    refusals = []
+    for home in homes:
+        try:
+            return _in(home)
+        except NoToolkitError as refusal:
+            refusals.append(refusal)
+    raise refusals[0]
+
+
 if __name__ == "__main__":
-    toolkit = find()
-    if toolkit is None:
-        sys.exit(NONE_FOUND)
-    json.dump(dataclasses.asdict(toolkit), sys.stdout)
+    try:
+        json.dump(dataclasses.asdict(find()), sys.stdout)
+    except NoToolkitError as error:
+        sys.exit(str(error))

@@ -25,6 +25,8 @@ const Library& CompilerLibrary();
 // Also loads the two above, which it would otherwise look for by itself.
 const Library& DnnLibrary();
 const Library& CollectiveLibrary();
+// Names each of the four that cannot be loaded, with its cure.
+std::string MissingLibraries();
 
 // A function of a library, with the type that its header gives it.
 #define TENON_FUNCTION_OF(library, function)                                                      \
