@@ -1,5 +1,6 @@
 """Loss scaling in one process."""
 
+import contextlib
 import functools
 import inspect
 import subprocess
@@ -85,7 +86,16 @@ def test_offloaded_gradients_wait_for_the_scale_on_a_slow_stream():
 
 
 def test_sharded_scaler_finds_the_device():
-    assert ShardedGradScaler().is_enabled()
+    scaler = ShardedGradScaler()
+    assert (scaler._device, scaler.is_enabled()) == ("tenon", True)
+
+
+def assert_is_for_cuda(make):
+    """Such a scaler turns itself off where torch has no GPU."""
+    usable = torch.cuda.is_available()
+    with contextlib.nullcontext() if usable else pytest.warns(UserWarning, match="Disabling"):
+        scaler = make()
+    assert (scaler._device, scaler.is_enabled()) == ("cuda", usable)
 
 
 @pytest.mark.skipif(
@@ -93,13 +103,12 @@ def test_sharded_scaler_finds_the_device():
     reason="this torch's own scaler finds the accelerator",
 )
 def test_sharded_scaler_needs_its_patch_for_that():
-    with patches.disabled("sharded_grad_scaler"), pytest.warns(UserWarning, match="Disabling"):
-        assert not ShardedGradScaler().is_enabled()
+    with patches.disabled("sharded_grad_scaler"):
+        assert_is_for_cuda(ShardedGradScaler)
 
 
 def test_sharded_scaler_for_another_device_is_stock():
-    with pytest.warns(UserWarning, match="CUDA is not available"):
-        assert not ShardedGradScaler("cuda").is_enabled()
+    assert_is_for_cuda(functools.partial(ShardedGradScaler, "cuda"))
     scaler, weight = ShardedGradScaler("cpu"), nn.Parameter(torch.ones(1))
     scaler.scale(weight.sum()).backward()
     with pytest.raises(ValueError, match="process group has not been initialized"):

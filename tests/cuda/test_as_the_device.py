@@ -1,5 +1,7 @@
 """Sizes that only a GPU's kernels tell apart, and groups on NCCL. Runs with TENON_DRIVER=cuda."""
 
+import os
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,6 +11,7 @@ from tests.distributed.test_training import ddp, fsdp1, fsdp2
 from tests.distributed.training import assert_like_one_process
 from tests.ops.compare import only_on_the_driver
 from tests.support import DRIVER, ON_CUDA, put
+from tools.gpu_check import routes
 
 pytestmark = pytest.mark.skipif(not ON_CUDA, reason="needs TENON_DRIVER=cuda")
 
@@ -39,9 +42,35 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("dtype", SLACK)
+# The library's family that must serve a case. cuDNN has no attention in float32.
+SERVED = {
+    **dict.fromkeys(["linear", "many products"], "matmul"),
+    **dict.fromkeys(["convolution", "biased convolution"], "convolution"),
+    **dict.fromkeys(["attention", "attention on thirds"], "attention"),
+}
+TF32_SLACK = 2e-3
+
+
+@pytest.fixture
+def allow_tf32():
+    before = torch._C._get_cudnn_allow_tf32()
+    yield torch._C._set_cudnn_allow_tf32
+    torch._C._set_cudnn_allow_tf32(before)
+
+
+@pytest.mark.parametrize("dtype", SLACK, ids=str)
 @pytest.mark.parametrize("name", CASES)
-def test_a_large_call_and_its_gradients_match_float64(name, dtype):
+def test_a_large_call_and_its_gradients_match_float64(name, dtype, allow_tf32):
+    allow_tf32(False)
+    assert_matches_float64(name, dtype, SLACK[dtype])
+
+
+def test_a_convolution_in_tf32_keeps_ten_bits(allow_tf32):
+    allow_tf32(True)
+    assert_matches_float64("convolution", torch.float32, TF32_SLACK)
+
+
+def assert_matches_float64(name, dtype, slack):
     function, shapes = CASES[name]
     inputs = [torch.randn(shape).to(dtype) for shape in shapes]
     exact = [each.double().requires_grad_() for each in inputs]
@@ -54,7 +83,9 @@ def test_a_large_call_and_its_gradients_match_float64(name, dtype):
         found = [got, *torch.autograd.grad(got, ours, put(direction))]
     for got, want in zip(found, wanted, strict=True):
         error = (got.detach().cpu().double() - want).abs().max()
-        assert error <= SLACK[dtype] * want.abs().max() + torch.finfo(dtype).tiny
+        assert error <= slack * want.abs().max() + torch.finfo(dtype).tiny
+    if name in SERVED and (SERVED[name], dtype) != ("attention", torch.float32):
+        assert routes.fallbacks([SERVED[name]]) == []
 
 
 @pytest.mark.skipif(DRIVER != "cuda", reason="takes a GPU's memory and speed")
@@ -68,6 +99,17 @@ def test_elements_beyond_thirty_two_bits():
         assert x.view(2, -1).amax(1).tolist() == [1, 3]
     del x
     torch.tenon.empty_cache()
+
+
+def transport(rank, world):
+    from torch_tenon.distributed import transport
+
+    return transport()
+
+
+@pytest.mark.skipif("TENON_TEST_RANK_ENV" not in os.environ, reason="needs the GPU check's ranks")
+def test_nccl_serves_the_ranks():
+    assert ranks.run(transport) == ["driver"] * 2
 
 
 @pytest.mark.parametrize("setup", [ddp, fsdp1, fsdp2])

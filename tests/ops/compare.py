@@ -9,8 +9,8 @@ from torch.utils import _pytree as pytree
 
 from tests.support import DRIVER, ON_CUDA
 
-PORTABLE = DRIVER == "opencl"
-HAS_OWN_KERNELS = ON_CUDA or (DRIVER == "sim" and os.environ.get("TENON_SIM_LEVEL") != "1")
+PORTABLE = DRIVER == "opencl" or ON_CUDA
+HAS_OWN_KERNELS = DRIVER == "sim" and os.environ.get("TENON_SIM_LEVEL") != "1"
 HAS_KERNELS = HAS_OWN_KERNELS or PORTABLE
 needs_kernels = pytest.mark.skipif(
     not HAS_KERNELS,

@@ -11,6 +11,7 @@ from torch import nn
 from examples import train_fsdp
 from tests import ranks
 from tests.ops.compare import PORTABLE, needs_kernels, only_on_the_driver
+from tests.support import ON_CUDA
 
 pytestmark = needs_kernels
 
@@ -162,7 +163,7 @@ def run_the_demo(rank, world, *options):
 
 
 def test_the_demo_trains_with_fsdp_on_two_ranks(tmp_path):
-    driver = "opencl" if PORTABLE else "sim3"
+    driver = None if ON_CUDA else "opencl" if PORTABLE else "sim3"
 
     def loss(*options):
         folder = f"--checkpoint-dir={tmp_path}"

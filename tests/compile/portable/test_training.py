@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.ops.compare import needs_compiler, only_on_the_driver
-from tests.support import assert_matches, put
+from tests.support import ON_CUDA, assert_matches, put
 from torch_tenon import _C
 
 pytestmark = needs_compiler
@@ -86,7 +86,7 @@ def test_a_step_has_eagers_losses_in_half_the_launches(make, record_property):
         got, compiled = train(*job, torch.compile)
     record_property("launches", f"{compiled} of {eager}")
     assert got == pytest.approx(want, rel=1e-4)
-    in_groups = os.environ.get("TENON_OPENCL_GROUP_SIZE", "1") != "1"
+    in_groups = ON_CUDA or os.environ.get("TENON_OPENCL_GROUP_SIZE", "1") != "1"
     if make is bert and in_groups and compiled > eager / 2:
         pytest.xfail("a known miss: reductions that have barriers cannot share launches")
     assert compiled <= eager / 2
