@@ -23,21 +23,36 @@ use_cuda_tests() {
   export CUDA_TEST_BUILD
 }
 
-# Packs all that tools/gpu_check/on_gpu.py needs on a machine with no Bazel and no network.
+# make_gpu_bundle [PYTHON] [ARCHIVE.tar.gz]: packs all that tools/gpu_check/on_gpu.py needs on a machine
+# with no Bazel and no network: the wheel for that interpreter, unpacked, and the means to build again.
 make_gpu_bundle() (
-  archive=$(realpath -m "$1")
-  cd "$root" || exit 1
+  archive=$root/dist/tenon-gpu.tar.gz interpreter=$python_env/bin/python
+  [[ $# -le 2 ]] || die "usage: ./dev gpu-bundle [PYTHON] [ARCHIVE.tar.gz]"
+  for argument; do
+    case $argument in
+      *.tar.gz | *.tgz) archive=$(realpath -m "$argument") ;;
+      *) interpreter=$(type -P "$argument") || die "there is no interpreter $argument" ;;
+    esac
+  done
+  has_cuda_toolkit || exit 1
   stage=$(mktemp -d)
   trap 'rm -rf "$stage"' EXIT
   extra=$stage/tenon-gpu/bundled
-  mkdir -p "$extra/site" "${archive%/*}"
+  mkdir -p "$extra"/{site,lib,include/portable/source} "${archive%/*}"
+  # With the checkout's own libraries, it finds most of its work in the action cache.
+  [[ $interpreter != "$python_env/bin/python" ]] || export TENON_BUILD_PREFIX=$python_env
+  wheel=$("$interpreter" -B "$root/bazel/wheel/tenon_backend.py" "$stage") || exit 1
+  cd "$root" || exit 1
+  "$python_env/bin/python" -m zipfile --extract "$wheel" "$extra/site"
+  chmod +x "$extra"/site/torch_tenon/sdk/bin/*
   files | xargs -d '\n' cp --parents -t "$stage/tenon-gpu"
-  quietly "assembling the package" bazel build //python:sources @cudnn_frontend
-  drop_stale_links sources
-  cp -rL bazel-bin/python/sources/torch_tenon "$python_env"/lib/python3.??/site-packages/expecttest \
-    "$extra/site"
+  cp -rL "$python_env"/lib/python3.??/site-packages/expecttest "$extra/site"
+  opencl=$(environment opencl) || exit 1
+  cp -L "$opencl/lib/libOpenCL.so.1" "$extra/lib"
+  quietly "gathering the sources" bazel build //portable/source:embed @cudnn_frontend
+  cp -L bazel-bin/portable/source/sources.inc "$extra/include/portable/source"
   cp -rL "$(bazel info output_base 2>/dev/null)/external/cudnn_frontend/include" "$extra"
-  for target in //python:_C.so //drivers/sim:libtenon_sim.so //sdk/conformance:tenon-conformance; do
+  for target in //python:_C.so //drivers/cuda:libtenon_cuda.so //sdk/conformance:tenon-conformance; do
     bazel aquery --noimplicit_deps --noinclude_artifacts --output=jsonproto --noshow_progress \
       --ui_event_filters=-info "mnemonic(CppCompile, deps($target))" >"$extra/${target#*:}.json"
   done

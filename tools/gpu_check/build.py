@@ -1,5 +1,9 @@
-"""Builds Tenon and its CUDA driver from the bundle, with only g++, nvcc and this Python's torch."""
+"""Builds a binary of the bundle again, with only g++ and the sources that the bundle holds.
 
+The driver needs a CUDA toolkit too, and the plugin this Python's torch.
+"""
+
+import argparse
 import concurrent.futures
 import hashlib
 import json
@@ -7,21 +11,16 @@ import os
 import re
 import shlex
 import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 
-from tools.gpu_check.toolkit import Toolkit
+from tools.gpu_check import toolkit
+from tools.gpu_check.layout import BUNDLED, CONFORMANCE, DRIVER, PLUGIN, ROOT
 
-ROOT = Path(__file__).resolve().parents[2]
-BUNDLED = ROOT / "bundled"
-PACKAGE = BUNDLED / "site/torch_tenon"
 BUILT = ROOT / "built"
-DRIVER = PACKAGE / "drivers/libtenon_cuda.so"
-CONFORMANCE = BUILT / "tenon-conformance"
 
 _CXX = os.environ.get("CXX", "g++")
-# What //sdk:driver gives its dependents.
-_SDK_FLAGS = ["-Isdk/include", "-DTENON_ABI_MINOR=TENON_ABI_LATEST_MINOR"]
 
 Sources = dict[str, list[str]]  # Each file's own flags.
 
@@ -51,57 +50,46 @@ def _compile(source: str, command: list[str]) -> str:
     if not _is_fresh(output):
         partial = output.with_suffix(".part")
         listing = ["-MMD", "-MF", str(output.with_suffix(".d"))]
-        _run([*command, "-I.", *_SDK_FLAGS, *listing, "-c", source, "-o", str(partial)])
+        _run([*command, "-I.", "-Isdk/include", *listing, "-c", source, "-o", str(partial)])
         partial.rename(output)
     return str(output)
 
 
-def _build(output: Path, sources: Sources, link: list[str], nvcc: list[str] | None = None) -> None:
-    cxx = [_CXX, "-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden"]
-    cxx += shlex.split(os.environ.get("CXXFLAGS", ""))
-    commands = [
-        [*(nvcc if nvcc and source.endswith(".cu") else cxx), *flags]
-        for source, flags in sources.items()
-    ]
-    for folder in (BUILT, output.parent):
-        folder.mkdir(exist_ok=True)
+def _build(output: Path, sources: Sources, link: list[str]) -> None:
+    cxx = [_CXX, "-std=c++20", "-DNDEBUG", "-fPIC", "-fvisibility=hidden"]
+    cxx.append(f"-I{BUNDLED / 'include'}")
+    chosen = shlex.split(os.environ.get("CXXFLAGS", ""))
+    commands = [[*cxx, *flags, *chosen] for flags in sources.values()]
+    BUILT.mkdir(exist_ok=True)
     with concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         objects = list(pool.map(_compile, sources, commands))
-    _run([_CXX, *objects, *link, "-ldl", "-pthread", "-o", str(output)])
+    partial = BUILT / output.name
+    _run([_CXX, *objects, *link, "-ldl", "-pthread", "-o", str(partial)])
+    partial.replace(output)
 
 
-def _as_in_bazel(target: str, *flags: str) -> Sources:
+def _as_in_bazel(target: Path, *flags: str) -> Sources:
     """The bundle holds Bazel's commands for the target. Their paths are of no use here."""
     sources = {}
-    for action in json.loads((BUNDLED / f"{target}.json").read_text())["actions"]:
+    for action in json.loads((BUNDLED / f"{target.name}.json").read_text())["actions"]:
         arguments = action["arguments"]
-        own = [each for each in arguments if re.match("-D[A-Z]|-fopenmp", each)]
+        own = [each for each in arguments if re.match(r"-D[A-Z]|-fopenmp|-O\d", each)]
         sources[arguments[arguments.index("-c") + 1]] = [*own, *flags]
     return sources
 
 
-def build_driver(toolkit: Toolkit) -> None:
-    folder = ROOT / "drivers/cuda"
-    files = [*folder.rglob("*.cc"), *folder.rglob("*.cu"), *ROOT.glob("drivers/common/*.cc")]
-    on_nccl = {file.name for file in folder.glob("collectives/*.cc")} - {"no_nccl.cc"}
-    unwanted = {"no_cudnn.cc" if toolkit.has_cudnn else "cudnn.cc"}
-    unwanted |= {"no_nccl.cc"} if toolkit.has_nccl else on_nccl
-    includes = [f"-isystem{each}" for each in [*toolkit.includes, BUNDLED / "include"]]
-    sources = {
-        str(file.relative_to(ROOT)): includes if file.suffix == ".cc" else []
-        for file in files
-        if file.name not in unwanted
-    }
+def build_driver() -> None:
+    found = toolkit.find()
+    sources = _as_in_bazel(DRIVER, *(f"-isystem{each}" for each in found.includes))
     link = ["-shared", "-Wl,--no-undefined,--version-script=drivers/cuda/exports.lds"]
-    _build(DRIVER, sources, link + toolkit.linkopts, [toolkit.nvcc, *toolkit.nvcc_flags])
+    _build(DRIVER, sources, link + found.linkopts)
 
 
 def build_conformance() -> None:
-    _build(CONFORMANCE, _as_in_bazel("tenon-conformance"), ["-static-libstdc++"])
+    _build(CONFORMANCE, _as_in_bazel(CONFORMANCE), ["-static-libstdc++"])
 
 
 def build_plugin() -> None:
-    """With the sim driver, which some tests compare with."""
     import torch
     from torch.utils import cpp_extension
 
@@ -113,9 +101,18 @@ def build_plugin() -> None:
     for folder in (library, (library / "libtorch_cpu.so").resolve().parent):
         link += [f"-L{folder}", f"-Wl,-rpath,{folder}"]
     link += ["-ltorch_python", "-ltorch", "-ltorch_cpu", "-lc10", "-lgomp"]
-    sources = _as_in_bazel("_C.so", *flags)
+    sources = _as_in_bazel(PLUGIN, *flags)
     sources["profiler/kineto.cc"].append(f"-isystem{torch.__path__[0]}/include/kineto")
-    _build(PACKAGE / "_C.so", sources, link)
-    _build(PACKAGE / "drivers/libtenon_sim.so", _as_in_bazel("libtenon_sim.so"), ["-shared"])
-    with (PACKAGE / "_build.py").open("a") as file:
-        print(f"TORCH_VERSION = {str(torch.__version__)!r}", file=file)
+    _build(PLUGIN, sources, link)
+    PLUGIN.with_name("_build.py").write_text(f"TORCH_VERSION = {str(torch.__version__)!r}\n")
+
+
+BUILDS = {"driver": build_driver, "conformance": build_conformance, "plugin": build_plugin}
+
+if __name__ == "__main__":
+    _parser = argparse.ArgumentParser(description=__doc__)
+    _parser.add_argument("binary", choices=BUILDS)
+    try:
+        BUILDS[_parser.parse_args().binary]()
+    except (BuildError, toolkit.NoToolkitError) as error:
+        sys.exit(str(error))

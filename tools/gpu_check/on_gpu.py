@@ -1,164 +1,117 @@
-"""Checks the CUDA driver's targets on a GPU. Run it from the bundle that `./dev gpu-bundle` packs.
+"""Checks the CUDA driver on a GPU. Run it from the bundle that `./dev gpu-bundle` packs.
 
-It builds what each check needs, and keeps it for the next run. The exit status is 0 if the checks
-passed, 1 if one failed, and 2 if they could not run.
+It does the most valuable parts first, stops in time, and packs one report. Run again, it goes on
+where it stopped. The exit status is 0 if all passed, 1 if something failed, 2 if nothing could run,
+and 3 if time ran out with no failure.
 """
 
 import argparse
-import json
 import math
 import os
+import resource
+import signal
 import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
 
-from tools.gpu_check import build, toolkit
+from tools.gpu_check import prepare
+from tools.gpu_check.build import BUILDS
+from tools.gpu_check.jobs import Target, run_stage, target_of, with_settings
+from tools.gpu_check.layout import CONFORMANCE, DRIVER, ROOT
+from tools.gpu_check.parts import PARTS
+from tools.gpu_check.processes import CheckFailedError, OutOfTimeError, Runner
+from tools.gpu_check.report import FAILED, UNFINISHED, BadReportError, Report
 
-LEAST_SPEED = 0.9
-DEVICE_TESTS = ["tests/device", "tests/ops", "tests/amp", "tests/cuda/test_as_the_device.py"]
-
-
-class CheckFailedError(Exception):
-    pass
-
-
-class Checks:
-    """Each check returns a line about its result, or raises CheckFailedError."""
-
-    def __init__(self, args: argparse.Namespace) -> None:
-        self.logs: Path = args.logs
-        self.rehearsal = args.rehearse is not None
-        self.driver: Path = args.rehearse or build.DRIVER
-        self.devices = 0
-
-    def _run(self, log: str, *command: object, **settings: str) -> str:
-        """Returns the last line that the command printed, not counting its warnings."""
-        inherited = {
-            name: text for name, text in os.environ.items() if not name.startswith("TENON")
-        }
-        path, errors = self.logs / f"{log}.log", self.logs / f"{log}.errors"
-        with path.open("w") as file, errors.open("w") as warnings:
-            done = subprocess.run(
-                [str(word) for word in command],
-                cwd=build.ROOT,
-                env={**inherited, **settings},
-                stdout=file,
-                stderr=warnings,
-                check=False,
-            )
-        lines = path.read_text(errors="replace").strip().splitlines() or [""]
-        if done.returncode != 0:
-            complaints = errors.read_text(errors="replace").strip().splitlines()
-            ending = [f"see {path} and {errors.name}, which end:", *lines[-8:], *complaints[-8:]]
-            raise CheckFailedError("\n  ".join(ending))
-        return lines[-1]
-
-    def _python(self, log: str, *arguments: object, **settings: str) -> str:
-        paths = [str(build.PACKAGE.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
-        driver = str(self.driver) if self.rehearsal else "cuda"
-        settings |= {"TENON_DRIVER": driver, "PYTHONPATH": os.pathsep.join(paths)}
-        if self.devices:
-            settings["TENON_DEVICE_COUNT"] = str(self.devices)
-        return self._run(log, sys.executable, *arguments, **settings)
-
-    def start(self) -> None:
-        self._run("start", build.CONFORMANCE, "--only=driver.starts", self.driver)
-
-    def count_devices(self) -> None:
-        """The tests need two devices, which may share a GPU."""
-        code = "import torch, torch_tenon; print(torch.tenon.device_count())"
-        gpus = int(self._python("devices", "-W", "ignore", "-c", code))
-        if gpus < 2:
-            print("With one GPU, NCCL is checked on one rank only, and Gloo serves two.")
-        self.devices = max(gpus, 2)
-
-    def conformance(self) -> str:
-        return self._run("conformance", build.CONFORMANCE, "--timeout=180", self.driver)
-
-    def tests(self) -> str:
-        options = ["-m", "pytest", "-q", "-m", "not sweep", *DEVICE_TESTS]
-        return self._python("tests", *options, TENON_STAGING="quiet")
-
-    def staging(self) -> str:
-        """Stricter than the target: no step may stage, nor may saving, resuming or sampling."""
-        options = ["examples/train_fsdp.py", "--steps=6", "--sample=4", "--dropout=0.1"]
-        options += ["--width=32", "--layers=1", "--context=8"] * self.rehearsal
-        for precision in ("bf16",) if self.rehearsal else ("fp32", "bf16", "fp16"):
-            with tempfile.TemporaryDirectory() as folder:
-                chosen = [f"--precision={precision}", f"--checkpoint-dir={folder}"]
-                self._python(f"staging-{precision}", *options, *chosen, TENON_STAGING="error")
-        return "the FSDP example staged nothing"
-
-    def speed(self) -> str:
-        step = [Path(__file__).with_name("step.py"), *["--tiny"] * self.rehearsal]
-        peer = "cpu" if self.rehearsal else "cuda"
-        ours = json.loads(self._python("speed-tenon", *step, "tenon"))
-        theirs = json.loads(self._run(f"speed-{peer}", sys.executable, *step, peer))
-        pairs = zip(ours["losses"], theirs["losses"], strict=True)
-        if not all(math.isclose(a, b, rel_tol=0.03, abs_tol=0.05) for a, b in pairs):
-            raise CheckFailedError(f"the losses differ: {ours['losses']}, {theirs['losses']}")
-        if self.rehearsal:
-            return "the losses agree with the CPU's; a rehearsal judges no speed"
-        ratio = theirs["seconds"] / ours["seconds"]
-        result = (
-            f"{ratio:.2f}x torch.cuda: {ours['seconds'] * 1e3:.1f} ms a step against "
-            f"{theirs['seconds'] * 1e3:.1f} ms, with the same losses"
-        )
-        if ratio < LEAST_SPEED:
-            raise CheckFailedError(f"{result}. The target is {LEAST_SPEED}x")
-        return result
+# For ending the processes and packing the report.
+_CLOSING_SECONDS = 10
 
 
-def _timed(doing: str, action: Callable[[], None]) -> None:
-    print(f"{doing} ...", end=" ", flush=True)
+def _minutes(text: str) -> float:
+    if not float(text) > 0:
+        raise ValueError
+    return float(text)
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add, path = parser.add_argument, lambda text: Path(text).absolute()
+    add("--only", action="append", choices=PARTS, help="run this part; may be repeated")
+    add(
+        "--minutes", type=_minutes, help="be done by then (default: 9, and no limit in a rehearsal)"
+    )
+    add("--logs", type=path, default=ROOT / "logs", metavar="DIR", help="for results and output")
+    add("--report", type=path, metavar="FILE", help="the archive (default: DIR/report.tar.gz)")
+    add("--resume", type=path, metavar="FILE", help="go on from an earlier run's archive")
+    add("--again", action="store_true", help="forget the earlier results of the parts that run")
+    add("--build", action="append", choices=BUILDS, default=[], help="build this first")
+    add("--rehearse", type=path, metavar="DRIVER.so", help="try this script on another driver")
+    args = parser.parse_args()
+    args.report = args.report or args.logs / "report.tar.gz"
+    args.minutes = args.minutes or (math.inf if args.rehearse else 9)
+    return args
+
+
+def _target(rehearsed: Path | None) -> Target:
+    if not CONFORMANCE.exists():
+        raise CheckFailedError("this is no bundle. Make one with ./dev gpu-bundle, and unpack it")
+    if rehearsed:
+        target = target_of(rehearsed, str(rehearsed), rehearsal=True)
+        return with_settings(target, EMULATED_GPUS=os.environ.get("EMULATED_GPUS", "1"))
+    if not DRIVER.exists():
+        raise CheckFailedError(f"there is no {DRIVER}. Build Tenon where there is a CUDA toolkit")
+    return target_of(DRIVER, "cuda", rehearsal=False)
+
+
+def _check(args: argparse.Namespace, names: list[str], runner: Runner, report: Report) -> None:
     start = time.monotonic()
-    action()
-    print(f"{time.monotonic() - start:.0f} s", flush=True)
-
-
-def _prepare(checks: Checks, names: list[str]) -> None:
-    if not build.BUNDLED.is_dir():
-        raise build.BuildError("this is no bundle. Make one with ./dev gpu-bundle, and unpack it")
-    if not checks.rehearsal:
-        found = toolkit.find()
-        if found is None:
-            raise build.BuildError(toolkit.NONE_FOUND)
-        for name, there in {"cuDNN": found.has_cudnn, "NCCL": found.has_nccl}.items():
-            print(f"{name} was {'found' if there else 'NOT found, and is left out'}.")
-        _timed("Building the driver", lambda: build.build_driver(found))
-    _timed("Building the conformance tool", build.build_conformance)
-    checks.start()
-    if names != ["conformance"]:
-        _timed("Building the plugin", build.build_plugin)
-        checks.count_devices()
+    for binary in args.build:
+        prepare.build(binary, runner, report)
+    target = prepare.prepare(_target(args.rehearse), runner, report)
+    report.start(prepare.identity(target), forgetting=names * args.again)
+    report.facts["starting"] = f"{time.monotonic() - start:.0f} s"
+    parts = {name: PARTS[name](target) for name in names}
+    for name, stages in parts.items():
+        report.plan(name, [job for stage in stages for job in stage.actions])
+    for last in (False, True):
+        for name, stages in parts.items():
+            for stage in stages:
+                waiting = not all(report.is_done(name, job) for job in stage.actions)
+                if waiting and time.monotonic() < runner.deadline:
+                    print(f"{time.monotonic() - start:4.0f} s: {name} ...", flush=True)
+                    run_stage(name, stage, runner, report, last)
+                    report.pack(args.report, list(PARTS))
 
 
 def main() -> int:
-    every = ["conformance", "tests", "staging", "speed"]
-    parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
-    add("--only", action="append", choices=every, help="run this check; may be repeated")
-    add("--logs", type=Path, default=build.ROOT / "logs", metavar="DIR", help="for their output")
-    add("--rehearse", type=Path, metavar="DRIVER.so", help="try this script on another driver")
-    args = parser.parse_args()
-    args.logs, args.rehearse = args.logs.absolute(), args.rehearse and args.rehearse.absolute()
-    checks, names, failed = Checks(args), args.only or every, False
+    args = _arguments()
+    names = [name for name in PARTS if name in (args.only or PARTS)]
+    runner = Runner(args.logs, time.monotonic() + 60 * args.minutes - _CLOSING_SECONDS)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: setattr(runner, "deadline", 0))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     try:
-        args.logs.mkdir(parents=True, exist_ok=True)
-        _prepare(checks, names)
-    except (build.BuildError, CheckFailedError, ImportError, OSError) as error:
-        print(f"\nNo check can run: {error}")
+        report = Report(args.logs, args.rehearse is not None, args.resume)
+    except (BadReportError, OSError) as error:
+        print(f"No check can run: {error}")
         return 2
-    for name in names:
-        try:
-            print(f"passed  {name}: {getattr(checks, name)()}", flush=True)
-        except CheckFailedError as failure:
-            print(f"FAILED  {name}: {failure}", flush=True)
-            failed = True
-    return int(failed)
+    try:
+        _check(args, names, runner, report)
+        verdicts = {report.verdict(name) for name in names}
+        status = 1 if FAILED in verdicts else 3 if UNFINISHED in verdicts else 0
+    except OutOfTimeError:
+        status = 3
+    except (CheckFailedError, OSError, subprocess.CalledProcessError) as error:
+        report.facts["no check can run"], status = str(error), 2
+    try:
+        report.pack(args.report, list(PARTS))
+    except OSError as error:
+        print(f"{report.summary(names)}The report cannot be written: {error}")
+        return 2
+    print(f"{report.summary(names)}The report is {args.report}")
+    if any(report.has_work_left(name) for name in names) and status != 2:
+        print("To go on, run this again. On another machine, bring the report, and add --resume.")
+    return status
 
 
 if __name__ == "__main__":

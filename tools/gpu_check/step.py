@@ -1,73 +1,79 @@
-"""Times a bfloat16 transformer's training step on one device, and prints the result as JSON."""
+"""Times a bfloat16 training step on one device. It prints the result, and then a step's profile."""
 
 import argparse
 import json
 import statistics
 import time
+from collections.abc import Callable
 
 import torch
-from torch import nn
-from torch.nn import functional as F
+from torch.profiler import ProfilerActivity
 
-WARM_UP, TIMED = 3, 10
+from tools.gpu_check import routes
+from tools.gpu_check.models import WORKLOADS
+
+_ACTIVITIES = {"tenon": [ProfilerActivity.PrivateUse1], "cuda": [ProfilerActivity.CUDA], "cpu": []}
 
 
-class Transformer(nn.Module):
-    def __init__(self, width: int, layers: int, heads: int, words: int) -> None:
-        super().__init__()
-        self.heads = heads
-        self.embedding = nn.Embedding(words, width)
-        self.attentions = nn.ModuleList(
-            nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width)) for _ in range(layers)
-        )
-        self.mixes = nn.ModuleList(nn.Linear(width, width) for _ in range(layers))
-        self.mlps = nn.ModuleList(
-            nn.Sequential(
-                nn.LayerNorm(width),
-                nn.Linear(width, 4 * width),
-                nn.GELU(),
-                nn.Linear(4 * width, width),
+def _print_profile(step: Callable[[], float], device: str) -> None:
+    activities = [ProfilerActivity.CPU, *_ACTIVITIES[device]]
+    with torch.profiler.profile(activities=activities, record_shapes=True) as profiler:
+        step()
+    for title, by_shape in {"operator and kernel": False, "shape": True}.items():
+        rows = list(profiler.key_averages(group_by_input_shape=by_shape))
+        rows.sort(key=lambda row: (row.self_device_time_total, row.self_cpu_time_total))
+        print(f"\nOne step by {title}\n{'device ms':>10} {'host ms':>10} {'calls':>6}")
+        for row in reversed(rows[-80:]):
+            print(
+                f"{row.self_device_time_total / 1e3:10.3f} {row.self_cpu_time_total / 1e3:10.3f} "
+                f"{row.count:6} {row.key[:160]} {str(row.input_shapes or '')[:160]}"
             )
-            for _ in range(layers)
-        )
-        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, words, bias=False))
-
-    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        x = self.embedding(tokens[:, :-1])
-        for attention, mix, mlp in zip(self.attentions, self.mixes, self.mlps, strict=True):
-            thirds = attention(x).unflatten(-1, (3, self.heads, -1)).unbind(2)
-            q, k, v = (each.transpose(1, 2) for each in thirds)
-            attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
-            x = x + mix(attended.transpose(1, 2).flatten(2))
-            x = x + mlp(x)
-        return F.cross_entropy(self.head(x).flatten(0, 1).float(), tokens[:, 1:].flatten())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("device")
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("device", choices=_ACTIVITIES)
     parser.add_argument("--tiny", action="store_true", help="only to try this script")
     args = parser.parse_args()
     if args.device == "tenon":
         import torch_tenon  # noqa: F401
 
     torch.manual_seed(0)
-    width, layers, heads, words, batch, length = (
-        (32, 1, 2, 64, 2, 16) if args.tiny else (2048, 8, 16, 32768, 4, 2048)
-    )
-    model = Transformer(width, layers, heads, words).to(args.device, torch.bfloat16)
-    tokens = torch.randint(words, (batch, length + 1)).to(args.device)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
-    losses, seconds = [], []
-    for _ in range(WARM_UP + TIMED):
-        start = time.perf_counter()
-        loss = model(tokens)
+    make, families = WORKLOADS[args.workload]
+    model, batch = make(args.tiny)
+    # The CPU stands in for torch.cuda in a rehearsal, and its 16-bit sums are no reference.
+    dtype = torch.float64 if args.device == "cpu" else torch.bfloat16
+    model = model.bfloat16().to(args.device, dtype)
+    batch = [each.to(args.device, dtype if each.is_floating_point() else None) for each in batch]
+    optimizer = torch.optim.AdamW(model.parameters(), lr=4e-3 if args.tiny else 1e-4, fused=True)
+    if args.workload == "compiled" and args.device != "cpu":
+        model.compile(fullgraph=True)
+
+    def step() -> float:
+        loss = model(*batch)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        losses.append(loss.item())  # It follows the whole step on the stream.
+        return float(loss.item())  # It follows the whole step on the stream.
+
+    warm_up, timed = (1, 4) if args.tiny else (3, 10)
+    losses, seconds = [], []
+    for _ in range(warm_up + timed):
+        start = time.perf_counter()
+        losses.append(step())
         seconds.append(time.perf_counter() - start)
-    print(json.dumps({"seconds": statistics.median(seconds[WARM_UP:]), "losses": losses}))
+    result = {
+        "seconds": statistics.median(seconds[warm_up:]),
+        "each": seconds,
+        "losses": losses,
+        "fallbacks": routes.fallbacks(families) if args.device == "tenon" else [],
+    }
+    print(f"\nResult: {json.dumps(result)}")
+    if args.device == "tenon":
+        for row in torch.get_device_module("tenon").op_stats():
+            print(f"{'portable' if row.portable else row.route:8} {row.calls:6} {row.op}")
+    _print_profile(step, args.device)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 // cuBLASLt, as its manual defines the product. To reach all the driver's paths it has no algorithm
 // for a depth of 7 or 112, and none with a bias for an odd depth or one of 144.
+// EMULATED_REFUSED_DEPTH names a depth to refuse in place of 7 and 112.
 #include <cublasLt.h>
 #include <cuda_fp8.h>
 
@@ -9,6 +10,7 @@
 #include <map>
 #include <vector>
 
+#include "drivers/common/settings.h"
 #include "drivers/common/settings.h"
 #include "tests/cuda/emulated/stream.h"
 #include "tests/cuda/emulated/values.h"
@@ -226,7 +228,8 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(
     cublasLtMatmulPreference_t wishes, int, cublasLtMatmulHeuristicResult_t results[], int* count) {
   const Matrix a(a_layout, nullptr, Transposes(operation, CUBLASLT_MATMUL_DESC_TRANSA));
   const int64_t depth = a.columns;
-  *count = depth != 7 && depth != 112;
+  const auto refused = tenon::drivers::IntegerSetting("EMULATED_REFUSED_DEPTH", -1, 1 << 20);
+  *count = refused ? depth != *refused : depth != 7 && depth != 112;
   if (!HasTypesAndScales(operation, a, Matrix(b), Matrix(d)) ||
       (HasBias(operation) && (depth % 2 != 0 || depth == 144))) {
     return CUBLAS_STATUS_NOT_SUPPORTED;
