@@ -1,6 +1,5 @@
 #include "ops/fallback/cpu_route.h"
 
-#include <ATen/Context.h>
 #include <ATen/NestedTensorImpl.h>
 #include <ATen/SparseTensorImpl.h>
 #include <ATen/core/Tensor.h>
@@ -151,8 +150,6 @@ void RunOnCpu(const Signature& signature, OpCounter& counter, Stream stream, Sta
   {
     // What the kernel calls in turn must not be cast by an enclosing torch.autocast("cpu").
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    // From torch 2.16, this keeps oneDNN from multiplying float32 in bfloat16 when it is permitted.
-    const at::NoTF32Guard whole_factors;
     std::optional<BorrowedMemoryScope> results_on_device;
     if (borrows) results_on_device.emplace(stream);
     run();

@@ -93,6 +93,15 @@ static TenonStatus IgnoreBeta(Context c, Launch l, const TenonMatmul* given) {
   return sim->kernels->matmul(c, l, &matmul);
 }
 
+static TenonStatus RepeatFirstScale(Context c, Launch l, const TenonScaledMatmul* given) {
+  TenonScaledMatmul product = *given;
+  TenonScales scales = *given->b_scales;
+  TenonTensor values = *scales.values;
+  const int64_t strides[] = {0, values.strides[1]};
+  values.strides = strides, scales.values = &values, product.b_scales = &scales;
+  return sim->kernels->scaled_matmul(c, l, &product);
+}
+
 static TenonStatus IgnoreOffset(Context c, Launch l, const TenonRandom* given) {
   TenonRandom random = *given;
   random.offset = 0;
@@ -235,6 +244,7 @@ const TenonDriver* tenon_driver(void) {
   if (Is("bad_index_is_swallowed")) runtime.stream_wait = SwallowBadIndex;
   if (Is("cast_ignores_a_stride")) kernels.cast = IgnoreStride;
   if (Is("matmul_ignores_beta")) kernels.matmul = IgnoreBeta;
+  if (Is("scales_ignore_the_depth")) kernels.scaled_matmul = RepeatFirstScale;
   if (Is("random_ignores_offset")) kernels.random = IgnoreOffset;
   if (Is("empty_input_is_skipped")) kernels.norm_backward = SkipEmptyInput;
   if (Is("fill_declines_after_writing")) kernels.fill = DeclineLate;

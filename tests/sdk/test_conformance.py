@@ -24,6 +24,7 @@ FAULTS = {
     "bad_index_is_swallowed": ("kernel.gather.reports_bad_index", "not TENON_BAD_INDEX"),
     "cast_ignores_a_stride": ("kernel.cast", r"out\[.*\n +trial \d+\n +in: .* strides"),
     "matmul_ignores_beta": ("kernel.matmul.small", r"should be .*\n.*beta [02]"),
+    "scales_ignore_the_depth": ("kernel.scaled_matmul.usual", r"should be .*\n.*blocks of 128"),
     "random_ignores_offset": ("kernel.random.uniform", r"should be .*\n.*offset [1-9]"),
     "empty_input_is_skipped": ("kernel.norm_backward", r"(?s)should be 0.*in: \w+\[0, "),
     "fill_declines_after_writing": ("kernel.fill", "declined, but wrote"),
