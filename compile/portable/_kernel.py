@@ -36,12 +36,22 @@ class Value:
 @dataclasses.dataclass(frozen=True)
 class Store:
     buffer: str
-    line: str
+    pointer: str
+    index: Value
+    value: Value
+    guard: Value | None
+
+    @property
+    def line(self) -> str:
+        condition = f"if ({self.guard.text}) " if self.guard else ""
+        return f"{condition}{self.pointer}[{self.index.text}] = {self.value.text};"
 
 
 @dataclasses.dataclass(frozen=True)
 class Accumulator:
     reducer: Reducer
+    term: tuple[Value, ...]
+    """The state of a single term."""
     partial: tuple[str, ...]
     """The names of its state for one span of the terms, for the latest spans, and for all."""
     recent: tuple[str, ...]

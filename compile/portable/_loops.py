@@ -15,11 +15,13 @@ from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import FloorDiv, Max
 
 from ._indexing import hint
-from ._kernel import Accumulator, Kernel, R, Section, Value, X
+from ._kernel import Accumulator, Kernel, R, Section, Store, Value, X
 
 _LONGEST_SUM = 256
 # A core needs some microseconds of work to be worth waking.
 _SERIAL_ELEMENTS = 16384
+# The most elements that an item of a GPU loads at a time
+_AHEAD = 8
 
 Lines = Iterator[str]
 
@@ -64,6 +66,44 @@ class Loops(abc.ABC):
         yield "INDEPENDENT for (i64 j = 0; j < run; ++j) {"
         yield from (*body, *section.body, *_stores(section), "}", "}")
 
+    def _in_batches(self, section: Section, index: str, first: str, last: str, step: int) -> Lines:
+        """An item of a GPU needs several loads under way, and no compiler moves one past a store.
+
+        So a whole batch is computed before any of it is added up or stored. A place past the end
+        repeats the batch's first, and adds nothing.
+        """
+        # Long code has loads enough, and would take long to compile.
+        ahead = _power_of_two(32 * _AHEAD // max(len(section.head), 1), 1, _AHEAD)
+        held: dict[Value, Value] = {}
+
+        def later(value: Value) -> Value:
+            return held.setdefault(value, Value(f"h{len(held)}[u]", value.dtype))
+
+        inside, uses = f"u * {step} < room", []
+        for each in section.accumulators:
+            parts = zip(each.term, each.reducer.starts, strict=True)
+            term = [f"({inside} ? {later(value).text} : {start})" for value, start in parts]
+            uses.append(each.reducer.join(each.partial, term))
+        for store in section.stores:
+            guard = store.guard and later(store.guard)
+            uses.append(
+                Store(
+                    store.buffer, store.pointer, later(store.index), later(store.value), guard
+                ).line
+            )
+        batch = f"UNROLL for (int u = 0; u < {ahead}; ++u) {{"
+        yield f"for (i64 next = {first}; next < {last}; next += {ahead * step}) {{"
+        for number, value in enumerate(held):
+            yield f"{self.kernel.target.type_of(value.dtype)} h{number}[{ahead}];"
+        yield f"const int room = (int)least({last} - next, {ahead * step});"
+        yield from (
+            batch,
+            f"const i64 {index} = next + ({inside} ? u * {step} : 0);",
+            *section.head,
+        )
+        yield from (*(f"{kept.text} = {value.text};" for value, kept in held.items()), "}")
+        yield from (batch, *uses, "}", "}")
+
     def _states(self, section: Section, of: str, shape: str = "") -> Lines:
         """Declares one kind of the accumulators' states, as arrays if there is a shape."""
         for each in section.accumulators:
@@ -107,7 +147,7 @@ class Elements(Loops):
 
     def __init__(self, kernel: Kernel) -> None:
         target = kernel.target
-        super().__init__(kernel, _SERIAL_ELEMENTS if target.serial else 4 * target.group_size)
+        super().__init__(kernel, _SERIAL_ELEMENTS if target.serial else _AHEAD * target.group_size)
 
     def runs_along(self, in_loop: bool) -> sympy.Symbol | None:
         return X if self.kernel.target.serial else None
@@ -118,8 +158,8 @@ class Elements(Loops):
         if self.kernel.target.serial:
             yield from self._runs(section, "group * chunk", "end")
         else:
-            yield "for (i64 x = group * chunk + ITEM; x < end; x += GROUP_SIZE) {"
-            yield from (*section.head, *_stores(section), "}")
+            step = self.kernel.target.group_size
+            yield from self._in_batches(section, "x", "group * chunk + ITEM", "end", step)
 
 
 class Rows(Loops):
@@ -213,7 +253,7 @@ class Teams(Loops):
     def __init__(self, kernel: Kernel, by_columns: bool) -> None:
         group = kernel.target.group_size
         abreast = _power_of_two(hint(kernel.results), 1, min(group, 32)) if by_columns else 1
-        self._team = _power_of_two(hint(kernel.terms) // 4, 1, group // abreast)
+        self._team = _power_of_two(hint(kernel.terms) // _AHEAD, 1, group // abreast)
         super().__init__(kernel, group // self._team)
         # From one member of a team to the next
         self._step = group // self._team if by_columns else 1
@@ -230,8 +270,7 @@ class Teams(Loops):
                 stores += _stores(section)
                 continue
             add = [*self._states(section, "partial")]
-            add += [f"for (i64 r = first + member; r < last; r += {self._team}) {{"]
-            add += (*section.head, *section.body, *_stores(section), "}")
+            add += self._in_batches(section, "r", "first + member", "last", self._team)
             yield from self._in_spans(section, "own", self._team * _LONGEST_SUM, add)
             for each in section.accumulators if self._team > 1 else ():
                 yield from self._share(each)

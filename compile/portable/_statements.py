@@ -153,12 +153,10 @@ class Statements(Arithmetic):
         buffer, dtype = _storage_of(name), V.graph.get_dtype(name)
         # Later loops and kernels read it rounded, and a maximum must agree with its own terms.
         kept = self.convert(value, dtype)
-        element = f"{self.kernel.pointer(buffer, dtype)}[{self._indexing.value(index).text}]"
-        line = f"{element} = {kept.text};"
+        pointer, place = self.kernel.pointer(buffer, dtype), self._indexing.value(index)
         # Only a write into an existing tensor can have an index of the user's.
-        if buffer != name and self._in_range is not None:
-            line = f"if ({self._in_range.text}) {line}"
-        self.kernel.section.stores.append(Store(buffer, line))
+        guard = self._in_range if buffer != name else None
+        self.kernel.section.stores.append(Store(buffer, pointer, place, kept, guard))
         self._written[buffer] = kept if self.kernel.section.in_loop else self._loops.keep(kept)
 
     def reduction(
@@ -180,11 +178,12 @@ class Statements(Arithmetic):
         # The rest of the state of a single term
         rest: tuple[Any, ...] = (0, 1) if len(how.dtypes) == 3 else (self._indexing.value(R),)
         parts = [*given, *rest][: len(how.dtypes)]
-        term = [self.convert(part, each).text for part, each in zip(parts, how.dtypes, strict=True)]
+        term = tuple(self.convert(part, each) for part, each in zip(parts, how.dtypes, strict=True))
         partial, recent, total = (tuple(self.kernel.name(prefix) for _ in term) for prefix in "ams")
         section = self.kernel.section
-        section.accumulators.append(Accumulator(how, partial, recent, total))
-        section.body.append(how.join([self._loops.partial(name) for name in partial], term))
+        section.accumulators.append(Accumulator(how, term, partial, recent, total))
+        sums = [self._loops.partial(name) for name in partial]
+        section.body.append(how.join(sums, [each.text for each in term]))
         return tuple(
             _Total(self._loops.total(*each)) for each in zip(total, how.dtypes, strict=True)
         )

@@ -164,8 +164,7 @@ std::optional<Three> GroupNorm(const Tensor& input, const Tensor& weight, const 
   return Made(Three(out, mean, rstd), [&](Call& call) {
     const Normalisation norm = {g.OfImage(input), g.OfGroups(mean), g.OfGroups(rstd),
                                 g.OfChannels(weight)};
-    Measure(call, norm, epsilon);
-    Normalise(call, norm, g.OfImage(out), g.OfChannels(bias));
+    MeasureAndNormalise(call, norm, epsilon, g.OfImage(out), g.OfChannels(bias));
   });
 }
 

@@ -82,7 +82,7 @@ size_t LaunchSome(Call& call, const Job& job, const Layout& layout,
   std::vector<TenonMemory*> slots;
   size_t taken = 0;
   int64_t groups = 0;
-  for (; taken < std::min(capacity, rows.size()) && slots.size() + layout.size() <= kSlots;
+  for (; taken < std::min(capacity, rows.size()) && slots.size() + row_words - 1 <= kSlots;
        ++taken) {
     const Operands& row = *rows[taken];
     program.Word(row[0].view.count());
@@ -122,7 +122,7 @@ std::vector<const Operands*> LaunchAll(Call& call, const Job& job,
   return alike[{}];
 }
 
-int64_t ChunkFor(const Call& call) { return call.serial() ? 16384 : 16 * call.target().group_size; }
+int64_t ChunkFor(const Call& call) { return call.serial() ? 16384 : 64 * call.target().group_size; }
 
 Operands Joined(Operands operands, const Operands& more) {
   operands.insert(operands.end(), more.begin(), more.end());
@@ -149,7 +149,7 @@ void ReduceLists(Call& call, TenonDtype compute, const Reduction& reduction, con
     const View &in = inputs[i], out = outs[i].As({}, {});
     const int64_t own = CeilDiv(in.count(), chunk);
     // The second step is one group for each tensor, which a very large one would keep too long.
-    if (own == 0 || !IsDense(in) || own > 16 * chunk) {
+    if (own == 0 || !IsDense(in) || own > (call.serial() ? 16 : 4) * chunk) {
       Reduce(call, compute, in.shape, Dims(in.rank(), 1), reduction,
              Joined({In("x", in), Ref("out", out)}, shared));
       continue;

@@ -7,6 +7,7 @@
 namespace tenon::portable {
 
 constexpr int64_t kMostItems = 1 << 30;  // Well within what Call::Add takes.
+constexpr int64_t kAhead = 8;
 
 void Map(Call& call, TenonDtype compute, const Dims& shape, const Code& code,
          const Operands& operands, int64_t cost) {
@@ -16,7 +17,10 @@ void Map(Call& call, TenonDtype compute, const Dims& shape, const Code& code,
   const std::vector<Dims> strides = BroadcastStrides(shape, operands);
   Program program(call, compute, count >= kWorthSpecialising / cost);
   // A core needs some microseconds of work to be worth waking, and a GPU's item a few loads.
-  const int64_t each = CeilDiv(call.serial() ? 16384 : 4, cost);
+  const bool loads_ahead = !call.serial() && program.specialised() && cost == 1;
+  const int64_t each = loads_ahead ? kAhead : CeilDiv(call.serial() ? 16384 : 4, cost);
+  if (loads_ahead) program.Define("AHEAD", kAhead);
+  if (!call.serial() && count <= INT32_MAX) program.Define("FEW_ELEMENTS");
   const int64_t chunk = call.target().group_size * std::max(each, CeilDiv(count, kMostItems));
   program.Argument("COUNT", count);
   program.Argument("CHUNK", chunk);

@@ -20,6 +20,9 @@ struct Normalisation {
 void Measure(Call& call, const Normalisation& norm, double epsilon, const View& variance = {});
 
 void Normalise(Call& call, const Normalisation& norm, const View& out, const View& bias);
+// Both, which a GPU can do in one launch.
+void MeasureAndNormalise(Call& call, const Normalisation& norm, double epsilon, const View& out,
+                         const View& bias);
 
 // Each is optional.
 struct NormGradients {

@@ -116,6 +116,17 @@ void Program::Launch(std::string_view kernel, const Code& code, int64_t groups) 
   Define("WORD_COUNT", next_word());
   Define("PARAMETERS", "int compute", parameters_);
   Define("ARGUMENTS", "COMPUTE", arguments_);
+  if (!call_.serial()) {
+    std::string fields = "int compute" + parameters_, unpacked = "loaded.compute";
+    for (size_t comma = 0; (comma = fields.find(',', comma)) != std::string::npos;) {
+      fields[comma] = ';';
+      const size_t name = fields.find(' ', comma + 2) + 1;
+      Append(unpacked, ", loaded.",
+             std::string_view(fields).substr(name, fields.find(',', name) - name));
+    }
+    Define("FIELDS", fields);
+    Define("UNPACKED(loaded)", unpacked);
+  }
   Append(text_, "#include \"dialect.cl\"\n#include \"math.cl\"\n");
   if (!code.section.empty()) Define(code.section);
   if (!code.file.empty()) Append(text_, "#include \"", code.file, "\"\n");

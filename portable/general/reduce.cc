@@ -14,6 +14,9 @@ namespace {
 // Rounding errors grow with the number of terms that are added in a row.
 constexpr int64_t kLongestRun = 256;
 constexpr int64_t kSerialColumns = 256;
+constexpr int64_t kAhead = 8;
+// On a GPU so few terms lie in the cache, and a launch costs more than to read them out of order.
+constexpr int64_t kFewTerms = 1 << 18;
 
 Dims ReducedShape(Dims shape, const Dims& kept) {
   for (size_t dim = 0; dim < shape.size(); ++dim) {
@@ -35,14 +38,20 @@ struct Plan {
       break;
     }
     const int64_t group = call.target().group_size;
+    if (!call.serial() && terms > 32 && results * terms <= kFewTerms) by_columns = false;
     if (by_columns) {
       lanes = call.serial() ? kSerialColumns : 1;
       const int64_t groups = CeilDiv(results, lanes * group);
       slice = std::clamp<int64_t>(terms * groups / call.busy_groups(), 32, kLongestRun);
+      if (!call.serial()) slice -= slice % kAhead;
     } else {
       lanes = call.serial() && specialised && !indexed ? 16 : 1;
-      team = std::min<int64_t>(group, std::bit_ceil(uint64_t(CeilDiv(terms, 4))));
+      team = std::min<int64_t>(
+          group, std::bit_ceil(uint64_t(CeilDiv(terms, specialised ? 2 * kAhead : 4))));
       slice = kLongestRun * team * (call.serial() && (indexed || !specialised) ? 8 : lanes);
+      // A few long rows would leave most of a GPU idle.
+      const int64_t share = results * terms / (2 * call.busy_groups() * group * kAhead) * kAhead;
+      if (!call.serial()) slice = team * std::clamp<int64_t>(share, 32, kLongestRun);
     }
     parts = std::max<int64_t>(CeilDiv(terms, slice), 1);
   }
@@ -62,6 +71,8 @@ void Launch(Call& call, TenonDtype compute, const Dims& shape, const Dims& kept,
   program.Define("BY_COLUMNS", plan.by_columns);
   program.Define("LANES", plan.lanes);
   program.Define("TERM", reduction.term);
+  if (!call.serial() && plan.specialised) program.Define("AHEAD", kAhead);
+  if (!call.serial() && plan.results * plan.terms <= INT32_MAX) program.Define("FEW_ELEMENTS");
   const int64_t width = outer.sizes.back();
   const int64_t units =
       plan.by_columns ? plan.results / width * CeilDiv(width, plan.lanes) : plan.results;

@@ -16,8 +16,7 @@ void Norm(Call& call, const TenonNorm& args) {
     return !kept || kept.dtype == Wide(in.dtype) ? kept : call.Scratch(kept.shape, Wide(in.dtype));
   };
   const Normalisation norm{in, exact(mean), exact(rstd), Row(args.weight)};
-  Measure(call, norm, args.epsilon);
-  Normalise(call, norm, args.out, Row(args.bias));
+  MeasureAndNormalise(call, norm, args.epsilon, args.out, Row(args.bias));
   if (mean.dtype != norm.mean.dtype) Copy(call, mean, norm.mean);
   if (rstd.dtype != norm.rstd.dtype) Copy(call, rstd, norm.rstd);
 }

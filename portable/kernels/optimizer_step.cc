@@ -1,6 +1,6 @@
 #include <algorithm>
 #include <cmath>
-#include <utility>
+#include <tuple>
 
 #include "portable/general/lists.h"
 #include "portable/kernels/kernels.h"
@@ -34,13 +34,17 @@ void Step(Call& call, TenonDtype compute, const TenonOptimizerStep& args) {
   for (int32_t i = 0; i < args.count; ++i) {
     if (!is_own(args.params[i])) continue;
     Operands& row = rows.emplace_back();
-    for (const auto& [name, list] :
-         {std::pair("param", args.params), std::pair("grad", args.grads),
-          std::pair("first", args.first), std::pair("second", args.second),
-          std::pair("max_second", args.max_second)}) {
-      if (list != nullptr) row.push_back(Ref(name, list[i]));
+    for (const auto& [name, old, list] :
+         {std::tuple("param", "old_param", args.params), std::tuple("grad", "old_grad", args.grads),
+          std::tuple("first", "old_first", args.first),
+          std::tuple("second", "old_second", args.second),
+          std::tuple("max_second", "old_max_second", args.max_second)}) {
+      if (list != nullptr) row.insert(row.end(), {Ref(name, list[i]), In(old, list[i])});
     }
-    if (!sgd) row.push_back(Ref("corrections", corrections.Selected(0, i).As({}, {})));
+    if (sgd) continue;
+    const View own = corrections.Selected(0, i);
+    row.insert(row.end(), {In("first_correction", own.Selected(0, 0)),
+                           In("second_correction", own.Selected(0, 1))});
   }
   const TenonOperand& rate = *args.learning_rate;
   Operands shared = {

@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "portable/general/map.h"
-#include "portable/general/reduce.h"
+#include "portable/general/rows.h"
+#include "portable/general/views.h"
 #include "portable/kernels/kernels.h"
 
 namespace tenon::portable {
@@ -9,26 +9,19 @@ namespace tenon::portable {
 void Softmax(Call& call, const TenonSoftmax& args) {
   const View in = args.in, out = args.out;
   const TenonDtype compute = std::max(Wide(in.dtype), Wide(out.dtype));
-  const Dims kept = With(in.shape, args.dim, 1);
-  Operands operands = {In("x", in)};
-  operands.push_back(
-      In("top", Reduced(call, compute, in.shape, kept, {Reducer::kMax, "x"}, operands)));
-  const Reduction sum = {Reducer::kSum, "exponential(x - top)",
-                         args.logarithm ? "put(out, 0, log(total));" : "put(out, 0, total);"};
-  operands.push_back(In("sum", Reduced(call, compute, in.shape, kept, sum, operands)));
-  Compute(call, compute, out, args.logarithm ? "x - top - sum" : "exponential(x - top) / sum",
-          operands);
+  MapRows(call, compute, out, With(in.shape, args.dim, 1),
+          {{"top", Reducer::kMax, "x"},
+           {"sum", Reducer::kSum, "exponential(x - top)", args.logarithm ? "log(total)" : "total"}},
+          args.logarithm ? "x - top - sum" : "exponential(x - top) / sum", {In("x", in)});
 }
 
 void SoftmaxBackward(Call& call, const TenonSoftmax& args) {
   const View result = args.out, grad_in = args.grad_in;
   const TenonDtype compute = std::max(Wide(result.dtype), Wide(grad_in.dtype));
-  Operands operands = {In("grad", args.grad_out), In("y", result)};
-  operands.push_back(
-      In("sum", Reduced(call, compute, result.shape, With(result.shape, args.dim, 1),
-                        {Reducer::kSum, args.logarithm ? "grad" : "grad * y"}, operands)));
-  Compute(call, compute, grad_in,
-          args.logarithm ? "grad - exponential(y) * sum" : "y * (grad - sum)", operands);
+  MapRows(call, compute, grad_in, With(result.shape, args.dim, 1),
+          {{"sum", Reducer::kSum, args.logarithm ? "grad" : "grad * y"}},
+          args.logarithm ? "grad - exponential(y) * sum" : "y * (grad - sum)",
+          {In("grad", args.grad_out), In("y", result)});
 }
 
 }  // namespace tenon::portable

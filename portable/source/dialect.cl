@@ -70,17 +70,23 @@ TENON_FUNCTION i64 quotient(i64 a, i64 b) {
   return (a | b) >> 32 == 0 ? (i64)((u32)a / (u32)b) : a / b;
 }
 
+#if defined(FEW_ELEMENTS)
+#define OUTER_PLACE(index, size) ((i64)((u32)(index) / (u32)(size)))
+#else
+#define OUTER_PLACE quotient
+#endif
+
 // Adds to at[k] the offset of element `index` of some loops, for each operand k that moves, and
 // sets `inner` to its place in the innermost. From that one outwards, each loop's words are its
 // size and then its strides. The innermost's strides are `steps` instead.
 #define DECODE(at, inner, index, rank, first, steps)                            \
   {                                                                             \
-    i64 rest = (rank) == 1 ? 0 : quotient(index, W(first));                     \
+    i64 rest = (rank) == 1 ? 0 : OUTER_PLACE(index, W(first));                  \
     inner = (index) - rest * W(first);                                          \
     UNROLL for (int k = 0; k < MOVING; ++k) at[k] += inner * steps[k];          \
     UNROLL for (int d = 1; d < (rank); ++d) {                                   \
       const int word = (first) + 1 + (d - 1) * (MOVING + 1);                    \
-      const i64 outer = d == (rank) - 1 ? 0 : quotient(rest, W(word));          \
+      const i64 outer = d == (rank) - 1 ? 0 : OUTER_PLACE(rest, W(word));       \
       const i64 place = rest - outer * W(word);                                 \
       UNROLL for (int k = 0; k < MOVING; ++k) at[k] += place * W(word + 1 + k); \
       rest = outer;                                                             \
@@ -309,3 +315,12 @@ TENON_FUNCTION i64 checked(Fault fault, i64 index, i64 size, i64 wrap) {
   report(fault, index, size);
   return -1;
 }
+
+// A GPU's item waits for a load only when it uses the value, and must have several under way to
+// keep the memory busy. No compiler may move a load ahead of a store, so kernels fill AHEAD of
+// these before they run the code for any.
+#if defined(FIELDS)
+typedef struct {
+  FIELDS;
+} Loaded;
+#endif

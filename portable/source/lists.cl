@@ -41,7 +41,24 @@ KERNEL {
   const i64 end = least(row[0], (part + 1) * chunk);
   i64 done = part * chunk;
 
+  // Runs `statement` for this item's elements, each as `batch[u]`, but for a rest of under a batch.
+#if SERIAL
+#define IN_BATCHES(statement)
+#else
+#define IN_BATCHES(statement)                                    \
+  for (; done + 4 * GROUP_SIZE <= end; done += 4 * GROUP_SIZE) { \
+    Loaded batch[4];                                             \
+    UNROLL for (int u = 0; u < 4; ++u) {                         \
+      const i64 at = done + ITEM + u * GROUP_SIZE;               \
+      const Loaded one = {ARGUMENTS};                            \
+      batch[u] = one;                                            \
+    }                                                            \
+    UNROLL for (int u = 0; u < 4; ++u) statement;                \
+  }
+#endif
+
 #if !defined(REDUCER)
+  IN_BATCHES(body(UNPACKED(batch[u])))
   for (i64 at = done + ITEM; at < end; at += GROUP_SIZE) body(ARGUMENTS);
 #else
   T total = IDENTITY;
@@ -56,6 +73,7 @@ KERNEL {
   }
   for (int lane = 0; lane < LANES; ++lane) total = combine(total, totals[lane]);
 #else
+  IN_BATCHES(total = combine(total, term(UNPACKED(batch[u]))))
   for (i64 at = done + ITEM; at < end; at += GROUP_SIZE) total = combine(total, term(ARGUMENTS));
   of_items[ITEM] = total;
   for (int apart = GROUP_SIZE / 2; apart > 0; apart /= 2) {

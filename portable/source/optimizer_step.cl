@@ -1,9 +1,10 @@
 // One element of a fused optimizer's step. `grad_scale` and `found_inf` are 1 and 0 if not given.
+// Each tensor comes as a Ref to write, and as its old value, which a GPU loads ahead.
 
 #if defined(SGD) || defined(ADAM)
-TENON_FUNCTION T unscaled(Ref grad, T grad_scale) {
-  if (!SCALED) return get(grad, 0);
-  const T value = get(grad, 0) / grad_scale;
+TENON_FUNCTION T unscaled(Ref grad, T old_grad, T grad_scale) {
+  if (!SCALED) return old_grad;
+  const T value = old_grad / grad_scale;
   put(grad, 0, value);
   return value;
 }
@@ -12,15 +13,14 @@ TENON_FUNCTION T unscaled(Ref grad, T grad_scale) {
 #if defined(SGD)
 BODY {
   if (found_inf != 0) return;
-  const T old = get(param, 0);
-  T change = direction * unscaled(grad, grad_scale);
-  if (decay != 0) change += decay * old;
+  T change = direction * unscaled(grad, old_grad, grad_scale);
+  if (decay != 0) change += decay * old_param;
 #if MOMENTUM
-  const T velocity = first_step ? change : momentum * get(first, 0) + undamped * change;
+  const T velocity = first_step ? change : momentum * old_first + undamped * change;
   put(first, 0, velocity);
   change = nesterov ? change + momentum * velocity : velocity;
 #endif
-  put(param, 0, old - rate * change);
+  put(param, 0, old_param - rate * change);
 }
 #endif
 
@@ -35,18 +35,18 @@ BODY {
 #if defined(ADAM)
 BODY {
   if (found_inf != 0) return;
-  T value = get(param, 0), change = direction * unscaled(grad, grad_scale);
+  T value = old_param, change = direction * unscaled(grad, old_grad, grad_scale);
   if (decay != 0) change += decay * value;
   value *= 1 - rate * decoupled_decay;
-  const T mean = interpolate(get(first, 0), change, rest1);
-  T square = beta2 * get(second, 0) + rest2 * change * change;
+  const T mean = interpolate(old_first, change, rest1);
+  T square = beta2 * old_second + rest2 * change * change;
   put(first, 0, mean);
   put(second, 0, square);
 #if AMSGRAD
-  square = maximum(get(max_second, 0), square);
+  square = maximum(old_max_second, square);
   put(max_second, 0, square);
 #endif
   put(param, 0,
-      value - rate / get(corrections, 0) * mean / (sqrt(square) / get(corrections, 1) + epsilon));
+      value - rate / first_correction * mean / (sqrt(square) / second_correction + epsilon));
 }
 #endif

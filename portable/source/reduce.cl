@@ -39,6 +39,25 @@ TENON_FUNCTION void finish(Total all, i64 part, PARAMETERS) {
   STATEMENTS
 }
 
+// Adds whole batches of the terms `i`, `i + step` and so on, and leaves `i` at the rest.
+#if defined(AHEAD)
+#define ADD_BATCHES(total, step)                                                           \
+  for (; i + (AHEAD - 1) * (step) < end; i += AHEAD * (step)) {                            \
+    const i64 j = 0;                                                                       \
+    Loaded batch[AHEAD];                                                                   \
+    UNROLL for (int u = 0; u < AHEAD; ++u) {                                               \
+      const i64 own = i + u * (step);                                                      \
+      UNROLL for (int k = 0; k < MOVING; ++k) at[k] = start[k];                            \
+      DECODE(at, inner, own, REDUCED_RANK, REDUCED_WORDS, along)                           \
+      const Loaded one = {ARGUMENTS};                                                      \
+      batch[u] = one;                                                                      \
+    }                                                                                      \
+    UNROLL for (int u = 0; u < AHEAD; ++u) total = merge(total, term(UNPACKED(batch[u]))); \
+  }
+#else
+#define ADD_BATCHES(total, step)
+#endif
+
 #if BY_COLUMNS
 
 #define AT(k) (at[k] + j * across[k])
@@ -47,8 +66,8 @@ KERNEL {
   const i64 across[MOVING] = KEPT_STEPS, along[MOVING] = REDUCED_STEPS;
   const Total nothing = TOTAL(IDENTITY, MOST_I64);
   const i64 width = W(KEPT_WORDS), units_in_row = (width + LANES - 1) / LANES;
-  const i64 end = least(UNITS * PARTS, (GROUP + 1) * ROUNDS * GROUP_SIZE);
-  for (i64 job = GROUP * ROUNDS * GROUP_SIZE + ITEM; job < end; job += GROUP_SIZE) {
+  const i64 jobs = least(UNITS * PARTS, (GROUP + 1) * ROUNDS * GROUP_SIZE);
+  for (i64 job = GROUP * ROUNDS * GROUP_SIZE + ITEM; job < jobs; job += GROUP_SIZE) {
     const i64 part = quotient(job, UNITS), unit = job - part * UNITS;
     const i64 row = quotient(unit, units_in_row), column = (unit - row * units_in_row) * LANES;
     const i64 lanes = LANES == 1 ? 1 : least(LANES, width - column);
@@ -56,7 +75,10 @@ KERNEL {
     DECODE(start, inner, row * width + column, KEPT_RANK, KEPT_WORDS, across)
     Total totals[LANES];
     for (i64 j = 0; j < lanes; ++j) totals[j] = nothing;
-    for (i64 i = part * SLICE; i < least(TERMS, (part + 1) * SLICE); ++i) {
+    const i64 end = least(TERMS, (part + 1) * SLICE);
+    i64 i = part * SLICE;
+    ADD_BATCHES(totals[0], 1)
+    for (; i < end; ++i) {
       UNROLL for (int k = 0; k < MOVING; ++k) at[k] = start[k];
       DECODE(at, inner, i, REDUCED_RANK, REDUCED_WORDS, along)
       for (i64 j = 0; j < lanes; ++j) totals[j] = merge(totals[j], term(ARGUMENTS));
@@ -84,7 +106,9 @@ KERNEL {
     i64 start[MOVING] = {0}, at[MOVING], inner;
     DECODE(start, inner, unit, KEPT_RANK, KEPT_WORDS, across)
     Total total = nothing;
-    for (i64 i = part * SLICE + member; i < end;) {
+    i64 i = part * SLICE + member;
+    ADD_BATCHES(total, team)
+    while (i < end) {
       UNROLL for (int k = 0; k < MOVING; ++k) at[k] = start[k];
       DECODE(at, inner, i, REDUCED_RANK, REDUCED_WORDS, along)
       const i64 run = SERIAL ? least(end - i, W(REDUCED_WORDS) - inner) : 1;

@@ -136,6 +136,55 @@ def test_offsets_past_31_bits():
     assert x[-6:-3].tolist() == [3, 9, 3]
 
 
+# ---- Rows, which a GPU takes in one launch, in batches of loads
+
+ROWS = [(700, 3), (41, 65), (9, 2048), (5, 2049), (3, 50257)]
+
+
+@pytest.mark.parametrize("shape", ROWS)
+@pytest.mark.parametrize("function", [torch.softmax, torch.log_softmax])
+def test_softmax_of_rows_that_are_not_aligned(function, shape):
+    x = 4 * torch.randn(shape[0], shape[1] + 1)
+    assert_like_float64(lambda t: function(t[:, 1:], 1), x, error=1e-5)
+
+
+@pytest.mark.parametrize("shape", ROWS[1:])
+def test_norms_of_rows(shape):
+    x, weight, bias = 3 + torch.randn(shape), torch.randn(shape[1]), torch.randn(shape[1])
+    assert_like_float64(lambda t, w, b: F.layer_norm(t, shape[1:], w, b), x, weight, bias)
+    assert_like_float64(lambda t, w: F.rms_norm(t, shape[1:], w, 1e-5), x, weight)
+
+
+@pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last])
+def test_norms_of_images(order):
+    x = (3 + torch.randn(7, 12, 33, 31)).contiguous(memory_format=order)
+    weight, bias = torch.randn(2, 12)
+    norms = [
+        lambda t, w, b: F.batch_norm(t, None, None, w, b, training=True),
+        lambda t, w, b: F.group_norm(t, 3, w, b),
+    ]
+    for norm in norms:
+        assert_like_float64(norm, x, weight, bias, error=1e-5)
+
+
+def test_a_row_that_is_not_finite_spoils_no_other():
+    x = torch.randn(70, 100)
+    x[0], x[3, 0], x[5, 99], x[8, :60] = -math.inf, math.inf, math.nan, -math.inf
+    torch.testing.assert_close(
+        put(x).softmax(1).cpu(), x.double().softmax(1).float(), equal_nan=True
+    )
+
+
+@pytest.mark.parametrize("count", [2048, 2049, 4095, 70_001])
+def test_an_update_in_place_reaches_each_element_once(count):
+    x, mask = torch.arange(count + 1.0), torch.arange(count) % 3 == 0
+    ours, listed = put(x), [put(x)]
+    ours[:count].add_(1).masked_fill_(put(mask), -1)
+    torch._foreach_add_(listed, 1)
+    assert torch.equal(ours.cpu(), torch.cat([(x[:count] + 1).masked_fill(mask, -1), x[count:]]))
+    assert torch.equal(listed[0].cpu(), x + 1)
+
+
 # ---- Convolution and attention
 
 CONVOLUTIONS = {

@@ -328,3 +328,16 @@ def test_more_elements_than_32_bits_count():
     x, y = torch.arange(70_000), torch.arange(65_000)
     count, place = torch.compile(function)(put(x), put(y))
     assert (count.item(), place.item()) == (65_000, 70_000 * 65_000 - 1)
+
+
+@pytest.mark.parametrize("shape", [(3, 683), (5, 2049)])
+def test_updates_in_place_reach_each_element_once(shape):
+    def function(x, y):
+        x.add_(1)
+        y.sub_(y.sum(1, keepdim=True))
+
+    x, y = ramp(*shape), torch.ones(shape)
+    ours = put(x), put(y)
+    torch.compile(function, dynamic=False)(*ours)
+    assert_matches(ours[0], x + 1, rtol=0, atol=0)
+    assert_matches(ours[1], y - shape[1], rtol=0, atol=0)
