@@ -11,7 +11,6 @@
 #include <vector>
 
 #include "drivers/common/settings.h"
-#include "drivers/common/settings.h"
 #include "tests/cuda/emulated/stream.h"
 #include "tests/cuda/emulated/values.h"
 

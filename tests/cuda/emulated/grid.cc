@@ -1,7 +1,5 @@
 // The runtime's loading and launching of kernels. A block's threads are fibres, each of which runs
 // until the next barrier. Blocks and threads go backwards, since a GPU promises no order.
-//
-// Machine code of the real NVRTC loads too, and does nothing when it is launched.
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>
 #include <elf.h>
@@ -22,15 +20,21 @@
 #include "tests/cuda/emulated/stream.h"
 
 struct CUlib_st {
-  EmulatedThread thread = nullptr;
-  const size_t* sizes = nullptr;
+  EmulatedThread thread;
+  const size_t* sizes;
 };
 
 namespace {
 
+// The builtins switch stacks with no system call, which swapcontext makes. A sanitizer cannot
+// follow.
+#define TENON_SWITCHES_STACKS __attribute__((noinline, no_sanitize("address", "thread")))
+
+constexpr size_t kStack = 64 << 10;
+
 struct Fibre {
-  ucontext_t context;
-  std::vector<char> stack = std::vector<char>(128 << 10);
+  void* place[5];
+  std::unique_ptr<char[]> stack{new char[kStack]};
   bool ended;
 };
 
@@ -38,39 +42,53 @@ struct Block {
   EmulatedThread thread;
   void** parameters;
   unsigned number, running;
-  ucontext_t scheduler;
-  std::deque<Fibre> fibres;
+  Fibre* fibre;
+  void* scheduler[5];
 };
 
 thread_local Block block;
+thread_local std::deque<Fibre> fibres;
 
 [[noreturn]] void Diverged() {
   std::fputs("some threads of a block ended while others were waiting at a barrier\n", stderr);
   std::abort();
 }
 
-void RunFibre() {
-  block.thread(block.parameters, block.number, block.running,
-               [] { swapcontext(&block.fibres[block.running].context, &block.scheduler); });
-  block.fibres[block.running].ended = true;
+TENON_SWITCHES_STACKS void Jump(void** to) { __builtin_longjmp(to, 1); }
+
+TENON_SWITCHES_STACKS void Switch(void** from, void** to) {
+  if (__builtin_setjmp(from) == 0) Jump(to);
+}
+
+TENON_SWITCHES_STACKS void Yield() { Switch(block.fibre->place, block.scheduler); }
+
+TENON_SWITCHES_STACKS void ServeForEver() {
+  while (true) {
+    Yield();
+    block.thread(block.parameters, block.number, block.running, Yield);
+    block.fibre->ended = true;
+  }
+}
+
+TENON_SWITCHES_STACKS void AddFibre() {
+  block.fibre = &fibres.emplace_back();
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {.ss_sp = block.fibre->stack.get(), .ss_size = kStack};
+  makecontext(&context, ServeForEver, 0);
+  if (__builtin_setjmp(block.scheduler) == 0) setcontext(&context);
 }
 
 // Returns whether its threads met at a barrier.
 bool RunOnFibres(unsigned threads) {
-  if (block.fibres.size() < threads) block.fibres.resize(threads);
-  for (unsigned i = 0; i < threads; ++i) {
-    Fibre& fibre = block.fibres[i];
-    fibre.ended = false;
-    getcontext(&fibre.context);
-    fibre.context.uc_stack = {.ss_sp = fibre.stack.data(), .ss_size = fibre.stack.size()};
-    fibre.context.uc_link = &block.scheduler;
-    makecontext(&fibre.context, RunFibre, 0);
-  }
+  while (fibres.size() < threads) AddFibre();
   for (bool met = false;; met = true) {
     unsigned ended = 0;
     for (block.running = threads; block.running-- > 0;) {
-      swapcontext(&block.scheduler, &block.fibres[block.running].context);
-      ended += block.fibres[block.running].ended;
+      block.fibre = &fibres[block.running];
+      block.fibre->ended = false;
+      Switch(block.scheduler, block.fibre->place);
+      ended += block.fibre->ended;
     }
     if (ended == threads) return met;
     if (ended > 0) Diverged();
@@ -97,19 +115,15 @@ cudaError_t cudaLibraryLoadData(cudaLibrary_t* library, const void* code, cudaJi
     return cudaErrorInvalidKernelImage;
   }
   const auto& header = *static_cast<const Elf64_Ehdr*>(code);
-  auto loaded = std::make_unique<CUlib_st>();
-  if (header.e_machine != EM_CUDA) {
-    std::string path = std::filesystem::temp_directory_path() / "kernel-XXXXXX";
-    close(mkstemp(path.data()));
-    std::ofstream(path).write(static_cast<const char*>(code),
-                              header.e_shoff + size_t{header.e_shnum} * header.e_shentsize);
-    void* handle = dlopen(path.c_str(), RTLD_NOW);
-    unlink(path.c_str());
-    if (handle == nullptr) return cudaErrorInvalidKernelImage;
-    *loaded = {reinterpret_cast<EmulatedThread>(dlsym(handle, "emulated_thread")),
-               static_cast<const size_t*>(dlsym(handle, "emulated_sizes"))};
-  }
-  *library = loaded.release();
+  std::string path = std::filesystem::temp_directory_path() / "kernel-XXXXXX";
+  close(mkstemp(path.data()));
+  std::ofstream(path).write(static_cast<const char*>(code),
+                            header.e_shoff + size_t{header.e_shnum} * header.e_shentsize);
+  void* handle = dlopen(path.c_str(), RTLD_NOW);
+  unlink(path.c_str());
+  if (handle == nullptr) return cudaErrorInvalidKernelImage;
+  *library = new CUlib_st{reinterpret_cast<EmulatedThread>(dlsym(handle, "emulated_thread")),
+                          static_cast<const size_t*>(dlsym(handle, "emulated_sizes"))};
   return cudaSuccess;
 }
 
@@ -128,7 +142,7 @@ cudaError_t cudaLaunchKernel(const void* kernel, dim3 blocks, dim3 threads, void
   const CUlib_st& code = *static_cast<const CUlib_st*>(kernel);
   std::vector<std::string> copies;
   size_t bytes = 0;
-  for (const size_t* size = code.sizes; size != nullptr && *size != 0; bytes += *size++) {
+  for (const size_t* size = code.sizes; *size != 0; bytes += *size++) {
     copies.emplace_back(static_cast<const char*>(*parameters++), *size);
   }
   if (blocks.x == 0 || blocks.x > INT32_MAX || threads.x == 0 || bytes > 4096) {
@@ -140,7 +154,7 @@ cudaError_t cudaLaunchKernel(const void* kernel, dim3 blocks, dim3 threads, void
     for (std::string& copy : copies) addresses.push_back(copy.data());
     block.thread = thread;
     block.parameters = addresses.data();
-    if (thread != nullptr) RunGrid(blocks.x, threads.x);
+    RunGrid(blocks.x, threads.x);
   });
   return queued ? cudaSuccess : cudaErrorInvalidResourceHandle;
 }

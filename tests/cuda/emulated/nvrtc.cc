@@ -1,14 +1,20 @@
 // NVRTC, which has the machine's C++ compiler build each kernel for the CPU.
+//
+// With EMULATED_REAL_NVRTC set to the path of NVIDIA's, that one must first accept the kernel, with
+// the driver's options, for each architecture that is listed here.
+#include <dlfcn.h>
 #include <nvrtc.h>
 #include <spawn.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
 #include <iterator>
 #include <string>
+#include <vector>
 
 namespace {
 
@@ -86,6 +92,39 @@ constexpr char kCommand[] =
     "-nodefaultlibs -fno-exceptions -fno-semantic-interposition -s kernel.cc -lm -lc -o binary "
     "2>log";
 
+constexpr int kArchitectures[] = {80, 90};
+
+const char* RealPath() { return std::getenv("EMULATED_REAL_NVRTC"); }
+
+void* RealFunction(const char* name) {
+  static void* const library = [] {
+    const std::filesystem::path path = RealPath();
+    dlopen((path.parent_path() / "libnvrtc-builtins.so").c_str(), RTLD_NOW);
+    return dlopen(path.c_str(), RTLD_NOW | RTLD_DEEPBIND);
+  }();
+  return dlsym(library, name);
+}
+#define TENON_REAL(function) reinterpret_cast<decltype(&(function))>(RealFunction(#function))
+
+// Empty if it compiles.
+std::string RealComplaint(const std::string& source, std::vector<const char*> options) {
+  for (const int each : kArchitectures) {
+    const std::string architecture = "--gpu-architecture=sm_" + std::to_string(each);
+    options[0] = architecture.c_str();
+    nvrtcProgram program = nullptr;
+    TENON_REAL(nvrtcCreateProgram)(&program, source.c_str(), "tenon.cu", 0, nullptr, nullptr);
+    TENON_REAL(nvrtcCompileProgram)(program, options.size(), options.data());
+    size_t code = 0, length = 0;
+    TENON_REAL(nvrtcGetCUBINSize)(program, &code);
+    TENON_REAL(nvrtcGetProgramLogSize)(program, &length);
+    std::string log(length, '\0');
+    TENON_REAL(nvrtcGetProgramLog)(program, log.data());
+    TENON_REAL(nvrtcDestroyProgram)(&program);
+    if (code == 0) return log.insert(0, "NVIDIA's NVRTC, with " + architecture + ": ");
+  }
+  return "";
+}
+
 std::string Contents(const std::filesystem::path& path) {
   std::ifstream file(path);
   return {std::istreambuf_iterator<char>(file), {}};
@@ -110,20 +149,20 @@ struct _nvrtcProgram {  // NOLINT(bugprone-reserved-identifier): NVIDIA's name.
 
 const char* nvrtcGetErrorString(nvrtcResult) { return "NVRTC_ERROR_COMPILATION"; }
 
-// No real one has this version, so their caches stay apart.
+// No real one has these versions, so their caches stay apart. So do those of checked kernels.
 nvrtcResult nvrtcVersion(int* major, int* minor) {
-  *major = *minor = 0;
+  *major = 0;
+  *minor = RealPath() != nullptr;
   return NVRTC_SUCCESS;
 }
 
 nvrtcResult nvrtcGetNumSupportedArchs(int* count) {
-  *count = 2;
+  *count = std::size(kArchitectures);
   return NVRTC_SUCCESS;
 }
 
 nvrtcResult nvrtcGetSupportedArchs(int* known) {
-  known[0] = 80;
-  known[1] = 90;
+  std::ranges::copy(kArchitectures, known);
   return NVRTC_SUCCESS;
 }
 
@@ -138,7 +177,11 @@ nvrtcResult nvrtcDestroyProgram(nvrtcProgram* program) {
   return NVRTC_SUCCESS;
 }
 
-nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int, const char* const* options) {
+nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char* const* options) {
+  if (RealPath() != nullptr) {
+    program->log = RealComplaint(program->source, {options, options + count});
+    if (!program->log.empty()) return NVRTC_ERROR_COMPILATION;
+  }
   program->native = std::string(options[0]).starts_with("--gpu-architecture=sm_");
   std::string folder = std::filesystem::temp_directory_path() / "nvrtc-XXXXXX";
   if (mkdtemp(folder.data()) == nullptr) return NVRTC_ERROR_INTERNAL_ERROR;

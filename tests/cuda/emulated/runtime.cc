@@ -1,5 +1,5 @@
 // The CUDA runtime, with a thread for each stream. EMULATED_GPUS (default 4), EMULATED_CAPABILITY
-// (9), EMULATED_CUDA_VERSION (that of the headers) and EMULATED_BLOCK (8, the most threads in a
+// (9), EMULATED_CUDA_VERSION (that of the headers) and EMULATED_BLOCK (1024, the most threads in a
 // block) describe the machine.
 #include <cuda_runtime_api.h>
 
@@ -140,7 +140,7 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int gpu) {
   *properties = {.name = "Emulated GPU", .totalGlobalMem = kMemory, .memPitch = INT32_MAX};
   properties->major = Setting("EMULATED_CAPABILITY", 9);
-  properties->maxThreadsPerBlock = Setting("EMULATED_BLOCK", 8);
+  properties->maxThreadsPerBlock = Setting("EMULATED_BLOCK", 1024);
   properties->sharedMemPerBlock = 48 << 10;
   properties->uuid.bytes[7] = static_cast<char>(gpu);
   properties->multiProcessorCount = properties->streamPrioritiesSupported = 1;
