@@ -105,6 +105,8 @@ def _overrides() -> dict[str, Any]:
     if _target.has_compiler():
         # Without C++, the graph's CPU tensors are left to operators.
         wanted = _SETTINGS | _PORTABLE_SETTINGS | {"disable_cpp_codegen": bool(_why_no_cpp())}
+        if _target.keeps_draws():
+            wanted["fallback_random"] = True
     for name, value in wanted.items():
         try:
             if operator.attrgetter(name)(config) != value:

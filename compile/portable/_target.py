@@ -45,6 +45,7 @@ class Target:
     group_size: int
     vector_width: int
     float64: int
+    keeps_draws: int
     argument_bytes: int
     compute_units: int
 
@@ -88,6 +89,12 @@ def target_of_node(node: BaseSchedulerNode) -> Target:
 
 def has_compiler() -> bool:
     return all(target_of(index) for index in range(_devices.device_count()))
+
+
+def keeps_draws() -> bool:
+    """Whether random operators must draw as they do without a compiler, and so as in eager code."""
+    targets = map(target_of, range(_devices.device_count()))
+    return any(each and each.keeps_draws for each in targets)
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:

@@ -14,6 +14,12 @@ namespace {
 
 using MaybeGenerator = const std::optional<at::Generator>&;
 
+constexpr int TENON_TARGET_KEEPS_DRAWS = 2;
+
+void RequireOwnDraws(const Call& call) {
+  DeclineUnless((call.target().flags & TENON_TARGET_KEEPS_DRAWS) == 0);
+}
+
 // The code draws from `seed` at `offset + i`.
 Operands Positions(const Dims& shape, MaybeGenerator generator, const Tensor& on) {
   const RandomState state = DrawPositions(generator, on.device().index(), drivers::CountOf(shape));
@@ -23,6 +29,7 @@ Operands Positions(const Dims& shape, MaybeGenerator generator, const Tensor& on
 bool Draw(const Tensor& self, bool whole, MaybeGenerator generator, const Code& code,
           const std::function<Operands(Call&)>& more) {
   return Run({self}, [&](Call& call) {
+    RequireOwnDraws(call);
     const Dims shape = DimsOf(self.sizes());
     Operands operands = more(call);
     operands.insert(operands.begin(), Ref("out", self));
@@ -166,6 +173,7 @@ Maybe Multinomial(const Tensor& self, int64_t samples, bool replaces, MaybeGener
   shape.back() = samples;
   const Tensor out = NewTensor(self, shape, at::kLong);
   return Made(out, [&](Call& call) {
+    RequireOwnDraws(call);
     const View p = ViewOf(self), to = ViewOf(out);
     const int dim = p.rank() - 1;
     const TenonDtype compute = Wide(self);

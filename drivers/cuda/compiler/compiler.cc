@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "drivers/common/settings.h"
 #include "drivers/cuda/compiler/nvrtc.h"
 
 struct TenonProgram {
@@ -72,7 +73,9 @@ void Target(TenonContext* context, int32_t index, TenonTarget* target) {
   if (device.identity.empty()) device.identity = NvrtcFor(device).Identity();
   target->identity = device.identity.c_str();
   target->prelude = kPrelude;
-  target->flags = TENON_TARGET_FLOAT64;
+  // This driver was released with no compiler, and a resumed run must draw what it would have.
+  const bool on_gpu = drivers::IntegerSetting("TENON_CUDA_DRAW_ON_GPU", 0, 1).value_or(0) != 0;
+  target->flags = TENON_TARGET_FLOAT64 | (on_gpu ? 0 : 2 /*TENON_TARGET_KEEPS_DRAWS*/);
   target->shared_bytes = device.properties.sharedMemPerBlock;
   target->argument_bytes = 4096;
   target->group_size = GroupSize(device);
