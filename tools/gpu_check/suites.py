@@ -55,7 +55,9 @@ def _suite(name: str, target: Target, workers: int, *arguments: str) -> Stage:
 def _in_order(name: str, target: Target, paths: list[str], sample: int) -> Stage:
     """A rehearsal runs one in `sample` of the portable kernels' tests, which compile thousands."""
     options = ["-m", "not sweep", "--dist=load", "--maxschedchunk=4"]
-    options += [f"--sample={path}:{sample}" for path in _OF_PORTABLE_KERNELS if target.rehearsal]
+    if target.rehearsal:
+        options += [f"--sample={path}:{sample}" for path in _OF_PORTABLE_KERNELS]
+        options.append("--sample=tests/ops/test_long_sums.py:4")
     # Each worker holds a context on the GPU.
     return _suite(name, target, min(CORES, 16), *options, *paths)
 
@@ -64,9 +66,11 @@ def cuda_stages(target: Target) -> list[Stage]:
     target = with_settings(target, TENON_TEST_RANK_ENV=" ".join(rank_settings(target)))
     own = [str(path.relative_to(ROOT)) for path in sorted(ROOT.glob("tests/cuda/test_device_*.py"))]
     own.append("tests/cuda/test_as_the_device.py")
+    # By default the driver leaves the rarer distributions to the CPU, and these test the GPU's.
+    drawing = with_settings(target, TENON_CUDA_DRAW_ON_GPU="1")
     return [
         _suite("cuda", target, min(CORES, len(own)), "--dist=loadfile", *own),
-        _in_order("device", target, [*_OF_THE_DEVICE, *_OF_PORTABLE_KERNELS], sample=12),
+        _in_order("device", drawing, [*_OF_THE_DEVICE, *_OF_PORTABLE_KERNELS], sample=12),
     ]
 
 

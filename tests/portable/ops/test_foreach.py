@@ -23,6 +23,8 @@ UNARY = """
     abs acos asin atan ceil clone cos cosh erf erfc exp expm1 floor frac lgamma log log10 log1p
     log2 neg reciprocal round rsqrt sigmoid sign sin sinh sqrt tan tanh trunc
 """
+# Older versions of torch lack it.
+ABSENT = "" if hasattr(torch, "_foreach_clone") else "_foreach_clone"
 BINARY = "add sub mul div pow maximum minimum clamp_max clamp_min"
 
 
@@ -41,7 +43,7 @@ NUMBERS = [0.5, 2, -1, 3]
 INTEGERS = [whole(-99, 99, 5, dtype=dtype) for dtype in (torch.int8, torch.int64)]
 
 CASES = [
-    *(listed(name, A) for name in UNARY.split()),
+    *(listed(name, A) for name in UNARY.split() if f"_foreach_{name}" != ABSENT),
     *(listed(name, A, B) for name in BINARY.split()),
     listed("add_", A, B, alpha=-0.5),
     listed("add_", INTEGERS, INTEGERS, alpha=3),
@@ -71,7 +73,7 @@ def test_matches_float64(call, dtype):
 
 
 def test_every_operator_has_a_case():
-    assert_covers("Lists of tensors", CASES)
+    assert_covers("Lists of tensors", CASES, but=ABSENT)
 
 
 @pytest.mark.parametrize(

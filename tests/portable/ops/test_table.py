@@ -31,7 +31,9 @@ def test_every_listed_name_is_an_operator_of_the_device():
     assert set(listed) == SUBJECTS
     registered = torch._C._dispatch_get_registrations_for_dispatch_key("PrivateUse1")
     known = {name for op in registered for name in names_of(op)}
-    assert {name for names in listed.values() for name in names} - known == set()
+    unknown = {name for names in listed.values() for name in names} - known
+    # Older versions of torch lack it.
+    assert unknown == (set() if hasattr(torch, "_foreach_clone") else {"_foreach_clone"})
 
 
 @pytest.mark.parametrize(
