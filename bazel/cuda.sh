@@ -19,6 +19,7 @@ site_target() {
 use_cuda_tests() {
   has_cuda_toolkit || return 0
   bazel build //python:cuda_site //tests/cuda/emulated:libtenon_cuda.so
+  bazel build --skip_incompatible_explicit_targets //tests/cuda/deviceless:dnn_planner
   CUDA_TEST_BUILD=$(cd "$root/bazel-bin" && pwd -P)
   export CUDA_TEST_BUILD
 }

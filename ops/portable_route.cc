@@ -1,11 +1,14 @@
 #include "ops/portable_route.h"
 
 #include "device/core_services.h"
+#include "device/driver/current_device.h"
 #include "device/driver/errors.h"
 #include "device/driver/loader.h"
 #include "device/driver/visible_devices.h"
 #include "device/stream/caller.h"
+#include "device/stream/stream.h"
 #include "portable/kernels/kernels.h"
+#include "portable/kernels/products.h"
 #include "sdk/extensions.h"
 
 namespace tenon {
@@ -24,6 +27,23 @@ const std::optional<TenonCompiler>& Compiler() {
   return compiler;
 }
 
+TenonStatus DriverMatmul(const TenonLaunch& launch, const TenonMatmul& args) {
+  const Driver& driver = UseDriver();
+  const ScratchScope scratch(Stream::Current(CurrentDevice()));
+  return driver.kernels.matmul(driver.context, &launch, &args);
+}
+
+// Attention is mostly products, and a driver's matmul may have matrix units that these lack.
+TenonKernels KernelsFor(const Driver& driver) {
+  TenonKernels kernels = portable::Kernels();
+  if (driver.kernels.matmul == nullptr) return kernels;
+  kernels.attention = kernels.attention_backward = [](TenonContext*, const TenonLaunch* launch,
+                                                      const TenonAttention* args) {
+    return portable::AttendWith(DriverMatmul, *launch, *args);
+  };
+  return kernels;
+}
+
 [[maybe_unused]] const bool lent = [] {
   LendKernels([] { return PortableKernels() != nullptr ? &portable::LentKernels() : nullptr; });
   return true;
@@ -36,7 +56,7 @@ bool HasCompiler() { return Compiler().has_value(); }
 const TenonKernels* PortableKernels() {
   if (!HasCompiler()) return nullptr;
   const Driver& driver = UseDriver();
-  static const TenonKernels* const kernels = [&] {
+  static const TenonKernels kernels = [&] {
     portable::Start({.core = CoreServices(),
                      .context = driver.context,
                      .runtime = driver.runtime,
@@ -47,9 +67,9 @@ const TenonKernels* PortableKernels() {
                      .shows_progress = true,
                      .take_failure = TakeFailure,
                      .next_ticket = NextTick});
-    return &portable::Kernels();
+    return KernelsFor(driver);
   }();
-  return kernels;
+  return &kernels;
 }
 
 }  // namespace tenon

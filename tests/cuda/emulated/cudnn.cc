@@ -2,7 +2,8 @@
 // what cuDNN documents, and gives NaN wherever cuDNN promises nothing or has had a fault.
 //
 // It appends each graph that it plans to the file $EMULATED_DNN_GRAPHS, for ../deviceless. It
-// refuses the graphs of the kind $EMULATED_DNN_REFUSES.
+// refuses the graphs whose kind has the number $EMULATED_DNN_REFUSES. With "all" it is missing.
+// With $EMULATED_DNN_IDLE, its plans do nothing.
 #include "drivers/cuda/kernels/support/cudnn.h"
 
 #include <algorithm>
@@ -248,6 +249,7 @@ struct EmulatedPlan : DnnPlan {
       Require(!graph[role] || (graph[role].data != nullptr && graph[role].IsAligned(16)),
               "a tensor that is missing or misaligned");
     }
+    if (std::getenv("EMULATED_DNN_IDLE") != nullptr) return;
     Require(stream->Launch([graph] { graph[kX] ? Convolve(graph) : Attend(graph); }),
             "a stream of another GPU");
   }
@@ -255,13 +257,15 @@ struct EmulatedPlan : DnnPlan {
   DnnGraph planned;
 };
 
+bool Refuses(const std::string& what) {
+  const char* refused = std::getenv("EMULATED_DNN_REFUSES");
+  return refused != nullptr && refused == what;
+}
+
 struct EmulatedPlanner : DnnPlanner {
   std::shared_ptr<DnnPlan> Plan(const DnnGraph& graph) override {
     graph[kX] ? CheckConvolution(graph) : CheckAttention(graph);
-    const char* refused = std::getenv("EMULATED_DNN_REFUSES");
-    if (refused != nullptr && refused == std::to_string(graph.kind)) {
-      throw Error(TENON_DECLINED, "no plan");
-    }
+    if (Refuses(std::to_string(graph.kind))) throw Error(TENON_DECLINED, "no plan");
     static_assert(std::is_trivially_copyable_v<DnnGraph>);
     if (const char* path = std::getenv("EMULATED_DNN_GRAPHS")) {
       std::ofstream(path, std::ios::app)
@@ -274,6 +278,7 @@ struct EmulatedPlanner : DnnPlanner {
 }  // namespace
 
 std::unique_ptr<DnnPlanner> OpenDnn(const std::string&) {
+  if (Refuses("all")) throw Error(TENON_DECLINED, "there is no cuDNN");
   return std::make_unique<EmulatedPlanner>();
 }
 

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "drivers/cuda/runtime/device.h"
 #include "drivers/cuda/runtime/library.h"
 
 // The frontend's calls go to the library that is found at run time. Its own way of doing that would
@@ -33,12 +34,13 @@ namespace tenon::cuda {
 namespace {
 
 namespace fe = cudnn_frontend;
-using drivers::Error;
 using Node = std::shared_ptr<fe::graph::Tensor_attributes>;
 using enum DnnGraph::Role;
 
 // Each release from 9.10.0 to 9.14.0 has a fault in attention that NVIDIA or PyTorch steers around.
 constexpr size_t kLeastForAttention = 91500;
+// Before this, only Hopper and the data centres' Blackwell took ragged tensors.
+constexpr size_t kLeastForAnyRagged = 91801;
 // Beyond a few times the size of its tensors, a convolution's workspace is not worth its speed.
 constexpr int64_t kLeastWorkspace = 256 << 20, kWorkspaceFactor = 4;
 
@@ -149,6 +151,22 @@ class Builder {
   const DnnGraph& wanted_;
 };
 
+void CheckRelease(const DnnGraph& attention) {
+  const size_t release = cudnnGetVersion();
+  size_t least = kLeastForAttention;
+  if (attention[kQueryLengths] && release < kLeastForAnyRagged) {
+    int gpu = 0;
+    cudaDeviceProp properties;
+    TENON_CUDA(cudaGetDevice, &gpu);
+    TENON_CUDA(cudaGetDeviceProperties, &properties, gpu);
+    if (properties.major != 9 && properties.major != 10) least = kLeastForAnyRagged;
+  }
+  if (release >= least) return;
+  throw Error(TENON_DECLINED, "this attention needs cuDNN ",
+              fe::detail::convert_version_to_str(least), " or newer, and this is ",
+              fe::detail::convert_version_to_str(release));
+}
+
 // Leaves out the engines of a convolution that would break the ABI's rules on rounding.
 void Deselect(fe::graph::Graph& graph, const DnnGraph& wanted) {
   using Note = fe::NumericalNote_t;
@@ -156,7 +174,7 @@ void Deselect(fe::graph::Graph& graph, const DnnGraph& wanted) {
                        Note::FFT};
   if (wanted[kX].dtype == TENON_FLOAT32 && !wanted.tf32) notes.push_back(Note::TENSOR_CORE);
   graph.deselect_numeric_notes(notes);
-  // This one takes any shape and no workspace, so it has only y to keep the sums in meanwhile.
+  // This one takes no workspace, so the sums can only wait for their bias in y, rounded.
   if (wanted[kBias]) graph.deselect_engines({"eng0"});
   const int64_t elements = wanted[kX].count() + wanted[kW].count() + wanted[kY].count();
   graph.deselect_workspace_greater_than(kLeastWorkspace + kWorkspaceFactor * elements *
@@ -199,10 +217,7 @@ class Frontend : public DnnPlanner {
 
   std::shared_ptr<DnnPlan> Plan(const DnnGraph& wanted) override {
     const bool convolution = static_cast<bool>(wanted[kX]);
-    if (!convolution && cudnnGetVersion() < kLeastForAttention) {
-      throw Error(TENON_DECLINED, "attention needs cuDNN 9.15 or newer, and this is ",
-                  fe::detail::get_backend_version_string());
-    }
+    if (!convolution) CheckRelease(wanted);
     const auto plan = std::make_shared<FrontendPlan>();
     plan->handle = handle_;
     fe::graph::Graph& graph = plan->graph;
