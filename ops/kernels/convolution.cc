@@ -1,6 +1,7 @@
 // Convolution and its gradients. Results are laid out as the CPU's kernels lay them out.
 #include "ops/kernels/convolution.h"
 
+#include <ATen/ops/add.h>
 #include <ATen/ops/sum.h>
 
 #include <array>
@@ -26,16 +27,27 @@ void ForTheBias(Body body) {
   portable::ThreadLaunches() = before;
 }
 
-// It is the gradient of another's input. As on CUDA, its bias is added to the rounded result.
-std::optional<Tensor> Transposed(const ConvolutionShape& window, const Tensor& out,
-                                 const Tensor& input, const Tensor& weight, const Tensor& bias) {
+// It is the gradient of another's input. With a bias, 16 bits are widened, to be rounded only once.
+std::optional<Tensor> Transposed(const ConvolutionShape& window, const Tensor& out, Tensor input,
+                                 Tensor weight, const Tensor& bias) {
+  Tensor sums = out;
+  if (bias.defined() && at::isReducedFloatingType(out.scalar_type())) {
+    sums = out.new_empty_strided(out.sizes(), out.strides(), out.options().dtype(at::kFloat));
+    ForTheBias([&] {
+      for (Tensor* each : {&input, &weight}) *each = each->to(at::kFloat);
+    });
+  }
   KernelCall call(input.device());
-  const TenonTensor* result = call.Out(out);
-  TenonConvolution arguments = window.Describe(call, out, weight);
-  arguments.out = call.In(input);
+  const TenonTensor* result = call.Out(sums);
+  TenonConvolution arguments = window.Describe(call, input, weight);
+  arguments.out = arguments.in;
+  // Only its shape matters, and it may not overlap the result.
+  arguments.in = call.Reshaped(arguments.out, out.sizes(), Integers(out.dim()));
   arguments.grad_in = result;
   if (!call.Run(&TenonKernels::convolution_backward, arguments)) return {};
-  if (bias.defined()) ForTheBias([&] { out.movedim(1, -1).add_(bias); });
+  if (!bias.defined()) return out;
+  Tensor channels_last = out.movedim(1, -1);
+  ForTheBias([&] { at::add_out(channels_last, sums.movedim(1, -1), bias); });
   return out;
 }
 

@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 
 from tests.ops.attention import assert_all_close, attend_where, band, with_gradients
+from tests.ops.compare import only_on_the_driver
 from tests.ops.test_attention_varlen import blocks, exact, starts
 from tests.support import DRIVER, ON_CUDA, put
 
@@ -26,8 +27,8 @@ fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 
 @contextlib.contextmanager
 def on_route(route="driver"):
-    torch.tenon.reset_op_stats()
-    yield
+    with only_on_the_driver():
+        yield
     rows = [row for row in torch.tenon.op_stats() if "attention" in row.op or "conv" in row.op]
     assert {"portable" if row.portable else row.route for row in rows} == {route}
 
