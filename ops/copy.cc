@@ -3,6 +3,7 @@
 #include <ATen/ExpandUtils.h>
 #include <ATen/MemoryOverlap.h>
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/imag.h>
@@ -103,12 +104,46 @@ void CopyAcrossDevices(const at::Tensor& to, const at::Tensor& from) {
   to.copy_(arrived);
 }
 
+// Queues a copy from pageable memory, which its owner may change as soon as the call returns, by
+// way of pinned memory. False if waiting is the better way.
+bool TryQueueUpload(const at::Tensor& to, const at::Tensor& from, Stream stream) {
+  // An idle stream has nothing to wait for but the copy, which then costs less than a second one.
+  constexpr size_t kLargestCheapCopy = 1 << 20;
+  if ((UseDriver().host_addressable || to.nbytes() > kLargestCheapCopy) && stream.Query()) {
+    return false;
+  }
+  const bool keeps_layout = to.is_non_overlapping_and_dense() || !HasCastKernel();
+  const at::TensorOptions options = at::TensorOptions(to.dtype()).pinned_memory(true);
+  at::Tensor pinned;
+  try {
+    pinned = keeps_layout ? at::empty_strided(to.sizes(), to.strides(), options)
+                          : at::empty(to.sizes(), options);
+  } catch (const c10::OutOfMemoryError&) {
+    return false;
+  }
+  if (!keeps_layout) {
+    to.copy_(pinned.copy_(from), /*non_blocking=*/true);
+    return true;
+  }
+  pinned._set_conj(to.is_conj());
+  pinned._set_neg(to.is_neg());
+  pinned.copy_(from);
+  RecordPinnedUse(pinned.const_data_ptr(), stream);
+  CopyElements(PlaceToWrite(to), PlaceOf(pinned), to.sizes(), to.strides(), to.itemsize(), stream,
+               kLabel);
+  return true;
+}
+
 void CopyWithCpu(const at::Tensor& to, const at::Tensor& from, bool non_blocking) {
   const at::Tensor& device = OnTenon(to) ? to : from;
   const at::Tensor& host = OnTenon(to) ? from : to;
   TORCH_CHECK_NOT_IMPLEMENTED(host.is_cpu(), "copy_ cannot copy between ", from.device(), " and ",
                               to.device(), ". Go through the CPU.");
   const Stream stream = Stream::Current(device.device().index());
+  if (non_blocking && OnTenon(to) && !IsPinned(from.const_data_ptr()) &&
+      TryQueueUpload(to, from, stream)) {
+    return;
+  }
   if (SameBytes(to, from)) {
     const auto queue = [&] {
       CopyBytes(PlaceToWrite(to), PlaceOf(from), to.nbytes(), stream, kLabel);

@@ -102,7 +102,7 @@ Integers GatherPages(Pass& pass, const Tensor& block_table, const Integers& used
     }
     starts.push_back(std::ssize(chosen) * size);
   }
-  const Tensor index = at::tensor(chosen, at::kLong).to(pass.key.device());
+  const Tensor index = at::tensor(chosen, at::kLong).to(pass.key.device(), /*non_blocking=*/true);
   for (Tensor* cache : {&pass.key, &pass.value}) {
     *cache =
         cache->transpose(1, 2).index_select(0, index).flatten(0, 1).unsqueeze(0).transpose(1, 2);

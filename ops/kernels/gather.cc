@@ -40,9 +40,25 @@ bool Index(const Tensor& self, const IndexList& indices, Tensor out) {
   return true;
 }
 
+// ATen would copy such indices itself, and wait for the stream to do so.
+std::optional<Tensor> IndexFromCpu(const Tensor& self, const IndexList& indices) {
+  if (self.is_cpu()) return {};
+  IndexList moved;
+  bool any = false;
+  for (std::optional<Tensor> index : indices) {
+    if (index && index->defined() && index->is_cpu() && IsIndex(*index)) {
+      index = index->to(self.device(), /*non_blocking=*/!index->is_pinned());
+      any = true;
+    }
+    moved.push_back(index);
+  }
+  return any ? std::optional(self.index(moved)) : std::nullopt;
+}
+
 const AdapterTable kGather(TENON_KERNEL(gather), {
                                                      {"gather.out", Typed(GatherInto)},
                                                      {"index_select", Typed(IndexSelect)},
+                                                     {"index.Tensor", Typed(IndexFromCpu)},
                                                      {"index.Tensor_out", Typed(Index)},
                                                  });
 

@@ -59,7 +59,8 @@ struct Selection {
       }
       common = at::infer_size_dimvector(common, index.sizes());
       dims.push_back(d);
-      indices.push_back(index.to(self.device()));
+      // A pinned one would be read later, when its owner may have changed it.
+      indices.push_back(index.to(self.device(), /*non_blocking=*/!index.is_pinned()));
     }
     if (dims.empty()) return {};
     // Indexed dimensions stay in place if they are adjacent, and otherwise come first.

@@ -74,8 +74,9 @@ bool IndexPut(const Tensor& self, const IndexList& indices, const Tensor& values
               bool /*unsafe*/) {
   const auto selection = Writable(self, {values}) ? Selection::Of(self, indices) : std::nullopt;
   if (!selection || !at::is_expandable_to(values.sizes(), selection->shape)) return false;
-  const Tensor flat =
-      values.to(self.device()).expand(selection->shape).reshape(selection->flat_shape);
+  const Tensor flat = values.to(self.device(), /*non_blocking=*/!values.is_pinned())
+                          .expand(selection->shape)
+                          .reshape(selection->flat_shape);
   const Tensor &table = selection->table, &moved = selection->moved;
   if (!Scatter(table, selection->dim, Spread(selection->index, selection->dim, flat), flat,
                accumulate ? Mode::kAccumulate : Mode::kAssign, Negatives::kWrap)) {

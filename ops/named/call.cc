@@ -68,7 +68,7 @@ class Descriptors {
     if (!tensor.defined()) return Append({});
     if (tensor.layout() != at::kStrided || tensor.dim() > TENON_MAX_RANK) return false;
     if (tensor.is_cpu()) {
-      tensor = copies_.emplace_back(tensor.to(device_));
+      tensor = copies_.emplace_back(tensor.to(device_, /*non_blocking=*/!tensor.is_pinned()));
     } else if (!written && !std::ranges::all_of(
                                written_, [&](const Tensor& out) { return Apart(out, tensor); })) {
       // Nothing says in what order the kernel reads and writes.

@@ -38,7 +38,7 @@ class Lattice {
     Lattice lattice;
     lattice.scores_ = scores;
     lattice.targets_ = targets.contiguous();
-    lattice.table_ = table.to(scores.device());
+    lattice.table_ = table.to(scores.device(), /*non_blocking=*/true);
     lattice.blank_ = blank;
     lattice.shape_ = {scores.size(1), scores.size(0), 2 * std::ranges::max(lengths) + 1};
     return lattice;

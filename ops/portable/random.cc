@@ -120,7 +120,7 @@ bool Coins(const Tensor& self, const Tensor& given, MaybeGenerator generator) {
   if (!Is(self, kReals) || !IsIn(given.scalar_type(), kFloats) ||
       !at::is_expandable_to(given.sizes(), self.sizes()))
     return false;
-  const Tensor p = ApartFrom(self, given.to(self.device()));
+  const Tensor p = ApartFrom(self, given.to(self.device(), /*non_blocking=*/!given.is_pinned()));
   const Code code = {
       "if (!(p >= 0 && p <= 1)) report(fault, 0, 0); "
       "put(out, 0, (i64)random_word(seed, offset + i, 0) < (i64)ceil(p * R(4294967296.0)));",

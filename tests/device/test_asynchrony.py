@@ -145,6 +145,47 @@ def test_pinned_copies_are_asynchronous_and_keep_their_memory():
     assert not overwriting.any()
 
 
+@pytest.mark.parametrize("rows", [3, 100_000])
+@pytest.mark.parametrize("kind", ["plain", "converted", "transposed", "expanded", "into gaps"])
+def test_a_non_blocking_copy_from_pageable_memory_waits_for_nothing(kind, rows):
+    source = {"transposed": ramp(4, rows).T, "expanded": ramp(4)}.get(kind, ramp(rows, 4))
+    whole = put(torch.zeros(rows, 8 if kind == "into gaps" else 4))
+    whole = put(whole.cpu().double()) if kind == "converted" else whole
+    want = whole.cpu()
+    want[:, :4] = source
+    side = held_back()
+    with side:
+        whole[:, :4].copy_(source, non_blocking=True)
+        source.zero_()
+        del source
+        overwriting = torch.zeros(rows, 4, dtype=whole.dtype).pin_memory()
+    assert not side.query()
+    side.synchronize()
+    assert_matches(whole, want)
+    assert not overwriting.any()
+
+
+@pytest.mark.skipif(not HAS_KERNELS, reason="needs the whole kernel table")
+@pytest.mark.parametrize("pinned", [False, True])
+def test_an_index_on_the_cpu_is_read_at_the_call(pinned):
+    x, index = put(ramp(5)), torch.tensor([3, 1], pin_memory=pinned)
+    side = held_back()
+    with side:
+        chosen = x[index]
+        x[index] = torch.tensor(7.0)
+        index.zero_()
+        assert pinned or not side.query()
+        assert_matches(chosen, ramp(5)[[3, 1]])
+        assert_matches(x, ramp(5).index_fill(0, torch.tensor([3, 1]), 7))
+
+
+def test_a_non_blocking_copy_to_pageable_memory_is_done_at_its_return():
+    x, back = put(ramp(5)), torch.zeros(5)
+    with held_back(pieces=2):
+        back.copy_(x, non_blocking=True)
+    torch.testing.assert_close(back, ramp(5))
+
+
 def test_a_copy_between_devices_waits_for_both_current_streams():
     source, value = put(torch.zeros(8)), put(ramp(8))
     side = held_back(pieces=2)
