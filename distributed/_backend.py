@@ -66,7 +66,14 @@ def _likely_device() -> int:
     return _device.current_device() or guess
 
 
-def connect(backend: Any, store: dist.Store, name: str, timeout: timedelta) -> None:
+def connect(
+    backend: Any,
+    store: dist.Store,
+    name: str,
+    timeout: timedelta,
+    parent: Any = None,
+    color: int = 0,
+) -> None:
     def make_gloo(keys: dist.Store, purpose: str, limit: timedelta) -> Any:
         prefixed = dist.PrefixStore(f"gloo/{purpose}", keys)
         gloo: Any = dist.ProcessGroupGloo(prefixed, backend.rank(), backend.size(), limit)
@@ -74,7 +81,7 @@ def connect(backend: Any, store: dist.Store, name: str, timeout: timedelta) -> N
         gloo.barrier().wait()
         return gloo
 
-    if refusal := backend._connect(store, _likely_device(), make_gloo):
+    if refusal := backend._connect(store, _likely_device(), make_gloo, parent, color):
         warnings.warn(
             f"Gloo will serve group {name} through host memory, because the driver declined it: "
             f"{refusal}",
@@ -83,18 +90,31 @@ def connect(backend: Any, store: dist.Store, name: str, timeout: timedelta) -> N
         )
 
 
-def _make_group(store: dist.Store, name: str, rank: int, world: int, timeout: timedelta) -> Any:
+def _make_group(
+    store: dist.Store, name: str, rank: int, world: int, timeout: timedelta, parent: Any, color: int
+) -> Any:
     _device.init()
     backend = ProcessGroupTenon(name, rank, world, timeout)
     store, _ = rendezvous(store, name, rank, world, timeout)
-    connect(backend, store, name, timeout)
+    connect(backend, store, name, timeout, parent, color)
     return backend
 
 
+def _parent_of_new_group(size: int) -> Any:
+    """As on NCCL, new_group splits a default group that has a `device_id`, but only if all join.
+
+    A rank that is left out cannot know whether to take part. torch tells it the same of a Gloo
+    group, and nothing under `use_local_synchronization`.
+    """
+    world = dist.group.WORLD
+    splits = world is not None and world.bound_device_id is not None and world.size() == size
+    return backend_of(world) if splits else None
+
+
 def _create(options: Any, _backend_options: Any) -> Any:
-    return _make_group(
-        options.store, options.group_id, options.group_rank, options.group_size, options.timeout
-    )
+    name, rank, size = options.group_id, options.group_rank, options.group_size
+    parent = _parent_of_new_group(size)
+    return _make_group(options.store, name, rank, size, options.timeout, parent, 0)
 
 
 def _close_all() -> None:

@@ -60,12 +60,15 @@ void BindDistributed(pybind11::module_ module) {
       .def_static(
           "_set_group_maker",
           [](const std::function<c10::intrusive_ptr<Group>(const Group::StorePtr&, std::string, int,
-                                                           int, Milliseconds)>& make) {
-            Group::SetGroupMaker([make](const Group::StorePtr& store, const Membership& group) {
-              return make(store, group.name, group.rank, group.world, group.timeout);
+                                                           int, Milliseconds,
+                                                           c10::intrusive_ptr<Group>, int)>& make) {
+            Group::SetGroupMaker([make](const Group::StorePtr& store, const Membership& group,
+                                        c10::intrusive_ptr<Group> parent, int color) {
+              return make(store, group.name, group.rank, group.world, group.timeout,
+                          std::move(parent), color);
             });
           })
-      // new_group calls it on the ranks that it leaves out. Only NCCL's splits involve those.
+      // new_group calls it on the ranks that it leaves out, which _backend.py does not split with.
       .def("perform_nocolor_split", [](const Group& /*group*/, const py::object& /*device*/) {})
       .def("_connect", &Group::Connect, no_gil)
       .def(

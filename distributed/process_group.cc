@@ -61,7 +61,8 @@ ProcessGroupTenon::~ProcessGroupTenon() {
 }
 
 std::string ProcessGroupTenon::Connect(const StorePtr& store, c10::DeviceIndex device,
-                                       const GlooMaker& make_gloo) {
+                                       const GlooMaker& make_gloo, ProcessGroupTenon* parent,
+                                       int color) {
   device = ResolveDevice(device);
   const auto tidy = TidyStore::Open(store, group_);
   {
@@ -75,7 +76,14 @@ std::string ProcessGroupTenon::Connect(const StorePtr& store, c10::DeviceIndex d
     return ConnectGloo([&] { return Shared(make_gloo(tidy, purpose, limit)); });
   };
   std::string refusal;
-  std::shared_ptr<Transport> driver = ConnectDriver(keys, device, refusal), gloo, machines;
+  std::shared_ptr<Transport> driver, gloo, machines;
+  if (parent != nullptr && parent->driver_splits_) {
+    GroupStore lent = keys.WithPrefix("split");
+    driver = parent->SplitDriver(&lent, color, device);
+    const auto objection = driver ? std::nullopt : std::optional<std::string>("not split");
+    if (keys.WithPrefix("split vote").Vote(objection)) driver = nullptr;
+  }
+  if (!driver) driver = ConnectDriver(keys, device, refusal);
   if (!driver || !driver->matches_freely()) gloo = connect_gloo("device");
   if (!refusal.empty()) {
     machines = ConnectMachines(keys.WithPrefix("machines"), device, gloo, refusal);
@@ -90,6 +98,7 @@ std::string ProcessGroupTenon::Connect(const StorePtr& store, c10::DeviceIndex d
   const std::scoped_lock lock(mutex_);
   channels_ = fresh;
   takes_batches_ = driver && driver->batch_features();
+  driver_splits_ = driver && driver->splits();
   for (const auto& channel : fresh) channel->watchdog->set_timeout(timeout_);
   stale.swap(batches_);
   return refusal;
@@ -99,17 +108,40 @@ c10::intrusive_ptr<c10d::Backend> ProcessGroupTenon::split(
     const StorePtr& store, const std::vector<int>& ranks,
     const c10::intrusive_ptr<Options>& options) {
   for (const int rank : ranks) CheckRank("split_group", rank, size_);
-  const auto own = std::ranges::find(ranks, rank_);
-  if (own == ranks.end()) return nullptr;
   std::unique_lock lock(mutex_);
   // torch asks once for each kind of device, with one store, and one backend serves them all.
-  if (auto child = child_.lock(); child && child_store_.lock() == store) return child;
+  if (child_store_.lock() == store) return child_.lock();
   lock.unlock();
-  c10::intrusive_ptr<Backend> child = make_group(
-      store, {options->group_name, int(own - ranks.begin()), int(ranks.size()), options->timeout});
+  c10::intrusive_ptr<Backend> child;
+  if (const auto own = std::ranges::find(ranks, rank_); own != ranks.end()) {
+    child = make_group(
+        store, {options->group_name, int(own - ranks.begin()), int(ranks.size()), options->timeout},
+        c10::intrusive_ptr<ProcessGroupTenon>::reclaim_copy(this), ranks[0]);
+  } else if (driver_splits_) {
+    SplitDriver(nullptr, 0, -1);
+  }
   lock.lock();
   child_ = child;
   child_store_ = store;
+  return child;
+}
+
+std::shared_ptr<Transport> ProcessGroupTenon::SplitDriver(GroupStore* keys, int color,
+                                                          c10::DeviceIndex device) {
+  std::shared_ptr<Transport> child;
+  // As a barrier, it leaves the choice of the collectives' device to the first that has tensors.
+  Request request{.call = {"split_group"}, .is_barrier = true};
+  request.compose = [&](Composer& composer, auto, auto) {
+    const bool moved = keys != nullptr && device != composer.transport().device().index();
+    if (std::ranges::count(composer.Share(moved ? "moved" : "", 8), "moved") != 0) return;
+    child = composer.transport().Split(keys, color);
+  };
+  const std::shared_ptr<Collectives> collectives = ChannelFor(kTenon)->collectives;
+  try {
+    collectives->Submit(std::move(request), collectives->transport()->device(), false, {});
+  } catch (const c10::DistBackendError&) {
+    return nullptr;  // The new groups connect by themselves, and this one's next call raises it.
+  }
   return child;
 }
 

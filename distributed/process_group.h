@@ -30,9 +30,10 @@ class ProcessGroupTenon final : public c10d::Backend {
   using GlooMaker = std::function<c10::intrusive_ptr<c10d::Backend>(
       const StorePtr&, const std::string&, Milliseconds)>;
 
-  // Makes a connected group on each of its ranks. They meet through the store.
-  using GroupMaker =
-      std::function<c10::intrusive_ptr<ProcessGroupTenon>(const StorePtr&, Membership)>;
+  // Makes a connected group on each of its ranks. They meet through the store. The last two
+  // arguments are for Connect.
+  using GroupMaker = std::function<c10::intrusive_ptr<ProcessGroupTenon>(
+      const StorePtr&, Membership, c10::intrusive_ptr<ProcessGroupTenon> parent, int color)>;
   static void SetGroupMaker(GroupMaker maker);
 
   // Makes `call`, in which this thread's coalesced all-gather or reduce-scatter stands for one of
@@ -44,7 +45,9 @@ class ProcessGroupTenon final : public c10d::Backend {
 
   // Called on every rank, with a store that holds nothing yet: first, and again after Disconnect.
   // Returns why the driver declined the group, if that leaves it to Gloo alone.
-  std::string Connect(const StorePtr& store, c10::DeviceIndex device, const GlooMaker& make_gloo);
+  // With a `parent`, all of whose ranks are splitting it, `color` tells its new groups apart.
+  std::string Connect(const StorePtr& store, c10::DeviceIndex device, const GlooMaker& make_gloo,
+                      ProcessGroupTenon* parent, int color);
   // Gives pending work a chance to end, and says whether the group is in working order.
   bool Flush(FlushMode mode);
   void Disconnect(const std::string& reason);
@@ -69,8 +72,8 @@ class ProcessGroupTenon final : public c10d::Backend {
   void shutdown() override;
   void abort() override { Abandon("was aborted"); }
 
-  // The child is a new group, which the driver is offered afresh: it needs nothing of its parent's
-  // connections. Null on a rank that is not in `ranks`.
+  // Once made, the child needs nothing of its parent's connections. Null on a rank that is not in
+  // `ranks`.
   bool supportsSplitting() const override { return true; }
   c10::intrusive_ptr<Backend> split(const StorePtr& store, const std::vector<int>& ranks,
                                     const c10::intrusive_ptr<Options>& options) override;
@@ -128,6 +131,9 @@ class ProcessGroupTenon final : public c10d::Backend {
     std::vector<Message> messages;
   };
 
+  // The parent's side of a split, as Transport::Split. Null too if the group fails, or if some
+  // rank's new group is on another `device` than this one.
+  std::shared_ptr<Transport> SplitDriver(GroupStore* keys, int color, c10::DeviceIndex device);
   void WarnIfTooLong(Milliseconds timeout) const;
   Channels channels() const;
   std::shared_ptr<Channel> ChannelFor(c10::Device device) const;
@@ -142,7 +148,7 @@ class ProcessGroupTenon final : public c10d::Backend {
   mutable std::mutex mutex_;
   Channels channels_;
   c10::intrusive_ptr<TidyStore> tidy_;
-  std::atomic<bool> takes_batches_ = false;
+  std::atomic<bool> takes_batches_ = false, driver_splits_ = false;
   Milliseconds timeout_ = group_.timeout;
   // The latest split, and the store that it was given.
   c10::weak_intrusive_ptr<Backend> child_{c10::intrusive_ptr<Backend>()};

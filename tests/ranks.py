@@ -14,7 +14,7 @@ Arguments and results are pickled, so their tensors must be on the CPU. Ranks ar
 server that has imported torch but not the plugin, which makes a start cheap.
 
 A setting is a variable for the ranks, in whose value {} stands for the rank. TENON_TEST_RANK_ENV
-gives more of them for a whole run, as in "NAME=rank-{} OTHER=1".
+gives more of them for a whole run, as in "NAME=rank-{} OTHER=1". None drops one of Tenon's.
 """
 
 import atexit
@@ -87,7 +87,8 @@ def _serve(pipe, rank, world, folder, backend, group_timeout, settings):
 def _settings_for(driver, settings):
     inherited = {name: value for name, value in os.environ.items() if name.startswith("TENON_")}
     extra = dict(each.split("=", 1) for each in os.environ.get("TENON_TEST_RANK_ENV", "").split())
-    return {**(DRIVERS[driver] if driver else inherited), **extra, **settings}
+    chosen = {**(DRIVERS[driver] if driver else inherited), **extra, **settings}
+    return {name: value for name, value in chosen.items() if value is not None}
 
 
 class Ranks:

@@ -20,6 +20,10 @@ Step StepOf(const Request& request, size_t index) {
   return step;
 }
 
+bool IsAllToAll(const Request& request) {
+  return request.step && request.step->primitive == Primitive::kAllToAll;
+}
+
 bool IsNative(const Composer& composer, const Request& request) {
   for (size_t i = 0; request.step && i < request.outputs.size(); ++i) {
     if (!composer.IsNative(StepOf(request, i))) return false;
@@ -46,7 +50,7 @@ std::shared_ptr<Transport> Collectives::transport() const {
 
 void Collectives::Close() {
   const std::scoped_lock lock(mutex_);
-  gloo_ = transport_ = nullptr;
+  gloo_ = transport_ = apart_ = nullptr;
 }
 
 std::shared_ptr<Job> Collectives::Submit(Request request, c10::Device device, bool async,
@@ -98,6 +102,7 @@ std::shared_ptr<Job> Collectives::Submit(Request request, c10::Device device, bo
   const Transport* transport = transport_.get();
   if (turn_ > turns_given_ && transport_chosen_ && transport && !transport->device().is_cpu() &&
       (!compare_calls_ || transport->checks_calls()) &&
+      (has_run_all_to_all_ || !transport->has_routes() || !IsAllToAll(request)) &&
       IsNative(Composer(*transport_, group_, job->call), request) && InputsAreSound(*job, *ready)) {
     job->call.may_block = false;
     Enqueue(job);
@@ -192,7 +197,13 @@ std::shared_ptr<Event> Collectives::RunCollective(const Job& job, const Request&
   std::shared_ptr<Transport> transport = this->transport();
   if (compare_calls_ && !transport->checks_calls()) CompareCalls(*transport, job.call);
   if (!transport_chosen_ && !job.is_barrier) transport = ChooseTransport(*transport, job);
-  Composer composer(*transport, group_, job.call);
+  const bool confuses = carries_messages_ && group_.world > 1 && !transport->Has(TENON_HAS_TAGS) &&
+                        !transport->has_routes();
+  Composer::Apart apart;
+  if (confuses) apart = std::bind_front(&Collectives::ConnectApart, this);
+  Composer composer(*transport, group_, job.call, std::move(apart));
+  // An empty one may reach no peer.
+  has_run_all_to_all_ |= IsAllToAll(request) && request.inputs[0].numel() != 0;
   if (request.has_parts && (compare_calls_ || transport->checks_calls())) {
     composer.CompareParts(request.outputs, request.inputs);
   }
@@ -213,13 +224,12 @@ void Collectives::CompareCalls(Transport& transport, const Call& call) const {
 }
 
 // The first collective, at which all ranks are present, gives collectives a communicator of their
-// own if they need it: some rank's tensors are not on the device that the driver was offered, or
-// the driver has no tags to keep a gather's messages apart from the user's.
+// own if some rank's tensors are not on the device that the driver was offered.
 std::shared_ptr<Transport> Collectives::ChooseTransport(Transport& transport, const Job& job) {
   const auto answers =
       Composer(transport, group_, job.call).Share(job.device == device_ ? "" : "moved", 8);
   std::shared_ptr<Transport> fresh;
-  if (std::ranges::count(answers, "moved") != 0 || !transport.Has(TENON_HAS_TAGS)) {
+  if (std::ranges::count(answers, "moved") != 0) {
     std::string refusal;
     fresh = ConnectDriver(store_.WithPrefix("collectives"), job.device.index(), refusal);
     if (!fresh && transport.device().is_cpu()) {
@@ -230,10 +240,27 @@ std::shared_ptr<Transport> Collectives::ChooseTransport(Transport& transport, co
   }
   const std::scoped_lock lock(mutex_);
   TORCH_CHECK(!watchdog_->failed());
-  if (!fresh && !transport.Has(TENON_HAS_TAGS)) fresh = gloo_;
   if (fresh) transport_ = fresh;
+  carries_messages_ = !fresh;
   transport_chosen_ = true;
   return transport_;
+}
+
+// A driver without tags cannot keep a gather's messages apart from the user's. So the first
+// collective that is made of messages gets a second communicator for them, or else Gloo.
+std::shared_ptr<Transport> Collectives::ConnectApart(Composer& composer) {
+  std::unique_lock lock(mutex_);
+  if (apart_) return apart_;
+  lock.unlock();
+  // A rank that is missing here is named. The store would only time out.
+  composer.Share("", 1);
+  std::string refusal;
+  const std::shared_ptr<Transport> fresh =
+      ConnectDriver(store_.WithPrefix("apart"), composer.transport().device().index(), refusal);
+  if (fresh) watchdog_->Watch(fresh);
+  lock.lock();
+  TORCH_CHECK(!watchdog_->failed());
+  return apart_ = fresh ? fresh : gloo_;
 }
 
 }  // namespace tenon

@@ -72,6 +72,7 @@ class Collectives : public std::enable_shared_from_this<Collectives> {
   std::shared_ptr<Event> RunCollective(const Job& job, const Request& request);
   void CompareCalls(Transport& transport, const Call& call) const;
   std::shared_ptr<Transport> ChooseTransport(Transport& transport, const Job& job);
+  std::shared_ptr<Transport> ConnectApart(Composer& composer);
   void PassTurn();
   void Drain();
   // These need the lock.
@@ -86,7 +87,7 @@ class Collectives : public std::enable_shared_from_this<Collectives> {
   const std::shared_ptr<Watchdog> watchdog_;
 
   mutable std::mutex mutex_;
-  std::shared_ptr<Transport> gloo_, transport_;
+  std::shared_ptr<Transport> gloo_, transport_, apart_;
   std::condition_variable turn_ended_;
   uint64_t turn_ = 1, turns_given_ = 0;
   std::deque<std::function<void()>> deferred_;
@@ -94,6 +95,8 @@ class Collectives : public std::enable_shared_from_this<Collectives> {
 
   // These belong to whoever has the turn.
   bool transport_chosen_;
+  bool carries_messages_ = true;  // The user's, beside the collectives.
+  bool has_run_all_to_all_ = false;
   uint64_t last_run_ = 0;  // The number of that collective.
   LeasedStreams streams_;
   std::shared_ptr<Job> last_asynchronous_;

@@ -260,6 +260,7 @@ void Composer::AllToAll(at::TensorList outs, at::TensorList ins) {
     const at::Tensor nothing = Empty(0, c10::kByte);
     transport_.Run(call_, {.primitive = kAllGather, .out = nothing, .in = nothing});
   }
+  if (apart_) return Composer(*apart_(*this), group_, call_).AllToAll(outs, ins);
   std::vector<at::Tensor> landings(outs.size());
   std::vector<Message> messages;
   for (int peer = 0; peer < std::ssize(outs); ++peer) {
@@ -280,7 +281,10 @@ void Composer::AllToAll(at::TensorList outs, at::TensorList ins) {
     }
   }
   if (own.defined()) Flat(landings[rank_]).copy_(Flat(own));
-  if (!messages.empty()) transport_.Exchange(call_, messages);
+  if (!messages.empty()) {
+    transport_.has_routes() ? transport_.ExchangeInOrder(call_, messages)
+                            : transport_.Exchange(call_, messages);
+  }
   for (size_t peer = 0; peer < outs.size(); ++peer) {
     if (outs[peer].defined()) Assign(outs[peer], landings[peer]);
   }

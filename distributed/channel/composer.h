@@ -6,7 +6,10 @@
 #ifndef TENON_DISTRIBUTED_CHANNEL_COMPOSER_H_
 #define TENON_DISTRIBUTED_CHANNEL_COMPOSER_H_
 
+#include <functional>
+#include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "distributed/transport/transport.h"
@@ -21,8 +24,15 @@ inline int64_t ChunkLength(const at::Tensor& tensor, int world) {
 
 class Composer {
  public:
-  Composer(Transport& transport, const Membership& group, const Call& call)
-      : transport_(transport), rank_(group.rank), world_(group.world), call_(call) {}
+  // Every rank calls it at the same point, and gets a transport that has none of the user's
+  // messages.
+  using Apart = std::function<std::shared_ptr<Transport>(Composer&)>;
+
+  // `apart` is for a transport that would confuse a collective's messages with the user's.
+  Composer(Transport& transport, const Membership& group, const Call& call, Apart apart = nullptr)
+      : transport_(transport), group_(group), call_(call), apart_(std::move(apart)) {}
+
+  Transport& transport() const { return transport_; }
 
   // Whether the transport takes the step as it is.
   bool IsNative(const Step& step) const;
@@ -63,8 +73,10 @@ class Composer {
   std::vector<at::Tensor> Parts(const at::Tensor& flat) const;
 
   Transport& transport_;
-  const int rank_, world_;
+  const Membership& group_;
+  const int rank_ = group_.rank, world_ = group_.world;
   const Call& call_;
+  const Apart apart_;
 };
 
 }  // namespace tenon

@@ -14,6 +14,10 @@ namespace {
 
 using namespace std::chrono_literals;
 
+// A notice is a count of messages, above two bits that ask the peer to open its end of a route.
+// Both only grow, so the latest says all.
+constexpr uint64_t kOpenToReceive = 1, kOpenToSend = 2, kOneMessage = 4;
+
 Call Describe(const std::vector<Message>& messages) {
   if (messages.size() > 1)
     return {"batch_isend_irecv", c10::str("of ", messages.size(), " messages")};
@@ -54,17 +58,36 @@ PointToPoint::PointToPoint(Membership group, std::shared_ptr<Watchdog> watchdog,
       queue_(*watchdog_, std::bind_front(&PointToPoint::StartOnDriver, this)),
       sent_(group_.world),
       received_(group_.world),
-      announced_(group_.world) {}
+      announced_(group_.world),
+      told_(group_.world) {}
 
 void PointToPoint::Open() {
   if (!driver_ || driver_->Has(TENON_HAS_ANY_SOURCE) || group_.world == 1) return;
-  gloo_->Listen([weak = weak_from_this()](int peer, uint64_t count) {
+  gloo_->Listen([weak = weak_from_this()](int peer, uint64_t notice) {
     const auto self = weak.lock();
     if (!self) return;
     const std::scoped_lock lock(self->mutex_);
-    self->announced_[peer] = std::max(self->announced_[peer], count);
-    if (self->pumping_) self->WakePump();
+    self->Hear(peer, notice);
   });
+}
+
+void PointToPoint::Tell(int peer, uint64_t messages, uint64_t requests) {
+  uint64_t& told = told_[peer];
+  const uint64_t notice =
+      std::max(told / kOneMessage, messages) * kOneMessage | told % kOneMessage | requests;
+  if (std::exchange(told, notice) != notice) gloo_->Notify(peer, notice);
+}
+
+void PointToPoint::Hear(int peer, uint64_t notice) {
+  announced_[peer] = std::max(announced_[peer], notice / kOneMessage);
+  if (watchdog_->failed()) return;
+  if ((notice & kOpenToReceive) != 0) routes_.AddErrand(false, peer);
+  if ((notice & kOpenToSend) != 0) routes_.AddErrand(true, peer);
+  try {
+    if (pumping_ || routes_.has_errands()) WakePump();
+  } catch (const c10::Error& error) {
+    driver_->Abort(error.msg());
+  }
 }
 
 void PointToPoint::Close() {
@@ -178,10 +201,28 @@ bool PointToPoint::FindSender(Post& post) {
   return false;
 }
 
+// A lone message waits for the peer's, which opens the other end. A batch starts as a whole, so
+// that would make each of its messages wait for the others' peers. It asks them to open at once.
+bool PointToPoint::RoutesAreOpen(const Post& post) {
+  if (!driver_->has_routes()) return true;
+  bool all = true;
+  for (const Message& each : post.messages) {
+    if (routes_.Open(*driver_, *gloo_, each.is_send, each.peer)) continue;
+    all = false;
+    const uint64_t request = each.is_send ? kOpenToReceive : kOpenToSend;
+    // A receive from any source opens no route until it hears of a first message.
+    Tell(each.peer, each.is_send ? 1 : 0, post.messages.size() > 1 ? request : 0);
+  }
+  return all;
+}
+
 bool PointToPoint::StartOnDriver(const PostPtr& post, LeasedStreams& streams) {
   if (watchdog_->failed() || !FindSender(*post)) return false;
   Job& job = *post->job;
+  bool held = false;
   RunInBackground(*watchdog_, job, [&] {
+    held = !RoutesAreOpen(*post);
+    if (held) return;
     const auto relay_guard = UseLeasedStream(streams, driver_->device());
     const auto own_guard = UseLeasedStream(streams, job.device);
     BlockCurrentStream(*post->relayed, driver_->device());
@@ -195,7 +236,7 @@ bool PointToPoint::StartOnDriver(const PostPtr& post, LeasedStreams& streams) {
     for (const Message& message : messages) {
       if (driver_->Has(TENON_HAS_ANY_SOURCE)) break;
       const uint64_t count = ++(message.is_send ? sent_ : received_)[message.peer];
-      if (message.is_send) gloo_->Notify(message.peer, count);
+      if (message.is_send) Tell(message.peer, count, 0);
     }
     std::shared_ptr<Event> end = MarkEnd(job.device, *driver_);
     if (post->deliveries.empty()) return watchdog_->Launched(job, std::move(end));
@@ -203,7 +244,7 @@ bool PointToPoint::StartOnDriver(const PostPtr& post, LeasedStreams& streams) {
     if (!post->announced) post->announced = AnnounceWork(job.device.index());
     arrivals_.push_back({post, std::move(end)});
   });
-  return true;
+  return !held;
 }
 
 void PointToPoint::WakePump() {
@@ -215,11 +256,12 @@ void PointToPoint::WakePump() {
 void PointToPoint::Pump() {
   std::unique_lock lock(mutex_);
   Job::Clock::time_point moved_at = Job::Clock::now();
-  while (!queue_.empty() || !arrivals_.empty()) {
+  while (!queue_.empty() || !arrivals_.empty() || routes_.has_errands()) {
     if (watchdog_->failed()) {
       FailAll(lock);
       continue;
     }
+    if (routes_.has_errands()) routes_.RunErrands(*driver_, *gloo_);
     bool moved = std::exchange(woken_, false);
     moved |= ClearInputs();
     moved |= queue_.Advance();
@@ -289,6 +331,7 @@ bool PointToPoint::Deliver(std::unique_lock<std::mutex>& lock) {
 void PointToPoint::FailAll(std::unique_lock<std::mutex>& lock) {
   std::vector<PostPtr> posts = queue_.Clear();
   uncleared_.clear();
+  routes_.DropErrands();
   const std::list<Arrival> arrivals = std::exchange(arrivals_, {});
   lock.unlock();
   const std::runtime_error cause("the group has failed");

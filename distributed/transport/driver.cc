@@ -1,4 +1,6 @@
 #include <tenon/ext/batch.h>
+#include <tenon/ext/routes.h>
+#include <tenon/ext/split.h>
 
 #include <utility>
 
@@ -16,6 +18,16 @@ namespace {
 
 TenonBuffer BufferOf(const at::Tensor& tensor) {
   return Locate(tensor.device(), PlaceOf(tensor).address, tensor.nbytes());
+}
+
+TenonGroup Describe(const Membership& group, c10::DeviceIndex device, GroupStore& keys) {
+  return {.size = sizeof(TenonGroup),
+          .device = DriverIndex(device),
+          .rank = group.rank,
+          .world = group.world,
+          .name = group.name.c_str(),
+          .timeout_ns = std::chrono::nanoseconds(group.timeout + kTimeoutGrace).count(),
+          .store = &keys};
 }
 
 class DriverTransport final : public Transport {
@@ -102,6 +114,45 @@ class DriverTransport final : public Transport {
   }
 
   void Exchange(const Call& call, const std::vector<Message>& messages) override {
+    Transfer(call, messages, driver_.collectives.exchange, Has(TENON_HAS_TAGS));
+  }
+
+  bool has_routes() const override {
+    return routes_.open != nullptr && routes_.query != nullptr &&
+           routes_.exchange_in_order != nullptr && !Has(TENON_HAS_ANY_SOURCE);
+  }
+
+  void OpenRoute(bool is_send, int peer, void* token) override {
+    Check(routes_.open(driver_.context, comm_, is_send, peer, token), "Connecting to a peer");
+  }
+
+  bool RouteIsOpen(bool is_send, int peer) override {
+    const TenonStatus status = routes_.query(driver_.context, comm_, is_send, peer);
+    if (status != TENON_PENDING) Check(status, "Connecting to a peer");
+    return status == TENON_OK;
+  }
+
+  void ExchangeInOrder(const Call& call, const std::vector<Message>& messages) override {
+    Transfer(call, messages, routes_.exchange_in_order, /*tagged=*/false);
+  }
+
+  bool splits() const override { return splits_.split != nullptr; }
+
+  std::shared_ptr<Transport> Split(GroupStore* keys, int color) override {
+    const c10::DeviceIndex index = device().index();
+    const TenonGroup child = keys ? Describe(keys->group(), index, *keys) : TenonGroup{};
+    TenonCommunicator* comm = nullptr;
+    uint64_t features = 0;
+    const TenonStatus status =
+        splits_.split(driver_.context, comm_, color, keys ? &child : nullptr, &comm, &features);
+    if (status != TENON_DECLINED) Check(status, "Splitting group " + group_.name);
+    if (status == TENON_DECLINED || keys == nullptr) return nullptr;
+    return std::make_shared<DriverTransport>(keys->group(), index, comm, features);
+  }
+
+ private:
+  void Transfer(const Call& call, const std::vector<Message>& messages,
+                decltype(TenonCollectives::exchange) function, bool tagged) {
     std::vector<TenonBuffer> buffers(messages.size());
     std::vector<TenonTransfer> transfers(messages.size());
     std::vector<const TenonTransfer*> pointers(messages.size());
@@ -112,19 +163,18 @@ class DriverTransport final : public Transport {
       transfers[i] = {.size = sizeof(TenonTransfer),
                       .is_send = message.is_send,
                       .peer = message.peer,
-                      .tag = Has(TENON_HAS_TAGS) ? message.tag : 0,
+                      .tag = tagged ? message.tag : 0,
                       .data = &buffers[i],
                       .bytes = message.data.nbytes(),
                       .source = message.source};
       pointers[i] = &transfers[i];
     }
-    Launch(call, driver_.collectives.exchange,
+    Launch(call, function,
            TenonExchange{.size = sizeof(TenonExchange),
                          .transfers = pointers.data(),
                          .count = static_cast<int32_t>(pointers.size())});
   }
 
- private:
   TenonCollectiveFunction FunctionOf(Primitive primitive) const {
     const TenonCollectives& table = driver_.collectives;
     const TenonCollectiveFunction functions[] = {table.all_reduce, table.reduce_scatter,
@@ -157,6 +207,10 @@ class DriverTransport final : public Transport {
   const Driver& driver_ = UseDriver();
   const TenonBatches batches_ =
       FindExtension<TenonBatches>(driver_.extensions, TENON_EXT_BATCH).value_or(TenonBatches{});
+  const TenonRoutes routes_ =
+      FindExtension<TenonRoutes>(driver_.extensions, TENON_EXT_ROUTES).value_or(TenonRoutes{});
+  const TenonSplits splits_ =
+      FindExtension<TenonSplits>(driver_.extensions, TENON_EXT_SPLIT).value_or(TenonSplits{});
   const Membership group_;
   TenonCommunicator* const comm_;
 };
@@ -167,14 +221,7 @@ std::shared_ptr<Transport> OfferToDriver(GroupStore keys, const Membership& grou
                                          c10::DeviceIndex device,
                                          std::optional<std::string>& objection) {
   const Driver& driver = UseDriver();
-  const TenonGroup description{
-      .size = sizeof(TenonGroup),
-      .device = DriverIndex(device),
-      .rank = group.rank,
-      .world = group.world,
-      .name = group.name.c_str(),
-      .timeout_ns = std::chrono::nanoseconds(group.timeout + kTimeoutGrace).count(),
-      .store = &keys};
+  const TenonGroup description = Describe(group, device, keys);
   TenonCommunicator* comm = nullptr;
   uint64_t features = 0;
   const TenonStatus status =

@@ -67,6 +67,19 @@ class Transport : public Link {
     Lacks("exchanges");
   }
 
+  // Only a driver with the routes extension has these, which tenon/ext/routes.h describes.
+  virtual bool has_routes() const { return false; }
+  virtual void OpenRoute(bool /*is_send*/, int /*peer*/, void* /*token*/) { Lacks("routes"); }
+  virtual bool RouteIsOpen(bool /*is_send*/, int /*peer*/) { return true; }
+  virtual void ExchangeInOrder(const Call& /*call*/, const std::vector<Message>& /*messages*/) {
+    Lacks("routes");
+  }
+
+  // Only a driver with the split extension has these. Every rank calls Split, those of a new group
+  // with its `keys` and its `color`. Null on the others, and where the driver declines.
+  virtual bool splits() const { return false; }
+  virtual std::shared_ptr<Transport> Split(GroupStore* /*keys*/, int /*color*/) { return nullptr; }
+
   // Only a driver with the batch extension has these. The features are TENON_BATCH_PADS and so on.
   virtual std::optional<uint64_t> batch_features() const { return std::nullopt; }
   // All-gathers or reduce-scatters as one collective. They differ only in their tensors' sizes, and

@@ -1,6 +1,8 @@
 // The CUDA driver: the CUDA runtime, NVRTC, cuBLASLt, cuDNN and NCCL behind the driver ABI.
 #include "tenon/driver.h"
 
+#include <algorithm>
+#include <array>
 #include <memory>
 
 #include "drivers/common/settings.h"
@@ -103,14 +105,21 @@ const TenonKernels kKernels = {
     .scaled_matmul = Run<ScaledMatmul>,
 };
 
-constexpr const TenonExtension* kExtensions[] = {&kCompiler.extension, nullptr};
+const TenonExtension* const* Extensions() {
+  static const auto list = [] {
+    std::array<const TenonExtension*, 8> all = {&kCompiler.extension};
+    std::ranges::copy(CollectiveExtensions(), std::ranges::find(all, nullptr));
+    return all;
+  }();
+  return list.data();
+}
 
 }  // namespace
 }  // namespace tenon::cuda
 
 const TenonDriver* tenon_driver() {
   using namespace tenon::cuda;
-  static constexpr TenonDriver kDriver = {
+  static const TenonDriver kDriver = {
       .size = sizeof(TenonDriver),
       .abi_major = TENON_ABI_MAJOR,
       .abi_minor = TENON_ABI_MINOR,
@@ -119,7 +128,7 @@ const TenonDriver* tenon_driver() {
       .runtime = &kRuntime,
       .kernels = &kKernels,
       .collectives = &kCollectives,
-      .extensions = kExtensions,
+      .extensions = Extensions(),
       // Counting the GPUs starts CUDA, which a forked child can then never use.
       .flags = TENON_DRIVER_STARTS_LATE,
   };

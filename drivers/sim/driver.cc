@@ -90,9 +90,9 @@ const TenonKernels kTakes = {
 };
 constexpr TenonSupport kSupport = {{sizeof(TenonSupport), TENON_EXT_SUPPORT, 1}, &kTakes};
 constexpr const TenonExtension* kExtensions[] = {&kSupport.extension, nullptr};
-constexpr const TenonExtension* kWithBatches[] = {&kSupport.extension, &kBatches.extension,
-                                                  nullptr};
-constexpr const TenonExtension* const* kExtensionsByLevel[] = {nullptr, kExtensions, kWithBatches};
+constexpr const TenonExtension* kWithGroups[] = {&kSupport.extension, &kBatches.extension,
+                                                 &kRoutes.extension, &kSplits.extension, nullptr};
+constexpr const TenonExtension* const* kExtensionsByLevel[] = {nullptr, kExtensions, kWithGroups};
 
 }  // namespace
 }  // namespace tenon::sim

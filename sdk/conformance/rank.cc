@@ -1,14 +1,61 @@
 #include "sdk/conformance/rank.h"
 
+#include <unistd.h>
+
+#include <string>
 #include <utility>
+
+#include "sdk/extensions.h"
+#include "tenon/ext/routes.h"
+#include "tenon/ext/split.h"
 
 namespace tenon::conformance {
 
 Rank::Rank(Driver& driver, TenonStore& store, int32_t rank, int32_t world, int64_t timeout_ns,
            int32_t device)
-    : driver(driver), rank(rank), world(world), launch(driver.NewLaunch(device)) {
+    : driver(driver), rank(rank), world(world), launch(driver.NewLaunch(device)), store_(store) {
   const TenonGroup group{sizeof(TenonGroup), device, rank, world, "g", timeout_ns, &store};
   joined = driver.collectives->create(driver.context, &group, &comm, &features);
+}
+
+Rank::Rank(const Rank& parent, int32_t color, TenonStore& store, int32_t rank, int32_t world)
+    : driver(parent.driver),
+      rank(rank),
+      world(world),
+      launch(driver.NewLaunch(parent.launch.device)),
+      store_(store) {
+  const TenonGroup group{sizeof(TenonGroup), launch.device, rank, world, "s", kPatienceNs, &store};
+  const auto splits = FindExtension<TenonSplits>(ExtensionsOf(driver.tables), TENON_EXT_SPLIT);
+  joined = splits ? splits->split(driver.context, parent.comm, color, &group, &comm, &features)
+                  : TENON_DECLINED;
+}
+
+void Rank::OpenRoutes() {
+  const auto routes = FindExtension<TenonRoutes>(ExtensionsOf(driver.tables), TENON_EXT_ROUTES);
+  if (!routes || (features & TENON_HAS_ANY_SOURCE) != 0) return;
+  const auto for_each_route = [&](auto visit) {
+    for (const int32_t is_send : {1, 0}) {
+      for (int32_t step = 1; step < world; ++step) visit(is_send, (rank + step) % world);
+    }
+  };
+  for_each_route([&](int32_t is_send, int32_t peer) {
+    const std::string key =
+        "route." + std::to_string(is_send != 0 ? rank * world + peer : peer * world + rank);
+    char token[TENON_ROUTE_TOKEN_BYTES] = {};
+    size_t length = sizeof(token);
+    if (is_send == 0) {
+      Require(FakeCore()->store_get(&store_, key.c_str(), token, length, &length), "the store");
+    }
+    Require(routes->open(driver.context, comm, is_send, peer, token), "opening a route");
+    if (is_send != 0)
+      Require(FakeCore()->store_set(&store_, key.c_str(), token, length), "the store");
+  });
+  for_each_route([&](int32_t is_send, int32_t peer) {
+    TenonStatus status = TENON_OK;
+    while ((status = routes->query(driver.context, comm, is_send, peer)) == TENON_PENDING)
+      usleep(1000);
+    Require(status, "query of a route");
+  });
 }
 
 void Rank::Leave() {
@@ -26,7 +73,8 @@ TenonStatus Rank::Start(const Request& request, const TenonLaunch* on) {
                                                  &collective);
 }
 
-TenonStatus Rank::Start(const std::vector<Transfer>& transfers, const TenonLaunch* on) {
+TenonStatus Rank::Start(const std::vector<Transfer>& transfers, const TenonLaunch* on,
+                        decltype(TenonCollectives::exchange) function) {
   std::vector<TenonTransfer> descriptors;
   std::vector<const TenonTransfer*> pointers;
   descriptors.reserve(transfers.size());
@@ -38,7 +86,8 @@ TenonStatus Rank::Start(const std::vector<Transfer>& transfers, const TenonLaunc
   const TenonCall call{sizeof(TenonCall), "exchange", sequence, "", may_block};
   const TenonExchange exchange{sizeof(TenonExchange), &call, pointers.data(),
                                static_cast<int32_t>(pointers.size())};
-  return driver.collectives->exchange(driver.context, comm, on ? on : &launch, &exchange);
+  if (function == nullptr) function = driver.collectives->exchange;
+  return function(driver.context, comm, on ? on : &launch, &exchange);
 }
 
 Request Rank::Sum(int32_t value, uint64_t count) {

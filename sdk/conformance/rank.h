@@ -35,12 +35,18 @@ class Rank {
   // Joins the group, and leaves the outcome in `joined`.
   Rank(Driver& driver, TenonStore& store, int32_t rank, int32_t world,
        int64_t timeout_ns = kPatienceNs, int32_t device = 0);
+  // The same, by a split of `parent` (tenon/ext/split.h).
+  Rank(const Rank& parent, int32_t color, TenonStore& store, int32_t rank, int32_t world);
   ~Rank() { Leave(); }  // NOLINT(bugprone-exception-escape): as ~Driver.
 
   void Leave();
+  // Called on every rank, before exchanges. If the driver has routes, it waits until all are open.
+  void OpenRoutes();
   // These make the call on `on`, by default the rank's own stream, and do not wait for it.
   TenonStatus Start(const Request& request, const TenonLaunch* on = nullptr);
-  TenonStatus Start(const std::vector<Transfer>& transfers, const TenonLaunch* on = nullptr);
+  // `function` is by default the driver's `exchange`.
+  TenonStatus Start(const std::vector<Transfer>& transfers, const TenonLaunch* on = nullptr,
+                    decltype(TenonCollectives::exchange) function = nullptr);
   // Start, and then a wait for the rank's own stream.
   template <typename Work = std::vector<Transfer>>
   TenonStatus Run(const Work& work) {
@@ -60,6 +66,9 @@ class Rank {
   TenonCommunicator* comm = nullptr;
   uint64_t features = 0, sequence = 0;
   bool may_block = true;
+
+ private:
+  TenonStore& store_;
 };
 
 }  // namespace tenon::conformance

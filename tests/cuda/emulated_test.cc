@@ -6,7 +6,8 @@
 #include <latch>
 #include <thread>
 
-#include "sdk/conformance/lending.h"
+#include "sdk/extensions.h"
+#include "tenon/ext/compile.h"
 #include "tests/drivers/ranks.h"
 
 namespace tenon::testing {
@@ -109,6 +110,7 @@ TEST_F(Group, IsDeclinedOnEveryRankIfTwoShareAGpu) {
 TEST_F(Group, LetsEveryRankSendBeforeItReceives) {
   for (const int32_t world : {2, 4}) {
     Play(world, [&](Rank& rank) {
+      rank.OpenRoutes();
       const int32_t next = (rank.rank + 1) % world, previous = (rank.rank + world - 1) % world;
       const TenonLaunch side = driver_.NewLaunch(rank.rank);
       const TenonBuffer own = rank.Sum(rank.rank).out, theirs = rank.Sum(-1).out;
@@ -122,7 +124,6 @@ TEST_F(Group, LetsEveryRankSendBeforeItReceives) {
 
 // A third in bfloat16 is 0.2% too large, which would give 67.0.
 TEST_F(Group, AveragesWithoutRoundingTheFactor) {
-  conformance::LendPortableKernels(driver_, "");
   Play(3, [&](Rank& rank) {
     const auto values =
         driver_.Upload(rank.launch, Encode({rank.rank == 0 ? 200.0 : 0}, TENON_BFLOAT16));
@@ -144,6 +145,7 @@ TEST_F(Group, AveragesFloat16WhoseSumWouldOverflow) {
 TEST_F(Group, FailsForGoodAfterAReceiveOfAnotherLength) {
   for (const uint64_t sent : {0, 16}) {
     Play(2, [&](Rank& rank) {
+      rank.OpenRoutes();
       const bool sends = rank.rank == 0;
       const TenonStatus status =
           rank.Run({{sends, 1 - rank.rank, 0, rank.Sum(1).out, sends ? sent : 8}});
@@ -165,10 +167,77 @@ TEST_F(Group, EndsAWaitForAnAbsentPeerAtItsTimeout) {
       2'000'000'000);
 }
 
+// The load waits for the collective, and holds up every call of CUDA that could see its state.
+TEST_F(Group, EndsACollectiveThatHoldsUpTheLoadingOfAKernel) {
+  const auto compiler =
+      FindExtension<TenonCompiler>(ExtensionsOf(driver_.tables), TENON_EXT_COMPILE)
+          .value_or(TenonCompiler{});
+  std::string binary;
+  const auto keep = [](void* sink, const void* data, size_t bytes) {
+    static_cast<std::string*>(sink)->append(static_cast<const char*>(data), bytes);
+  };
+  ASSERT_TRUE(Ok(compiler.compile(
+      driver_.context, 0, R"(extern "C" __global__ void tenon_main(int) {})", keep, &binary)));
+  for (const bool aborts : {false, true}) {
+    Play(
+        2,
+        [&](Rank& rank) {
+          if (rank.rank != 0) return;
+          ASSERT_TRUE(Ok(rank.Start(rank.Sum(1))));
+          const std::jthread aborter([&] {
+            std::this_thread::sleep_for(std::chrono::milliseconds(200));
+            if (aborts) driver_.collectives->abort(driver_.context, rank.comm, "enough");
+          });
+          TenonProgram* program = nullptr;
+          ASSERT_TRUE(
+              Ok(compiler.load(driver_.context, 0, binary.data(), binary.size(), &program)));
+          EXPECT_TRUE(Fails(driver_.Wait(rank.launch), aborts ? TENON_FAILED : TENON_TIMED_OUT,
+                            {aborts ? "enough" : "a peer did not take part"}));
+          EXPECT_TRUE(Ok(compiler.unload(driver_.context, program)));
+        },
+        aborts ? kPatienceNs : 2'000'000'000);
+  }
+}
+
+// Rank 1 joins only once rank 0's call has returned, which a load would prevent.
+TEST_F(Group, QueuesAnAverageWithoutLoadingAKernel) {
+  std::latch queued(1);
+  Play(3, [&](Rank& rank) {
+    const auto values = driver_.Upload<float>(rank.launch, {1.0F + rank.rank * 3});
+    if (rank.rank != 0) queued.wait();
+    const TenonStatus status = rank.Start(
+        Request{&TenonCollectives::all_reduce, values, values, 1, TENON_FLOAT32, TENON_AVG});
+    if (rank.rank == 0) queued.count_down();
+    ASSERT_TRUE(Ok(status));
+    EXPECT_EQ(driver_.Download<float>(rank.launch, values, 1)[0], 4);
+  });
+}
+
+TEST_F(Group, LetsASendPassOneToAnotherRank) {
+  Play(3, [&](Rank& rank) {
+    rank.OpenRoutes();
+    const TenonLaunch side = driver_.NewLaunch(rank.rank);
+    const TenonBuffer data = rank.Sum(rank.rank + 5).out;
+    if (rank.rank == 0) {
+      ASSERT_TRUE(Ok(rank.Start({{true, 1, 0, data, 16}}, &side)));
+    }
+    if (rank.rank != 1) {
+      ASSERT_TRUE(Ok(rank.Run({{rank.rank == 0, 2 - rank.rank, 0, data, 16}})));
+    }
+    ASSERT_TRUE(Ok(rank.Run(rank.Sum(1))));
+    if (rank.rank == 1) {
+      ASSERT_TRUE(Ok(rank.Run({{false, 0, 0, data, 16}})));
+    }
+    EXPECT_TRUE(Ok(driver_.Wait(side)));
+    EXPECT_EQ(rank.FirstOf(data), 5);
+  });
+}
+
 TEST_F(Group, FailsPendingWorkOnEveryLaneAtAnAsynchronousError) {
   std::latch queued(2);
   std::atomic<ncclResult_t>* error = nullptr;
   Play(2, [&](Rank& rank) {
+    rank.OpenRoutes();
     queued.arrive_and_wait();
     if (rank.rank != 0) return;
     error = static_cast<std::atomic<ncclResult_t>*>(

@@ -9,6 +9,7 @@ from tests import ranks
 _DRIVERS = ("host", "sim1", "sim3")
 _SEVERAL = [(driver, world) for driver in _DRIVERS for world in (2, 3, 4)]
 _SEVERAL += [("unified", 2), ("opencl", 2)]
+_SEVERAL += [pytest.param(("sim3-1.1", 3), marks=pytest.mark.sweep)]
 _name = "{0[0]}-{0[1]}".format
 
 

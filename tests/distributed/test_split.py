@@ -63,8 +63,48 @@ def split(rank, world, store, backend, carrier):
         ("host", "cpu:gloo,tenon:tenon", "driver"),
         ("sim1", None, "gloo"),
         ("sim3", "tenon", "driver"),
+        ("sim3-1.1", "tenon", "driver"),
+        pytest.param("sim3-1.1", "cpu:gloo,tenon:tenon", "driver", marks=pytest.mark.sweep),
     ],
 )
 def test_hybrid_sharding_and_other_splits(driver, backend, carrier, tmp_path):
     with ranks.Ranks(4, driver, backend=None, TENON_STAGING="quiet") as job:
         assert_like_one_process(job.run(split, tmp_path / "store", backend, carrier))
+
+
+def splits_of_the_driver(rank, world, store):
+    from torch_tenon.distributed import recent_collectives, transport
+
+    def splits():
+        return sum(call["collective"] == "split_group" for call in recent_collectives())
+
+    torch.tenon.set_device(rank)
+    device = torch.device("tenon", rank)
+    dist.init_process_group(
+        "tenon", f"file://{store}", world_size=world, rank=rank, device_id=device
+    )
+    everyone = dist.new_group()
+    assert (splits(), sum_of_ranks(everyone, "tenon")) == (1, 3)
+    # Rank 2 cannot tell these from each other, so none may involve it.
+    for options in ({}, {"backend": "gloo"}):
+        pair = dist.new_group([0, 1], **options)
+        assert rank == 2 or sum_of_ranks(pair, "cpu") == 1
+    assert splits() == 1
+
+    for trouble in ("none", "moved", "aborted"):
+        torch.tenon.set_device(3 if trouble == "moved" and rank == 2 else rank)
+        if trouble == "aborted":
+            dist.barrier(everyone)
+            dist.group.WORLD._get_backend(device).abort()
+        ends = dist.split_group(split_ranks=[[0, 2]])
+        assert rank == 1 or (sum_of_ranks(ends, "tenon"), transport(ends)) == (2, "driver")
+        if rank != 1:
+            dist.barrier(ends)
+            dist.destroy_process_group(ends)
+    assert (splits(), sum_of_ranks(everyone, "tenon")) == (3, 3)
+
+
+def test_the_driver_splits_where_every_rank_takes_part(tmp_path):
+    settings = {"TENON_STAGING": "quiet", "TENON_DEVICE_COUNT": "4"}
+    with ranks.Ranks(3, "sim3-1.1", backend=None, **settings) as job:
+        job.run(splits_of_the_driver, tmp_path / "store")

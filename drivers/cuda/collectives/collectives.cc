@@ -2,35 +2,51 @@
 #include "drivers/cuda/collectives/collectives.h"
 
 #include <bit>
-#include <map>
+#include <span>
 #include <vector>
 
 #include "drivers/cuda/collectives/communicator.h"
-#include "drivers/cuda/collectives/message_length.h"
+#include "drivers/cuda/collectives/messages.h"
 #include "drivers/cuda/collectives/rendezvous.h"
-#include "drivers/cuda/kernels/support/portable.h"
-
-struct TenonCommunicator {
-  ~TenonCommunicator() { shared->Close(); }  // NOLINT(bugprone-exception-escape)
-
-  const std::shared_ptr<tenon::cuda::Communicator> shared;
-};
+#include "drivers/cuda/collectives/side_kernels.h"
+#include "tenon/ext/batch.h"
+#include "tenon/ext/split.h"
 
 namespace tenon::cuda {
 namespace {
 
-void Create(TenonContext* context, const TenonGroup* group, TenonCommunicator** comm,
-            uint64_t* features) {
-  // The device may be only the core's guess, so a declined group must not have made it current.
-  const LaneIds ids = Rendezvous(*context, *group);
-  const DeviceScope scope(context->DeviceAt(group->device).gpu);
-  LoadLengthKernel(context->DeviceAt(group->device));
-  auto made = std::make_shared<TenonCommunicator>(std::make_shared<Communicator>(*context, *group));
-  made->shared->Connect(ids);
+// `plan` may wait for the other ranks.
+void Join(TenonContext* context, const TenonGroup& group, const std::function<Lane::Plan()>& plan,
+          TenonCommunicator** comm, uint64_t* features) {
+  const DeviceScope scope(context->DeviceAt(group.device).gpu);
+  LoadSideKernels(context->DeviceAt(group.device));
+  auto made = std::make_shared<TenonCommunicator>(std::make_shared<Communicator>(*context, group));
+  made->shared->Connect(plan());
   const std::lock_guard lock(context->mutex);
   *comm = made.get();
   context->groups.emplace(*comm, std::move(made));
   *features = TENON_HAS_AVG;
+}
+
+void Create(TenonContext* context, const TenonGroup* group, TenonCommunicator** comm,
+            uint64_t* features) {
+  // The device may be only the core's guess, so a declined group must not have made it current.
+  const Lane::Plan plan{
+      .id = Rendezvous(*context, *group), .rank = group->rank, .world = group->world};
+  Join(context, *group, [&] { return plan; }, comm, features);
+}
+
+void Split(TenonContext* context, TenonCommunicator* parent, int32_t color, const TenonGroup* group,
+           TenonCommunicator** comm, uint64_t* features) {
+  Lane& lane = *parent->shared->collectives;
+  if (group == nullptr) {
+    const DeviceScope scope(parent->shared->health->gpu);
+    lane.Split(NCCL_SPLIT_NOCOLOR, 0);
+    return;
+  }
+  Join(
+      context, *group, [&] { return Lane::Plan{.made = lane.Split(color, group->rank)}; }, comm,
+      features);
 }
 
 void Destroy(TenonContext* context, TenonCommunicator* comm) {
@@ -40,10 +56,10 @@ void Destroy(TenonContext* context, TenonCommunicator* comm) {
 }
 
 void Abort(TenonContext*, TenonCommunicator* comm, const char* reason) {
-  comm->shared->Fail(Error(TENON_FAILED, reason));
+  comm->shared->health->Fail(Error(TENON_FAILED, reason));
 }
 
-void Query(TenonContext*, TenonCommunicator* comm) { comm->shared->ThrowIfFailed(); }
+void Query(TenonContext*, TenonCommunicator* comm) { comm->shared->health->ThrowIfFailed(); }
 
 // ---- Collectives
 
@@ -70,110 +86,100 @@ bool AveragesOnNccl(TenonDtype dtype, unsigned world) {
   return world > 1 && (std::has_single_bit(world) || dtype == TENON_FLOAT16);
 }
 
-ncclRedOp_t NcclReduction(const TenonCollective& args, int world) {
+ncclRedOp_t NcclReduction(int32_t reduction, TenonDtype dtype, int world) {
   // clang-format off
-  switch (args.reduction) {
+  switch (reduction) {
     case TENON_SUM: return ncclSum;
     case TENON_PRODUCT: return ncclProd;
     case TENON_MIN: return ncclMin;
     case TENON_MAX: return ncclMax;
-    case TENON_AVG: return AveragesOnNccl(args.dtype, world) ? ncclAvg : ncclSum;
-    default: throw Error(TENON_INVALID, "NCCL has no reduction ", args.reduction);
+    case TENON_AVG: return AveragesOnNccl(dtype, world) ? ncclAvg : ncclSum;
+    default: throw Error(TENON_INVALID, "NCCL has no reduction ", reduction);
   }
   // clang-format on
 }
 
 enum class Kind { kAllReduce, kReduceScatter, kAllGather, kBroadcast, kAllToAll };
 
-template <Kind kind>
-void Collect(TenonContext* context, TenonCommunicator* handle, const TenonLaunch* launch,
-             const TenonCollective* args) {
-  Communicator& group = *handle->shared;
-  const uint64_t count = args->count;
-  if (count == 0) return group.ThrowIfFailed();
-  constexpr bool kReduces = kind == Kind::kAllReduce || kind == Kind::kReduceScatter;
-  const ncclDataType_t type = NcclType(args->dtype);
-  const ncclRedOp_t op = kReduces ? NcclReduction(*args, group.world) : ncclSum;
-  char* out = static_cast<char*>(args->out->address);
-  const char* in = kind == Kind::kBroadcast ? out : static_cast<const char*>(args->in->address);
+struct Piece {
+  const char* in;
+  char* out;
+  uint64_t count;
+};
 
-  Call call(*context, *launch);
-  Communicator::Part part{kCollectiveLane};
-  part.calls = [&](ncclComm_t comm, cudaStream_t stream) {
-    if constexpr (kind == Kind::kAllReduce) {
-      TENON_NCCL(ncclAllReduce, in, out, count, type, op, comm, stream);
-    } else if constexpr (kind == Kind::kReduceScatter) {
-      TENON_NCCL(ncclReduceScatter, in, out, count, type, op, comm, stream);
-    } else if constexpr (kind == Kind::kAllGather) {
-      TENON_NCCL(ncclAllGather, in, out, count, type, comm, stream);
-    } else if constexpr (kind == Kind::kBroadcast) {
-      TENON_NCCL(ncclBroadcast, in, out, count, type, args->root, comm, stream);
-    } else {
-      for (int peer = 0; peer < group.world; ++peer) {
-        const uint64_t at = peer * count * ElementSize(args->dtype);
-        TENON_NCCL(ncclSend, in + at, count, type, peer, comm, stream);
-        TENON_NCCL(ncclRecv, out + at, count, type, peer, comm, stream);
+// An average that NCCL has only summed. FSDP's outputs lie end to end, and take one launch.
+void DivideAll(Device& device, cudaStream_t stream, std::span<const Piece> pieces, TenonDtype dtype,
+               int world) {
+  for (auto next = pieces.begin(); next != pieces.end();) {
+    char* const start = next->out;
+    uint64_t count = 0;
+    for (; next != pieces.end() && next->out == start + count * ElementSize(dtype); ++next) {
+      count += next->count;
+    }
+    Divide(device, stream, start, dtype, static_cast<int64_t>(count), world);
+  }
+}
+
+// The pieces are one group of NCCL's calls, which it runs in as few kernels as it can.
+template <Kind kind>
+void Run(TenonContext* context, Communicator& group, const TenonLaunch& launch,
+         std::span<const Piece> pieces, TenonDtype dtype, int32_t reduction, int root = 0) {
+  constexpr bool kReduces = kind == Kind::kAllReduce || kind == Kind::kReduceScatter;
+  const ncclDataType_t type = NcclType(dtype);
+  const ncclRedOp_t op = kReduces ? NcclReduction(reduction, dtype, group.world) : ncclSum;
+  const auto calls = [&](ncclComm_t comm, cudaStream_t stream) {
+    for (const auto& [in, out, count] : pieces) {
+      if constexpr (kind == Kind::kAllReduce) {
+        TENON_NCCL(ncclAllReduce, in, out, count, type, op, comm, stream);
+      } else if constexpr (kind == Kind::kReduceScatter) {
+        TENON_NCCL(ncclReduceScatter, in, out, count, type, op, comm, stream);
+      } else if constexpr (kind == Kind::kAllGather) {
+        TENON_NCCL(ncclAllGather, in, out, count, type, comm, stream);
+      } else if constexpr (kind == Kind::kBroadcast) {
+        TENON_NCCL(ncclBroadcast, in, out, count, type, root, comm, stream);
+      } else {
+        for (int peer = 0; peer < group.world; ++peer) {
+          const uint64_t at = peer * count * ElementSize(dtype);
+          TENON_NCCL(ncclSend, in + at, count, type, peer, comm, stream);
+          TENON_NCCL(ncclRecv, out + at, count, type, peer, comm, stream);
+        }
       }
     }
   };
-  if (kReduces && args->reduction == TENON_AVG && op == ncclSum) {
-    part.then = [&](cudaStream_t stream) {
-      call.UseStream(stream);
-      DivideBy(call, {out, args->dtype, {static_cast<int64_t>(count)}, {1}}, group.world);
-    };
-  }
-  group.Run(call, {part});
+  const Call call(*context, launch);
+  const bool divides = kReduces && reduction == TENON_AVG && op == ncclSum && group.world > 1;
+  group.collectives->Queue(launch, MarkOf(call.stream()), calls, [&](cudaStream_t stream) {
+    if (divides) DivideAll(call.device(), stream, pieces, dtype, group.world);
+  });
 }
 
-// ---- Exchanges. NCCL does not compare a send's length with its receive's, so the length goes
-// first.
-
-void Exchange(TenonContext* context, TenonCommunicator* handle, const TenonLaunch* launch,
-              const TenonExchange* args) {
-  Communicator& group = *handle->shared;
-  group.ThrowIfFailed();
-  Call call(*context, *launch);
-  const Tensor lengths = call.Scratch(TENON_INT64, {args->count + 1});
-  char* spare = lengths.Narrowed(0, args->count, 1).data;
-  const auto length = [&](int i) { return lengths.Narrowed(0, i, 1); };
-  std::map<LaneName, std::vector<int>> by_lane;
-  for (int i = 0; i < args->count; ++i) {
-    const TenonTransfer& each = *args->transfers[i];
-    if (each.peer < 0 || each.peer >= group.world || each.peer == group.rank) {
-      throw Error(TENON_INVALID, "rank ", group.rank, " has no peer ", each.peer);
-    }
-    by_lane[each.is_send != 0 ? LaneBetween(group.rank, each.peer)
-                              : LaneBetween(each.peer, group.rank)]
-        .push_back(i);
-    if (each.is_send != 0) SetLength(call, length(i), each.bytes);
-    if (each.source != nullptr) *each.source = each.is_send != 0 ? group.rank : each.peer;
-  }
-
-  std::vector<Communicator::Part> parts;
-  parts.reserve(by_lane.size());
-  for (const auto& entry : by_lane) {
-    parts.push_back(
-        {entry.first, [&, places = &entry.second](ncclComm_t comm, cudaStream_t stream) {
-           for (const int i : *places) {
-             const TenonTransfer& each = *args->transfers[i];
-             const auto move = [&](void* data, size_t bytes) {
-               each.is_send != 0
-                   ? TENON_NCCL(ncclSend, data, bytes, ncclUint8, each.peer, comm, stream)
-                   : TENON_NCCL(ncclRecv, data, bytes, ncclUint8, each.peer, comm, stream);
-             };
-             move(length(i).data, sizeof(int64_t));
-             // An empty message moves a spare byte, so that the two sides' calls always pair up.
-             each.bytes > 0 ? move(each.data->address, each.bytes) : move(spare, 1);
-           }
-         }});
-  }
-  group.Run(call, parts);
-
-  for (int i = 0; i < args->count; ++i) {
-    const TenonTransfer& each = *args->transfers[i];
-    if (each.is_send == 0) ExpectLength(call, length(i), each.bytes, group.fault);
-  }
+template <Kind kind>
+void Collect(TenonContext* context, TenonCommunicator* comm, const TenonLaunch* launch,
+             const TenonCollective* args) {
+  if (args->count == 0) return Query(context, comm);
+  char* out = static_cast<char*>(args->out->address);
+  const char* in = kind == Kind::kBroadcast ? out : static_cast<const char*>(args->in->address);
+  const Piece piece{in, out, args->count};
+  Run<kind>(context, *comm->shared, *launch, {&piece, 1}, args->dtype, args->reduction, args->root);
 }
+
+// NCCL neither widens nor pads, so the core copies the inputs that need it.
+template <Kind kind>
+void Batch(TenonContext* context, TenonCommunicator* comm, const TenonLaunch* launch,
+           const TenonBatch* batch) {
+  std::vector<Piece> pieces;
+  pieces.reserve(batch->count);
+  for (const TenonBatchEntry* entry : std::span(batch->entries, batch->count)) {
+    pieces.push_back({static_cast<const char*>(entry->in->address),
+                      static_cast<char*>(entry->out->address), entry->count});
+  }
+  Run<kind>(context, *comm->shared, *launch, pieces, batch->dtype, batch->reduction);
+}
+
+constexpr TenonBatches kBatches = {.extension = {sizeof(TenonBatches), TENON_EXT_BATCH, 1},
+                                   .all_gather = Guard<Batch<Kind::kAllGather>>,
+                                   .reduce_scatter = Guard<Batch<Kind::kReduceScatter>>};
+constexpr TenonSplits kSplits = {{sizeof(TenonSplits), TENON_EXT_SPLIT, 1}, Guard<Split>};
 
 }  // namespace
 
@@ -190,5 +196,9 @@ const TenonCollectives kCollectives = {
     .exchange = Guard<Exchange>,
     .all_to_all = Guard<Collect<Kind::kAllToAll>>,
 };
+
+std::vector<const TenonExtension*> CollectiveExtensions() {
+  return {&kBatches.extension, &kRoutes.extension, &kSplits.extension};
+}
 
 }  // namespace tenon::cuda

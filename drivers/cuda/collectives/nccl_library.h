@@ -11,7 +11,8 @@ namespace tenon::cuda {
   X(ncclGetVersion) X(ncclGetErrorString) X(ncclGetLastError) X(ncclGetUniqueId)        \
   X(ncclCommInitRankConfig) X(ncclCommGetAsyncError) X(ncclCommFinalize)                \
   X(ncclCommDestroy) X(ncclCommAbort) X(ncclGroupStart) X(ncclGroupEnd) X(ncclSend)     \
-  X(ncclRecv) X(ncclAllReduce) X(ncclAllGather) X(ncclReduceScatter) X(ncclBroadcast)
+  X(ncclRecv) X(ncclAllReduce) X(ncclAllGather) X(ncclReduceScatter) X(ncclBroadcast) \
+  X(ncclCommSplit)
 // clang-format on
 
 struct NcclLibrary {

@@ -28,4 +28,6 @@ const TenonCollectives kCollectives = {
     .exchange = Decline,
 };
 
+std::vector<const TenonExtension*> CollectiveExtensions() { return {}; }
+
 }  // namespace tenon::cuda

@@ -19,7 +19,7 @@ struct Handshake {
   char refusal[512];
   cudaUUID_t gpu;
   char host[1024];  // NCCL_HOSTID. Ranks that differ in it may share a GPU, and talk by network.
-  LaneIds ids;
+  ncclUniqueId id;
 };
 
 void Publish(const TenonCore& core, TenonStore* store, const std::string& key,
@@ -51,10 +51,8 @@ Handshake Decide(const TenonCore& core, const TenonGroup& group) {
   }
   outcome.Refuse(sharing);
   try {
-    // Each id holds a thread and a socket until it is used.
-    for (int lane = 0; outcome.refusal[0] == 0 && lane < LanesOf(group.world); ++lane) {
-      TENON_NCCL(ncclGetUniqueId, &outcome.ids[lane]);
-    }
+    // An id holds a thread and a socket until it is used.
+    if (outcome.refusal[0] == 0) TENON_NCCL(ncclGetUniqueId, &outcome.id);
   } catch (const Error& error) {
     outcome.Refuse(error.what());
   }
@@ -63,7 +61,7 @@ Handshake Decide(const TenonCore& core, const TenonGroup& group) {
 
 }  // namespace
 
-LaneIds Rendezvous(TenonContext& context, const TenonGroup& group) {
+ncclUniqueId Rendezvous(TenonContext& context, const TenonGroup& group) {
   const TenonCore& core = *context.core;
   Handshake own{.gpu = context.DeviceAt(group.device).properties.uuid};
   if (const char* host = std::getenv("NCCL_HOSTID")) {
@@ -78,7 +76,7 @@ LaneIds Rendezvous(TenonContext& context, const TenonGroup& group) {
   if (group.rank == 0) Publish(core, group.store, "outcome", Decide(core, group));
   const Handshake outcome = Fetch(core, group.store, "outcome");
   if (outcome.refusal[0] != 0) throw Error(TENON_DECLINED, outcome.refusal);
-  return outcome.ids;
+  return outcome.id;
 }
 
 }  // namespace tenon::cuda

@@ -6,6 +6,7 @@
 
 #include "drivers/common/settings.h"
 #include "drivers/cuda/compiler/nvrtc.h"
+#include "drivers/cuda/runtime/loading.h"
 
 struct TenonProgram {
   std::unique_ptr<CUlib_st, cudaError_t (*)(cudaLibrary_t)> library;
@@ -53,6 +54,7 @@ Nvrtc NvrtcFor(const Device& device) {
 }
 
 std::unique_ptr<TenonProgram> Loaded(const Device& device, const std::string& binary) {
+  const auto loading = LockForLoad(device.gpu);
   cudaLibrary_t library = nullptr;
   TENON_CUDA(cudaLibraryLoadData, &library, binary.c_str(), nullptr, nullptr, 0, nullptr, nullptr,
              0);

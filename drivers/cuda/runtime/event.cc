@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "drivers/cuda/runtime/context.h"
+#include "drivers/cuda/runtime/loading.h"
 #include "drivers/cuda/runtime/runtime.h"
 #include "drivers/cuda/runtime/stream.h"
 
@@ -17,9 +18,12 @@ bool TenonEvent::Wait(int64_t timeout_ns) {
   using namespace std::chrono;
   const auto start = steady_clock::now();
   while (true) {
-    if (const std::lock_guard lock(mutex); tenon::cuda::IsDone(handle.get())) {
-      coverage.Report();
-      return true;
+    if (const auto may_ask = tenon::cuda::LockForQuery(gpu)) {
+      const std::lock_guard lock(mutex);
+      if (tenon::cuda::IsDone(handle.get())) {
+        coverage.Report();
+        return true;
+      }
     }
     const nanoseconds waited = steady_clock::now() - start;
     if (timeout_ns >= 0 && waited.count() >= timeout_ns) return false;

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "drivers/cuda/runtime/context.h"
+#include "drivers/cuda/runtime/loading.h"
 #include "drivers/cuda/runtime/runtime.h"
 
 void TenonStream::QueueFallible(const std::function<void(uint64_t)>& queue) {
@@ -17,10 +18,12 @@ void TenonStream::Follow(TenonEvent& event) {
 }
 
 bool TenonStream::Wait(int64_t timeout_ns) {
-  if (const std::lock_guard lock(mutex);
-      tenon::cuda::Ended(cudaStreamQuery(handle), "cudaStreamQuery")) {
-    coverage.Report();
-    return true;
+  if (const auto may_ask = tenon::cuda::LockForQuery(gpu)) {
+    const std::lock_guard lock(mutex);
+    if (tenon::cuda::Ended(cudaStreamQuery(handle), "cudaStreamQuery")) {
+      coverage.Report();
+      return true;
+    }
   }
   if (timeout_ns == 0) return false;
   // Polling the stream itself would also wait for what other threads queue meanwhile.

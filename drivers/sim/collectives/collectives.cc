@@ -172,21 +172,27 @@ void Broadcast(TenonContext* context, TenonCommunicator* comm, const TenonLaunch
   transfer.Start(kCollectiveChannel);
 }
 
+template <Channel channel>
 void Exchange(TenonContext* context, TenonCommunicator* comm, const TenonLaunch* launch,
               const TenonExchange* exchange) {
   Transfer transfer(context, comm, launch);
+  Require(channel == kExchangeChannel || exchange->call->may_block != 0,
+          "An exchange in order lacks may_block.");
+  const bool on_routes = channel == kExchangeChannel && context->settings.abi_minor >= 1;
   std::vector<std::pair<int32_t*, int>> sources;
   for (const TenonTransfer* each : std::span(exchange->transfers, exchange->count)) {
     Require(each->tag == 0, "Tags were not offered.");
     Require(each->peer != TENON_ANY_SOURCE, "Receiving from any source was not offered.");
     Require(0 <= each->peer && each->peer < comm->world && each->peer != comm->rank, "Rank ",
             comm->rank, " has no peer ", each->peer, ".");
+    Require(!on_routes || comm->transport.RouteIsOpen(each->is_send != 0, each->peer),
+            "A route of rank ", each->peer, " is not open yet.");
     transfer.Add(
         {each->peer, each->is_send != 0, transfer.Local(each->data, each->bytes), each->bytes});
     if (each->source != nullptr && each->is_send == 0)
       sources.emplace_back(each->source, each->peer);
   }
-  transfer.Start(kExchangeChannel, [sources] {
+  transfer.Start(channel, [sources] {
     for (const auto& [source, peer] : sources) *source = peer;
   });
 }
@@ -197,6 +203,41 @@ void Create(TenonContext* context, const TenonGroup* group, TenonCommunicator** 
   Require(0 <= group->rank && group->rank < group->world, "There is no rank ", group->rank, ".");
   *comm = context->communicators.Add(std::make_shared<TenonCommunicator>(*context->core, *group));
   *features = 0;
+}
+
+void OpenRoute(TenonContext* context, TenonCommunicator* comm, int32_t is_send, int32_t peer,
+               void* token) {
+  context->communicators.Find(comm)->transport.OpenRoute(is_send != 0, peer,
+                                                         static_cast<char*>(token));
+}
+
+TenonStatus QueryRoute(TenonContext* context, TenonCommunicator* comm, int32_t is_send,
+                       int32_t peer) {
+  SocketTransport& transport = context->communicators.Find(comm)->transport;
+  transport.ThrowIfFailed();
+  return transport.RouteIsOpen(is_send != 0, peer) ? TENON_OK : TENON_PENDING;
+}
+
+// The parent only checks that all of its ranks take part, and agree on the groups.
+void Split(TenonContext* context, TenonCommunicator* handle, int32_t color, const TenonGroup* group,
+           TenonCommunicator** comm, uint64_t* features) {
+  const auto parent = context->communicators.Find(handle);
+  Require(group == nullptr || (color >= 0 && group->device == parent->device),
+          "A split has a negative color, or another device than its parent.");
+  std::vector<int32_t> colors(parent->world, group != nullptr ? color : -1);
+  const auto bytes = [&](int rank) { return reinterpret_cast<std::byte*>(&colors[rank]); };
+  std::vector<Message> messages;
+  for (int peer = 0; peer < parent->world; ++peer) {
+    if (peer == parent->rank) continue;
+    messages.push_back({peer, true, bytes(parent->rank), sizeof(color)});
+    messages.push_back({peer, false, bytes(peer), sizeof(color)});
+  }
+  parent->transport.AssignSequenceNumbers(kCollectiveChannel, messages);
+  parent->transport.SendAndReceive(kCollectiveChannel, messages);
+  if (group == nullptr) return;
+  Require(std::ranges::count(colors, color) == group->world, "Color ", color, " is not that of ",
+          group->world, " ranks.");
+  Create(context, group, comm, features);
 }
 
 void Abort(TenonContext* context, TenonCommunicator* comm, const char* reason) {
@@ -224,7 +265,7 @@ const TenonCollectives kCollectives = {
     .all_gather = Guard<Single<AllGather>>,
     .reduce_scatter = Guard<Single<Reduce<true>>>,
     .broadcast = Guard<Broadcast>,
-    .exchange = Guard<Exchange>,
+    .exchange = Guard<Exchange<kExchangeChannel>>,
 };
 
 const TenonBatches kBatches = {
@@ -232,5 +273,14 @@ const TenonBatches kBatches = {
     .all_gather = Guard<Batch<AllGather>>,
     .reduce_scatter = Guard<Batch<Reduce<true>>>,
 };
+
+const TenonRoutes kRoutes = {
+    .extension = {sizeof(TenonRoutes), TENON_EXT_ROUTES, 1},
+    .open = Guard<OpenRoute>,
+    .query = Guard<QueryRoute>,
+    .exchange_in_order = Guard<Exchange<kCollectiveChannel>>,
+};
+
+const TenonSplits kSplits = {{sizeof(TenonSplits), TENON_EXT_SPLIT, 1}, Guard<Split>};
 
 }  // namespace tenon::sim

@@ -3,11 +3,15 @@
 
 #include "tenon/driver.h"
 #include "tenon/ext/batch.h"
+#include "tenon/ext/routes.h"
+#include "tenon/ext/split.h"
 
 namespace tenon::sim {
 
 extern const TenonCollectives kCollectives;
 extern const TenonBatches kBatches;
+extern const TenonRoutes kRoutes;
+extern const TenonSplits kSplits;
 
 }  // namespace tenon::sim
 

@@ -20,6 +20,11 @@ Socket NewSocket() {
   return Socket(socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
 }
 
+std::string NewAddress() {
+  std::random_device entropy;
+  return "tenon-sim-" + std::to_string(entropy()) + "-" + std::to_string(entropy());
+}
+
 // Calls bind or connect on an abstract address.
 bool Attach(decltype(connect) call, const Socket& socket, const std::string& name) {
   sockaddr_un address = {.sun_family = AF_UNIX};
@@ -58,9 +63,7 @@ struct SocketTransport::Progress {
 
 SocketTransport::SocketTransport(const TenonCore& core, const TenonGroup& group)
     : timeout_ns_(group.timeout_ns), connections_(group.world * kChannelCount) {
-  std::random_device entropy;
-  const std::string address =
-      "tenon-sim-" + std::to_string(entropy()) + "-" + std::to_string(entropy());
+  const std::string address = NewAddress();
   const Socket listener = NewSocket();
   std::string problem;
   if (!Attach(bind, listener, address) || listen(listener.get(), SOMAXCONN) != 0) {
@@ -89,6 +92,28 @@ std::string SocketTransport::Connect(const std::vector<std::string>& addresses, 
     }
   }
   return "";
+}
+
+void SocketTransport::OpenRoute(bool is_send, int peer, char* token) {
+  const std::lock_guard lock(mutex_);
+  const auto [route, fresh] = routes_.try_emplace({is_send, peer}, NewSocket());
+  Require(fresh, "A route of rank ", peer, " was opened twice.");
+  const Socket& socket = route->second;
+  const std::string address = is_send ? NewAddress() : token;
+  std::copy_n(address.c_str(), address.size() + 1, token);
+  if (is_send ? Attach(bind, socket, address) && listen(socket.get(), 1) == 0
+              : Attach(connect, socket, address)) {
+    return;
+  }
+  throw Error(TENON_FAILED, "A route of rank ", peer, " cannot be opened (", LastError(), ").");
+}
+
+bool SocketTransport::RouteIsOpen(bool is_send, int peer) {
+  const std::lock_guard lock(mutex_);
+  const auto route = routes_.find({is_send, peer});
+  Require(route != routes_.end(), "A route of rank ", peer, " was never opened.");
+  pollfd listener = {route->second.get(), POLLIN, 0};
+  return !is_send || poll(&listener, 1, 0) == 1;
 }
 
 void SocketTransport::Accept(const Socket& listener, int rank, int world) {

@@ -6,9 +6,11 @@
 
 #include <atomic>
 #include <cstddef>
+#include <map>
 #include <mutex>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "drivers/common/file_descriptor.h"
@@ -41,6 +43,11 @@ class SocketTransport {
   // Moves all the messages together, each when its turn comes.
   void SendAndReceive(Channel channel, const std::vector<Message>& messages);
 
+  // As in ext/routes.h. A route needs no socket of its own, but a sender's is not open until the
+  // receiver has called the address in its token.
+  void OpenRoute(bool is_send, int peer, char* token);
+  bool RouteIsOpen(bool is_send, int peer);
+
   // Keeps the first failure only.
   void Fail(const Error& error);
   void ThrowIfFailed();
@@ -64,6 +71,7 @@ class SocketTransport {
   std::vector<Connection> connections_;
   std::mutex mutex_;
   std::optional<Error> failure_;
+  std::map<std::pair<bool, int>, Socket> routes_;
 };
 
 }  // namespace tenon::sim

@@ -1,6 +1,8 @@
-// The order of collectives among streams, groups and exchanges.
+// The order of collectives among streams, groups and exchanges, and the split extension.
 #include "sdk/conformance/collectives/peer.h"
 #include "sdk/conformance/suites.h"
+#include "sdk/extensions.h"
+#include "tenon/ext/split.h"
 
 namespace tenon::conformance {
 namespace {
@@ -47,6 +49,7 @@ void GroupsProgressAlone(Peer& peer) {
 }
 
 void CollectivesPassAnExchange(Peer& peer) {
+  peer.OpenRoutes();
   peer.may_block = false;
   const TenonLaunch side = peer.NewLaunch();
   const TenonBuffer data = peer.Upload(RandomBytes(peer.rank, kLarge));
@@ -60,6 +63,42 @@ void CollectivesPassAnExchange(Peer& peer) {
   peer.ExpectFirst(sum.out, 2);
 }
 
+// Ranks 2 and 0 form one group, in that order. Rank 1 is alone in another, and rank 3 is in none.
+void Splits(Peer& peer) {
+  const auto table = FindExtension<TenonSplits>(ExtensionsOf(peer.session.tables), TENON_EXT_SPLIT);
+  Need(table.has_value());
+  const int32_t color = peer.rank % 2;
+  std::optional<Rank> child;
+  if (peer.rank == 3) {
+    Require(table.value_or(TenonSplits{})
+                .split(peer.driver.context, peer.comm, 0, nullptr, nullptr, nullptr),
+            "split on a rank that joins no group");
+  } else {
+    child.emplace(peer, color, peer.session.stores[1 + color], peer.rank == 0, 2 - color);
+    Need(child->joined != TENON_DECLINED, "declined: " + LastError());
+    Require(child->joined, "split");
+  }
+  const auto expect_first_rank = [&] {
+    Request first = child->Sum(peer.rank);
+    first.function = &TenonCollectives::broadcast;
+    first.count *= sizeof(int32_t);
+    first.dtype = TENON_UINT8;
+    Require(child->Run(first), "broadcast on the new group");
+    peer.ExpectFirst(first.out, 2 - color);
+  };
+  if (child) expect_first_rank();
+  if (peer.rank == 1)
+    Require(peer.driver.collectives->abort(peer.driver.context, child->comm, "enough"), "abort");
+  const Request sum = peer.Sum(1);
+  Require(peer.Run(sum), "all_reduce on the parent of an aborted group");
+  peer.ExpectFirst(sum.out, peer.world);
+  peer.Share();
+  Require(peer.driver.collectives->abort(peer.driver.context, peer.comm, "enough"), "abort");
+  peer.Leave();
+  if (color == 0) expect_first_rank();
+  peer.Share();
+}
+
 }  // namespace
 
 Checks OrderingChecks() {
@@ -68,6 +107,7 @@ Checks OrderingChecks() {
   AddGroupChecks(checks, "collective.ordered_across_streams", KeepsOrderAcrossStreams, {2});
   AddGroupChecks(checks, "collective.groups_progress_alone", GroupsProgressAlone, {2});
   AddGroupChecks(checks, "collective.passes_an_exchange", CollectivesPassAnExchange, {2});
+  AddGroupChecks(checks, "collective.splits", Splits, {3, 4});
   return checks;
 }
 

@@ -7,6 +7,8 @@
 #include "sdk/conformance/suites.h"
 #include "tenon/ext/batch.h"
 #include "tenon/ext/compile.h"
+#include "tenon/ext/routes.h"
+#include "tenon/ext/split.h"
 #include "tenon/ext/support.h"
 
 namespace tenon::conformance {
@@ -21,6 +23,13 @@ void KnownOnesAreWhole(const TenonExtension* const* list) {
     Expect(c->target != nullptr && c->compile != nullptr && c->load != nullptr &&
                c->launch != nullptr && c->unload != nullptr,
            TENON_EXT_COMPILE " needs target, compile, load, launch and unload within its size");
+  }
+  if (const auto r = FindExtension<TenonRoutes>(list, TENON_EXT_ROUTES)) {
+    Expect(r->open != nullptr && r->query != nullptr && r->exchange_in_order != nullptr,
+           TENON_EXT_ROUTES " needs open, query and exchange_in_order within its size");
+  }
+  if (const auto splits = FindExtension<TenonSplits>(list, TENON_EXT_SPLIT)) {
+    Expect(splits->split != nullptr, TENON_EXT_SPLIT " needs split within its size");
   }
   if (const auto support = FindExtension<TenonSupport>(list, TENON_EXT_SUPPORT)) {
     Expect(support->takes != nullptr && support->takes->size >= offsetof(TenonKernels, cast),

@@ -1,6 +1,7 @@
 // NCCL's non-blocking communicators, with a file for each message. It is as awkward as NCCL may be:
 // a call reaches its stream only once it is polled, two ranks connect at their first message, a
 // send ends only when it is received, and aborted work ends as if it had succeeded.
+#include <dlfcn.h>
 #include <nccl.h>
 #include <unistd.h>
 
@@ -13,6 +14,8 @@
 #include <map>
 #include <memory>
 #include <random>
+#include <set>
+#include <sstream>
 #include <string>
 #include <utility>
 #include <vector>
@@ -21,9 +24,11 @@
 #include "tests/cuda/emulated/stream.h"
 #include "tests/cuda/emulated/values.h"
 
-// Set by a test: what every communicator gives as its asynchronous error.
 extern "C" {
+// Set by a test: what every communicator gives as its asynchronous error.
 std::atomic<ncclResult_t> emulated_nccl_error = ncclSuccess;
+// For a test to read: the communicators that are alive, and all that splits have made.
+std::atomic<int> emulated_nccl_alive = 0, emulated_nccl_splits = 0;
 }
 
 namespace {
@@ -53,14 +58,14 @@ struct Batch {
       std::erase_if(receives, take);
       std::erase_if(sends, taken);
       if (!sends.empty() || !receives.empty()) continue;
-      if (finish) finish();
+      for (const auto& finish : finishes) finish();
       return;
     }
     for (const Message& send : sends) unlink(send.path.c_str());
   }
 
   std::vector<Message> sends, receives;
-  std::function<void()> finish;
+  std::vector<std::function<void()>> finishes;
   cudaStream_t stream = nullptr;
 };
 
@@ -69,15 +74,57 @@ thread_local ncclComm_t grouped = nullptr;
 }  // namespace
 
 struct ncclComm {
-  std::string Path(const char* kind, int from, int to) {
+  ncclComm(std::string id, int rank, int world, std::string place)
+      : id(std::move(id)), rank(rank), world(world), place(std::move(place)) {
+    ++emulated_nccl_alive;
+    Tell("init", this->place);
+    when_heard = [this] {
+      std::set<std::string> places;
+      for (const auto& [peer, text] : heard) places.insert(text);
+      if (std::ssize(places) < this->world) error = ncclInvalidUsage;
+    };
+  }
+  ~ncclComm() { --emulated_nccl_alive; }
+
+  std::string Path(const std::string& kind, int from, int to) {
     return Join(id, kind, from, "-", to, ".", counts[Join(kind, from, "-", to)]++);
   }
 
   // The communicator stays in progress until the peer has done the same.
+  void Meet(const char* own, const char* theirs, int peer, const std::string& text = "") {
+    const std::string path = Path(own, rank, peer);
+    std::ofstream(path + "~") << text;
+    std::filesystem::rename(path + "~", path);
+    awaited.emplace_back(peer, Path(theirs, peer, rank));
+  }
+
   void Rendezvous(const char* own, const char* theirs, int peer) {
-    if (peer == rank || counts.contains(Join(own, rank, "-", peer))) return;
-    std::ofstream(Path(own, rank, peer)).flush();
-    awaited.push_back(Path(theirs, peer, rank));
+    if (peer != rank && !counts.contains(Join(own, rank, "-", peer))) Meet(own, theirs, peer);
+  }
+
+  // Every rank gets every rank's text, in `heard`.
+  void Tell(const char* kind, const std::string& text) {
+    heard = {{rank, text}};
+    for (int peer = 0; peer < world; ++peer) {
+      if (peer != rank) Meet(kind, kind, peer, text);
+    }
+  }
+
+  ncclResult_t Poll() {
+    std::erase_if(awaited, [&](const auto& each) {
+      std::ifstream file(each.second);
+      if (!file) return false;
+      std::getline(file, heard[each.first]);
+      return unlink(each.second.c_str()) == 0;
+    });
+    if (!awaited.empty()) return ncclInProgress;
+    if (when_heard) std::exchange(when_heard, nullptr)();
+    if (child != nullptr) {
+      if (child->Poll() == ncclInProgress) return ncclInProgress;
+      child->in_progress = false;
+      *child_place = child.release();
+    }
+    return error != ncclSuccess ? error : emulated_nccl_error.load();
   }
 
   // Null, for a call that breaks the rules.
@@ -88,10 +135,17 @@ struct ncclComm {
     return &batch;
   }
 
-  std::string id;
-  int rank, world;
+  const std::string id;
+  const int rank, world;
+  const std::string place;  // Its host and GPU, which no other rank may have.
   bool in_progress = true;
-  std::vector<std::string> awaited;
+  ncclResult_t error = ncclSuccess;
+  std::vector<std::pair<int, std::string>> awaited;
+  std::map<int, std::string> heard;
+  std::function<void()> when_heard;
+  std::unique_ptr<ncclComm> child;
+  ncclComm_t* child_place = nullptr;
+  int splits = 0;
   std::map<std::string, int> counts;
   Batch batch;
   std::shared_ptr<std::atomic<bool>> aborted = std::make_shared<std::atomic<bool>>(false);
@@ -121,7 +175,7 @@ ncclResult_t Gather(const void* in, size_t bytes, ncclComm_t comm, cudaStream_t 
         peer == comm->rank ? batch->sends.back().path : comm->Path("sent", peer, comm->rank);
     batch->receives.push_back({path, all->data() + peer * bytes, bytes});
   }
-  batch->finish = [=] { finish(all->data()); };
+  batch->finishes.emplace_back([=] { finish(all->data()); });
   return ncclSuccess;
 }
 
@@ -174,14 +228,41 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int world, ncclUniqueId id, int rank,
                                     ncclConfig_t* config) {
   if (config->blocking != 0 || id.internal[0] == 0) return ncclInvalidArgument;
-  *comm = new ncclComm{id.internal, rank, world};
-  for (int peer = 0; peer < world; ++peer) (*comm)->Rendezvous("init", "init", peer);
+  // The emulated runtime is linked into the caller.
+  Dl_info caller;
+  dladdr(__builtin_return_address(0), &caller);
+  void* const library = dlopen(caller.dli_fname, RTLD_NOW | RTLD_NOLOAD);
+  const int gpu = reinterpret_cast<int (*)()>(dlsym(library, "emulated_current_gpu"))();
+  dlclose(library);
+  const char* host = std::getenv("NCCL_HOSTID");
+  *comm = new ncclComm(id.internal, rank, world, Join(gpu, " of ", host != nullptr ? host : ""));
   return ncclInProgress;
 }
 
+// The child is handed over only when it has connected, and until then its parent is in progress.
+ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* child,
+                           ncclConfig_t* config) {
+  if (config->blocking != 0 || std::exchange(comm->in_progress, true)) return ncclInvalidArgument;
+  *child = nullptr;
+  comm->Tell("split", Join(color, " ", key));
+  comm->when_heard = [=, id = Join(comm->id, "s", ++comm->splits, "c", color)] {
+    if (color == NCCL_SPLIT_NOCOLOR) return;
+    int rank = 0, world = 0;
+    for (const auto& [peer, text] : comm->heard) {
+      int its_color = 0, its_key = 0;
+      std::istringstream(text) >> its_color >> its_key;
+      world += its_color == color;
+      rank += its_color == color && std::pair(its_key, peer) < std::pair(key, comm->rank);
+    }
+    comm->child = std::make_unique<ncclComm>(id, rank, world, comm->place);
+    comm->child_place = child;
+    ++emulated_nccl_splits;
+  };
+  return ncclSuccess;
+}
+
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
-  std::erase_if(comm->awaited, [](const std::string& path) { return unlink(path.c_str()) == 0; });
-  *state = comm->awaited.empty() ? emulated_nccl_error.load() : ncclInProgress;
+  *state = comm->Poll();
   if (*state != ncclSuccess || !std::exchange(comm->in_progress, false)) return ncclSuccess;
   Batch batch = std::exchange(comm->batch, {});
   const auto run = [batch, aborted = comm->aborted]() mutable { batch.Run(*aborted); };

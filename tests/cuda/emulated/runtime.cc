@@ -1,8 +1,11 @@
 // The CUDA runtime, with a thread for each stream. EMULATED_GPUS (default 4), EMULATED_CAPABILITY
 // (9), EMULATED_CUDA_VERSION (that of the headers) and EMULATED_BLOCK (1024, the most threads in a
 // block) describe the machine.
+//
+// As on a GPU, loading a kernel waits for all queued work, and meanwhile holds up other calls.
 #include <cuda_runtime_api.h>
 
+#include <array>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -30,6 +33,17 @@ int Setting(const char* name, int otherwise) {
 int Gpus() { return Setting("EMULATED_GPUS", 4); }
 int DriverVersion() { return Setting("EMULATED_CUDA_VERSION", CUDART_VERSION); }
 
+struct Gpu {
+  std::mutex loading;
+  std::atomic<int> unfinished = 0;
+};
+Gpu& GpuAt(int number) {
+  static std::array<Gpu, 128> gpus;
+  return gpus.at(number);
+}
+
+void AwaitLoads(int gpu) { const std::lock_guard lock(GpuAt(gpu).loading); }
+
 class Stream final : public CUstream_st {
  public:
   Stream() {
@@ -39,8 +53,14 @@ class Stream final : public CUstream_st {
   ~Stream() override { queue_->Push(nullptr); }
 
   bool Launch(std::function<void()> work) override {
-    if (current_gpu == gpu) queue_->Push(std::move(work));
-    return current_gpu == gpu;
+    if (current_gpu != gpu) return false;
+    const std::lock_guard lock(GpuAt(gpu).loading);
+    ++GpuAt(gpu).unfinished;
+    queue_->Push([work = std::move(work), own = gpu] {
+      work();
+      --GpuAt(own).unfinished;
+    });
+    return true;
   }
   bool idle() const { return queue_->unfinished == 0; }
 
@@ -162,7 +182,15 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int* lowest, int* highest) {
   return cudaSuccess;
 }
 
-cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, const void*) { return cudaSuccess; }
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, const void*) {
+  Gpu& gpu = GpuAt(current_gpu);
+  const std::lock_guard lock(gpu.loading);
+  while (gpu.unfinished > 0) std::this_thread::sleep_for(std::chrono::microseconds(100));
+  return cudaSuccess;
+}
+
+// For the emulated NCCL.
+extern "C" __attribute__((visibility("default"))) int emulated_current_gpu() { return current_gpu; }
 
 // ---- Memory
 
@@ -216,6 +244,7 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 }
 
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
+  AwaitLoads(static_cast<Stream*>(stream)->gpu);
   return static_cast<Stream*>(stream)->idle() ? cudaSuccess : cudaErrorNotReady;
 }
 
@@ -244,6 +273,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
+  AwaitLoads(event->gpu);
   const auto record = event->Latest();
   const bool done =
       !record.valid() || record.wait_for(Clock::duration(0)) == std::future_status::ready;

@@ -7,10 +7,6 @@
 
 namespace tenon::cuda {
 
-void Call::UseStream(cudaStream_t stream) {
-  launch_.stream = &other_stream_.emplace(own_stream_.gpu, stream, own_stream_.failures);
-}
-
 void Call::NoteFallback(const char* library, const std::string& why) const {
   std::unique_lock lock(context_.mutex);
   const bool first = context_.warned_of.emplace(library).second;
@@ -71,11 +67,11 @@ void Call::CopyBack() {
 }
 
 void Call::Checked(const std::function<void(const Reporter&)>& queue) {
-  own_stream_.QueueFallible([&](uint64_t ticket) {
+  launch_.stream->QueueFallible([&](uint64_t ticket) {
     // Labels are kept for good, and a collective's holds a sequence number after its name.
     const std::string_view label = launch_.label;
     const std::string name(label.substr(0, label.find(" #")));
-    queue(own_stream_.failures->ReporterFor(ticket, name.c_str()));
+    queue(launch_.stream->failures->ReporterFor(ticket, name.c_str()));
   });
 }
 

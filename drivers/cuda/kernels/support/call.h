@@ -5,7 +5,6 @@
 #include <cuda_runtime_api.h>
 
 #include <functional>
-#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -25,8 +24,6 @@ class Call {
   const TenonLaunch& launch() const { return launch_; }
   bool deterministic() const { return (launch_.flags & TENON_LAUNCH_DETERMINISTIC) != 0; }
   cudaStream_t stream() const { return launch_.stream->handle; }
-  // Sends later launches to a stream that the call's own will wait for.
-  void UseStream(cudaStream_t stream);
   // Says that a library has nothing for a call that it is meant to take, which is then declined and
   // slow. Only the first for each library is a warning; the core counts them all.
   void NoteFallback(const char* library, const std::string& why) const;
@@ -49,9 +46,7 @@ class Call {
 
  private:
   TenonContext& context_;
-  TenonLaunch launch_;
-  TenonStream& own_stream_ = *launch_.stream;
-  std::optional<TenonStream> other_stream_;
+  const TenonLaunch launch_;
   const DeviceScope scope_;
   Tensor workspace_;
   std::vector<std::pair<Tensor, Tensor>> copies_back_;

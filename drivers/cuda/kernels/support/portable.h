@@ -39,9 +39,7 @@ void RunPortable(Call& call,
 
 // Between equal dtypes it keeps the bits.
 void Copy(Call& call, const Tensor& out, const Tensor& in);
-// These take real dtypes.
-void DivideBy(Call& call, const Tensor& out, double divisor);
-// `out` has in's rank, with size 1 where it is summed.
+// For real dtypes. `out` has in's rank, with size 1 where it is summed.
 void Sum(Call& call, const Tensor& out, const Tensor& in);
 
 }  // namespace tenon::cuda

@@ -1,0 +1,4 @@
+{
+  global: tenon_driver; emulated_current_gpu;
+  local: *;
+};
