@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from tests.cuda.builds import BUILT, EMULATED, needs_toolkit
+from tests.cuda.test_nvrtc import settings  # noqa: F401
 from tests.docs import ROOT
 from tests.inner_run import run_pytest
 from tests.support import child_environment, once, run_python
@@ -25,8 +26,8 @@ def ones(*shape, grad=False):
 """
 
 
-def emulate(code, driver=EMULATED, **settings):
-    return run_python(PRELUDE + code, TENON_DRIVER=str(driver), **settings)
+def emulate(code, **more):
+    return run_python(PRELUDE + code, TENON_DRIVER=str(EMULATED), **more)
 
 
 def plan(capability, graphs, planner=PLANNER):
@@ -108,10 +109,7 @@ def test_a_missing_cudnn_is_named(tmp_path):
 
 
 @needs_cudnn
-def test_the_real_cudnn_and_nvrtc_take_a_call_with_every_kind_of_tensor(tmp_path):
-    """With no emulated NVRTC beside it, the driver has the real one compile its own kernels."""
-    driver = shutil.copy(EMULATED, tmp_path)
-    shutil.copy(next(EMULATED.parent.glob("libcublasLt.so.[0-9][0-9]")), tmp_path)
+def test_the_real_cudnn_and_nvrtc_take_a_call_with_every_kind_of_tensor(tmp_path, settings):  # noqa: F811
     code = """
 q, k = ones(2, 70, 2, 8, grad=True), ones(2, 90, 2, 8)
 out = torch.ops.aten._flash_attention_forward(q, k, k, None, None, 70, 90, 0.5, True, False)[0]
@@ -119,12 +117,12 @@ out.backward(out)
 out = F.conv2d(ones(1, 8, 4, 4, grad=True), ones(8, 8, 3, 3, grad=True), ones(8))
 out.backward(out)
 """
-    emulate(code, driver, EMULATED_DNN_GRAPHS=str(tmp_path / "graphs"), EMULATED_DNN_IDLE="1")
+    run_python(PRELUDE + code, EMULATED_DNN_GRAPHS=str(tmp_path / "graphs"), **settings)
     assert_all_are_planned(tmp_path / "graphs", least=5)
 
 
-def run_the_device_tests(marks, *chosen, **settings):
-    environment = child_environment(TENON_DRIVER=str(EMULATED), **settings)
+def run_the_device_tests(marks, *chosen, **more):
+    environment = child_environment(TENON_DRIVER=str(EMULATED), **more)
     run = run_pytest(
         "tests/cuda/test_device_dnn.py", "-m", marks, *chosen, folder=ROOT, environment=environment
     )
