@@ -34,7 +34,7 @@ def step_seconds(model: nn.Module, rows: torch.Tensor) -> float:
     start = time.perf_counter()
     model(rows).sum().backward()
     model.zero_grad()
-    torch.tenon.synchronize()
+    torch.accelerator.synchronize()
     return time.perf_counter() - start
 
 
@@ -63,7 +63,9 @@ def main() -> None:
     parser.add_argument("--width", type=int, default=2048)
     parser.add_argument("--steps", type=int, default=10)
     options = parser.parse_args()
-    torch.tenon.set_device(int(os.environ["LOCAL_RANK"]) % torch.tenon.device_count())
+    torch.accelerator.set_device_index(
+        int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count()
+    )
     dist.init_process_group("tenon")
     for name, (layers, part, extra, dtype) in CASES.items():
         medians = measure(layers, int(options.width * part) + extra, dtype, options.steps)

@@ -31,9 +31,11 @@ void Join(TenonContext* context, const TenonGroup& group, const std::function<La
 void Create(TenonContext* context, const TenonGroup* group, TenonCommunicator** comm,
             uint64_t* features) {
   // The device may be only the core's guess, so a declined group must not have made it current.
-  const Lane::Plan plan{
-      .id = Rendezvous(*context, *group), .rank = group->rank, .world = group->world};
-  Join(context, *group, [&] { return plan; }, comm, features);
+  const ncclUniqueId id = Rendezvous(*context, *group);
+  const auto plan = [&] {
+    return Lane::Plan{.id = id, .rank = group->rank, .world = group->world};
+  };
+  Join(context, *group, plan, comm, features);
 }
 
 void Split(TenonContext* context, TenonCommunicator* parent, int32_t color, const TenonGroup* group,
