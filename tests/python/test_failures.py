@@ -10,6 +10,7 @@ import torch
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 from tests.support import once, run_python
+from torch_tenon._drivers import driver_names
 from torch_tenon.distributed import ProcessGroupTenon
 
 # The children are forked once torch is in, which saves importing it for each driver.
@@ -63,16 +64,19 @@ def test_an_unusable_driver_survives_the_import_and_first_use_says_why(build_lib
     )
     runtime.unlink()
     (tmp_path / "notes.so").write_text("not a library\n" * 10)
+    has_cuda = "cuda" in driver_names()  # As a wheel may.
+    choices = f"Set it to one of {'cuda, ' * has_cuda}host, opencl"
     expected = {
-        tmp_path / "absent.so": "there is no file .*absent.so. Set it to one of host, opencl, sim",
-        "hots": "'hots' names no driver of this build.*left out. Set it to one of host, opencl",
-        "cuda": "has no CUDA driver.*no CUDA toolkit at build time. Install the toolkit",
+        tmp_path / "absent.so": f"there is no file .*absent.so. {choices}, sim",
+        "hots": f"'hots' names no driver of this build.*left out. {choices}",
         tmp_path / "notes.so": "notes.so.*invalid ELF header.*shared library for this machine",
         build_library("other", "int other;"): "libother.so.*not a Tenon driver.*Set TENON_DRIVER",
         build_library("future", driver_with(".abi_major = 2")): "ABI major 2.*major 1. Rebuild",
         needy: "libvendor_runtime.so: cannot open.*LD_LIBRARY_PATH",
         build_library("hollow", driver_with('.abi_major = 1, .name = "x"')): "lacks.*runtime.start",
     }
+    if not has_cuda:
+        expected["cuda"] = "has no CUDA driver.*no CUDA toolkit at build time. Install the toolkit"
     done = run_python(FIRST_USES, DRIVERS=json.dumps([str(driver) for driver in expected]))
     assert done.stderr == ""
     for pattern, line in zip(expected.values(), done.stdout.splitlines(), strict=True):

@@ -21,7 +21,7 @@ _AMONG_RANKS = ("collective", "exchange")
 # The checks that may not be absent from any driver that is run here.
 _COMPILED = r"(compile|portable)\..*"
 # Nor these from the CUDA driver: a library, or a kernel of its own, must take some of their calls.
-_SERVED = r"kernel\.(matmul\.(small|batched|large)|convolution.*|attention(_backward)?|scatter)"
+_SERVED = r"kernel\.(matmul\.(small|batched|large)|convolution.*|attention.*|scatter)"
 _LINE = re.compile(r"^(passed|FAILED|absent)  (\S+) *(.*(?:\n {8}.*)*)", re.MULTILINE)
 
 

@@ -143,8 +143,9 @@ class Report:
         seconds = self._state["parts"][part]["seconds"]
         lines = [f"{self.verdict(part)}  {part}: {', '.join(notes)}; {seconds:.0f} s"]
         failures = [each for each in results if each.verdict == FAILED]
-        remarks = [each for each in results if each.verdict != FAILED and not each.item]
-        for each in [*failures[:_MOST_LISTED], *(each for each in remarks if each.detail)]:
+        remarks = [each for each in results if each.verdict != FAILED and each.detail]
+        remarks = [each for each in remarks if not each.item or each.detail.endswith(" declined")]
+        for each in [*failures[:_MOST_LISTED], *remarks]:
             first = each.detail.partition("\n")[0]
             lines.append(f"    {each.verdict} {each.item or each.job}: {first}"[:300])
         if len(failures) > _MOST_LISTED:

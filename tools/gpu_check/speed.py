@@ -13,7 +13,7 @@ LEAST_SPEED = 0.9
 # Those of models.py, which needs torch.
 WORKLOADS = ["transformer", "padded", "convolutional", "compiled"]
 # The driver's warning. It also tells of the calls that it was too late to decline.
-FALLBACK = re.compile(r"\S+: \w+ does not take this call \(.*\)")
+FALLBACK = re.compile(r"\S+: \w+ does not take this call .*?(?=, so slower|$)", re.MULTILINE)
 
 
 def _measure(job: Job, target: Target, device: str) -> dict[str, Any]:
