@@ -64,7 +64,8 @@ def _build(output: Path, sources: Sources, link: list[str]) -> None:
     with concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         objects = list(pool.map(_compile, sources, commands))
     partial = BUILT / output.name
-    _run([_CXX, *objects, *link, "-ldl", "-pthread", "-o", str(partial)])
+    # cuDNN's frontend has functions that nothing calls, and that name cuDNN's own.
+    _run([_CXX, *objects, *link, "-Wl,--gc-sections", "-ldl", "-pthread", "-o", str(partial)])
     partial.replace(output)
 
 
@@ -73,7 +74,9 @@ def _as_in_bazel(target: Path, *flags: str) -> Sources:
     sources = {}
     for action in json.loads((BUNDLED / f"{target.name}.json").read_text())["actions"]:
         arguments = action["arguments"]
-        own = [each for each in arguments if re.match(r"-D[A-Z]|-fopenmp|-O\d", each)]
+        own = [
+            each for each in arguments if re.match(r"-D[A-Z]|-fopenmp|-f\w+-sections|-O\d", each)
+        ]
         sources[arguments[arguments.index("-c") + 1]] = [*own, *flags]
     return sources
 
