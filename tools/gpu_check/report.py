@@ -157,6 +157,8 @@ class Report:
         lines, told = [title], set()
         for number, facts in enumerate(self._state["runs"], 1):
             news = [f"{name}: {text}" for name, text in facts.items()]
+            if number < len(self._state["runs"]):
+                news = [fact.partition("\n")[0] for fact in news]
             lines += [f"  run {number}, {fact}" for fact in news if fact not in told]
             told = set(news)
         return "\n".join([*lines, *map(self.describe, parts)]) + "\n"
