@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <string_view>
 #include <utility>
 
 #include "device/core_services.h"
@@ -133,6 +134,10 @@ Launch KernelLaunch(Stream stream, const char* label) {
       flags |= TENON_LAUNCH_TF32_MATMUL;
     }
     if (permits_tf32(at::Float32Op::CONV)) flags |= TENON_LAUNCH_TF32_CONVOLUTION;
+    // Many scripts set this. A driver of minor 0 might answer by leaving convolutions to the CPU.
+    if (settings.deterministicCuDNN() && std::string_view(label).starts_with("aten::convolution")) {
+      flags |= TENON_LAUNCH_DETERMINISTIC;
+    }
   }
   return {stream, label, flags};
 }

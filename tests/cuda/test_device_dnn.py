@@ -257,6 +257,17 @@ def test_a_bias_is_added_before_the_result_is_rounded(groups, layout):
     assert (out.cpu() == 1).all()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, sweep(torch.bfloat16)], ids=str)
+def test_cudnns_setting_gives_a_convolution_the_same_bits_every_time(dtype):
+    """A weight's gradient over many pixels is what cuDNN would sum with atomics."""
+    inputs = [put(torch.randn(shape).to(dtype)) for shape in [(WIDTH, 8, 32, 32), (8, 8, 3, 3)]]
+    runs = []
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True), on_route():
+        for _ in range(4):
+            runs.append(with_gradients(F.conv2d, inputs))
+    torch.testing.assert_close(runs[1:], runs[:1] * 3, rtol=0, atol=0)
+
+
 def test_float32_is_rounded_to_tf32_only_where_that_is_permitted():
     x, weight = torch.randn(8, 64, *[WIDTH // 2] * 2), torch.randn(64, 64, 3, 3)
     want = F.conv2d(x.double(), weight.double())

@@ -97,6 +97,23 @@ print(sorted(row.op for row in torch.tenon.op_stats() if row.portable and "conv"
     assert done.stderr.count("cuDNN does not take") == 1
 
 
+def test_cudnns_own_setting_makes_convolutions_deterministic_and_nothing_else():
+    code = """
+for wanted in (True, False):
+    torch.backends.cudnn.deterministic = wanted
+    torch.tenon.reset_op_stats()
+    x, w = ones(1, 1, 8, 8, grad=True), ones(1, 1, 1, 1, grad=True)
+    y = F.conv_transpose2d(F.conv2d(x, w), w)
+    y.backward(y)
+    if wanted:
+        F.scaled_dot_product_attention(x, x, x)
+    rows = torch.tenon.op_stats()
+    print(*(any(row.portable for row in rows if name in row.op) for name in ("conv", "attention")))
+"""
+    done = emulate(code, EMULATED_DNN_REFUSES="varying")
+    assert done.stdout.splitlines() == ["False True", "True False"]
+
+
 @needs_cudnn
 def test_a_missing_cudnn_is_named(tmp_path):
     for each in (PLANNER, PLANNER.with_name("libcuda.so.1")):

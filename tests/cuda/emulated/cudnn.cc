@@ -2,7 +2,8 @@
 // what cuDNN documents, and gives NaN wherever cuDNN promises nothing or has had a fault.
 //
 // It appends each graph that it plans to the file $EMULATED_DNN_GRAPHS, for ../deviceless. It
-// refuses the graphs whose kind has the number $EMULATED_DNN_REFUSES. With "all" it is missing.
+// refuses the graphs whose kind has the number $EMULATED_DNN_REFUSES. With "varying" it refuses
+// those that need not be deterministic, and with "all" it is missing.
 // With $EMULATED_DNN_IDLE, its plans do nothing.
 #include "drivers/cuda/kernels/support/cudnn.h"
 
@@ -265,7 +266,9 @@ bool Refuses(const std::string& what) {
 struct EmulatedPlanner : DnnPlanner {
   std::shared_ptr<DnnPlan> Plan(const DnnGraph& graph) override {
     graph[kX] ? CheckConvolution(graph) : CheckAttention(graph);
-    if (Refuses(std::to_string(graph.kind))) throw Error(TENON_DECLINED, "no plan");
+    if (Refuses(std::to_string(graph.kind)) || (!graph.deterministic && Refuses("varying"))) {
+      throw Error(TENON_DECLINED, "no plan");
+    }
     static_assert(std::is_trivially_copyable_v<DnnGraph>);
     if (const char* path = std::getenv("EMULATED_DNN_GRAPHS")) {
       std::ofstream(path, std::ios::app)
