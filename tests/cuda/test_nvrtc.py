@@ -69,6 +69,22 @@ def test_it_compiles_the_table_of_kernels(settings):
     assert len(found) > 80
 
 
+@pytest.mark.sweep
+def test_a_fused_softmax_subtracts_the_very_products_whose_maximum_it_took(settings, tmp_path):
+    """Unless it is told not to, NVRTC multiplies and subtracts with one rounding."""
+    code = """
+        import torch, torch_tenon
+
+        def tempered(scores, warmth):
+            return (scores * warmth).softmax(-1)
+
+        scores, warmth = torch.full((4, 40), -1e30), torch.linspace(0.3, 0.8, 40)
+        got = torch.compile(tempered)(scores.to("tenon"), warmth.to("tenon"))
+        torch.testing.assert_close(got.cpu().double(), tempered(scores.double(), warmth))
+    """
+    run_python(code, **settings, TENON_CACHE_DIR=str(tmp_path))
+
+
 def test_a_kernel_that_only_the_cpus_compiler_takes_is_caught(settings):
     code = """
         import torch, torch_tenon

@@ -37,6 +37,9 @@ std::string Output(nvrtcProgram program, Measure measure, Fetch fetch) {
 
 // Its defaults keep subnormals, and round division and square roots correctly.
 constexpr char kStandard[] = "--std=c++17";
+// It would fuse across statements. Then a product less the greatest of such products, as in a fused
+// softmax, is its rounding error and not 0, and for a mask's huge numbers exp overflows on that.
+constexpr char kUnfused[] = "--fmad=false";
 
 }  // namespace
 
@@ -63,7 +66,7 @@ std::string Nvrtc::Compile(const std::string& source) const {
   TENON_NVRTC(nvrtcCreateProgram, &program, source.c_str(), "tenon.cu", 0, nullptr, nullptr);
   const std::unique_ptr<nvrtcProgram, decltype(&nvrtcDestroyProgram)> owned(
       &program, TENON_OF_NVRTC(nvrtcDestroyProgram));
-  const std::array options = {architecture_.c_str(), kStandard, "--disable-warnings"};
+  const std::array options = {architecture_.c_str(), kStandard, kUnfused, "--disable-warnings"};
   const nvrtcResult result =
       TENON_OF_NVRTC(nvrtcCompileProgram)(program, options.size(), options.data());
   if (result != NVRTC_SUCCESS) {

@@ -90,7 +90,8 @@ void emulated_thread(void** emulated_at, unsigned emulated_b, unsigned emulated_
 constexpr char kCommand[] =
     "cd \"$0\" && g++ -std=c++17 -O1 -w -Wno-narrowing -fwrapv -fPIC -shared -nostartfiles "
     "-nodefaultlibs -fno-exceptions -fno-semantic-interposition -s kernel.cc -lm -lc -o binary "
-    "2>log";
+    "$1 2>log";
+constexpr char kFusing[] = "-march=native -ffp-contract=fast -fexpensive-optimizations";
 
 constexpr int kArchitectures[] = {80, 90};
 
@@ -186,7 +187,8 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char* con
   std::string folder = std::filesystem::temp_directory_path() / "nvrtc-XXXXXX";
   if (mkdtemp(folder.data()) == nullptr) return NVRTC_ERROR_INTERNAL_ERROR;
   std::ofstream(folder + "/kernel.cc") << kBefore << program->source << kAfter;
-  const char* arguments[] = {"sh", "-c", kCommand, folder.c_str(), nullptr};
+  const bool fuses = std::count(options, options + count, std::string("--fmad=false")) == 0;
+  const char* arguments[] = {"sh", "-c", kCommand, folder.c_str(), fuses ? kFusing : "", nullptr};
   pid_t child = 0;
   int status = -1;
   if (posix_spawn(&child, "/bin/sh", nullptr, nullptr, const_cast<char**>(arguments), environ) ==
