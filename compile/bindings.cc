@@ -62,7 +62,7 @@ std::optional<std::map<std::string, int64_t>> DescribeTarget(c10::DeviceIndex de
   return {{{"group_size", target->group_size},
            {"vector_width", target->vector_width},
            {"float64", (target->flags & TENON_TARGET_FLOAT64) != 0},
-           {"keeps_draws", (target->flags & 2 /*TENON_TARGET_KEEPS_DRAWS*/) != 0},
+           {"keeps_draws", (target->flags & TENON_TARGET_KEEPS_DRAWS) != 0},
            {"argument_bytes", target->argument_bytes},
            {"compute_units", UseDriver().devices[device].compute_units}}};
 }

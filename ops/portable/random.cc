@@ -14,8 +14,6 @@ namespace {
 
 using MaybeGenerator = const std::optional<at::Generator>&;
 
-constexpr int TENON_TARGET_KEEPS_DRAWS = 2;
-
 void RequireOwnDraws(const Call& call) {
   DeclineUnless((call.target().flags & TENON_TARGET_KEEPS_DRAWS) == 0);
 }

@@ -264,7 +264,8 @@ TenonStatus AttendWith(DriverMatmul matmul, const TenonLaunch& launch, const Ten
   // TF32 holds 16-bit factors exactly, and rounds the weights no more than a fused kernel does.
   if (drivers::IsHalf(args.query->dtype)) products.flags |= TENON_LAUNCH_TF32_MATMUL;
   return Call::Run(launch, [&](Call& call) {
-    const Steps steps(call, products, large ? matmul : nullptr);
+    // On a CPU the portable tiles are fast, and a library that was tuned for GPUs is far slower.
+    const Steps steps(call, products, large && !call.serial() ? matmul : nullptr);
     args.grad_out != nullptr ? Backward(steps, args) : Forward(steps, args);
   });
 }

@@ -56,11 +56,9 @@ def test_the_table_of_composed_operators_is_current():
     assert_current("kernels.md", "composed", table(heading, dict(sorted(composed.items()))))
 
 
-@pytest.mark.parametrize(
-    "folder", ["ops", "portable", "sdk/conformance", "drivers/sim", "drivers/cuda"], ids=str
-)
+@pytest.mark.parametrize("folder", ["ops", "portable", "sdk/conformance", "drivers/sim"], ids=str)
 def test_each_kernel_has_a_file_of_its_name(folder):
-    files = {path.stem for path in (ROOT / folder / "kernels").glob("*.c[cu]")}
+    files = {path.stem for path in (ROOT / folder / "kernels").glob("*.cc")}
     assert sorted(STEMS - files) == []
 
 
@@ -70,7 +68,9 @@ def test_an_adapter_is_in_the_file_of_its_kernel():
         assert set(needed) == {path.stem} & STEMS, path.name
 
 
-def test_the_host_drivers_few_kernels_have_such_files_too():
-    offered = re.findall(r"^    \.(\w+) = ", (ROOT / "drivers/host/driver.cc").read_text(), re.M)
-    files = {path.stem for path in (ROOT / "drivers/host/kernels").glob("*.cc")}
+@pytest.mark.parametrize("driver", ["host", "cuda"])
+def test_a_driver_with_few_kernels_has_such_files_too(driver):
+    folder = ROOT / "drivers" / driver
+    offered = re.findall(r"^    \.(\w+) = ", (folder / "driver.cc").read_text(), re.M)
+    files = {path.stem for path in (folder / "kernels").glob("*.cc")}
     assert set() < STEMS.intersection(offered) <= files

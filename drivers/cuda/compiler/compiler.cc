@@ -77,7 +77,7 @@ void Target(TenonContext* context, int32_t index, TenonTarget* target) {
   target->prelude = kPrelude;
   // This driver was released with no compiler, and a resumed run must draw what it would have.
   const bool on_gpu = drivers::IntegerSetting("TENON_CUDA_DRAW_ON_GPU", 0, 1).value_or(0) != 0;
-  target->flags = TENON_TARGET_FLOAT64 | (on_gpu ? 0 : 2 /*TENON_TARGET_KEEPS_DRAWS*/);
+  target->flags = TENON_TARGET_FLOAT64 | (on_gpu ? 0 : TENON_TARGET_KEEPS_DRAWS);
   target->shared_bytes = device.properties.sharedMemPerBlock;
   target->argument_bytes = 4096;
   target->group_size = GroupSize(device);

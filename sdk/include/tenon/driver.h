@@ -79,8 +79,8 @@ enum {
   TENON_COMPLEX128 = 12
 };
 #if TENON_ABI_MINOR >= 1
-/* OCP's 8-bit floats. Only cast and scaled_matmul are sent them. Both round to nearest even, from
- * float32. */
+/* OCP's 8-bit floats. Only cast and scaled_matmul are sent them. A cast rounds to nearest even,
+ * from float32. What is too large becomes 448 in E4M3 and infinity in E5M2, with its sign. */
 enum {
   TENON_FLOAT8_E4M3 = 13, /* torch.float8_e4m3fn, which has no infinities. */
   TENON_FLOAT8_E5M2 = 14
@@ -393,7 +393,7 @@ typedef struct TenonScales {
 } TenonScales;
 
 /* out[M,N] = (a[M,K] * a_scales) @ (b[K,N] * b_scales) + bias[N], with K > 0, summed in float32.
- * a and b are 8-bit floats, of either kind each. `out` is float32 or a narrower float. */
+ * a and b are 8-bit floats, of either kind each. `out` is float32 or 16-bit. */
 typedef struct TenonScaledMatmul {
   size_t size;
   const TenonTensor *out, *a, *b;

@@ -39,7 +39,12 @@ extern "C" {
 /* A loaded kernel. The driver defines it. */
 typedef struct TenonProgram TenonProgram;
 
-enum { TENON_TARGET_FLOAT64 = 1 };
+enum {
+  TENON_TARGET_FLOAT64 = 1,
+  /* Random operators draw the numbers that they would with no compiler, so that runs which were
+   * saved before the driver had one resume exactly. Those beyond TenonRandom's stay on the CPU. */
+  TENON_TARGET_KEEPS_DRAWS = 2
+};
 
 /* The core zeroes it and sets `size`. The strings live as long as the context. */
 typedef struct TenonTarget {
