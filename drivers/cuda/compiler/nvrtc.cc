@@ -58,7 +58,7 @@ Nvrtc::Nvrtc(int capability) {
 std::string Nvrtc::Identity() const {
   int major = 0, minor = 0;
   TENON_NVRTC(nvrtcVersion, &major, &minor);
-  return Join("NVRTC ", major, ".", minor, " ", architecture_, " ", kStandard);
+  return Join("NVRTC ", major, ".", minor, " ", architecture_, " ", kStandard, " ", kUnfused);
 }
 
 std::string Nvrtc::Compile(const std::string& source) const {
