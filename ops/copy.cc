@@ -3,7 +3,6 @@
 #include <ATen/ExpandUtils.h>
 #include <ATen/MemoryOverlap.h>
 #include <ATen/core/Tensor.h>
-#include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/imag.h>
@@ -113,11 +112,16 @@ bool TryQueueUpload(const at::Tensor& to, const at::Tensor& from, Stream stream)
     return false;
   }
   const bool keeps_layout = to.is_non_overlapping_and_dense() || !HasCastKernel();
-  const at::TensorOptions options = at::TensorOptions(to.dtype()).pinned_memory(true);
+  // torch's own pinned tensors come from torch.cuda wherever that finds a GPU, and its cache would
+  // hand this one out again while the copy is pending.
+  constexpr c10::DispatchKeySet kOnCpu(c10::DispatchKey::CPU);
+  c10::Allocator* const allocator = PinnedAllocator();
   at::Tensor pinned;
   try {
-    pinned = keeps_layout ? at::empty_strided(to.sizes(), to.strides(), options)
-                          : at::empty(to.sizes(), options);
+    pinned = keeps_layout ? at::detail::empty_strided_generic(to.sizes(), to.strides(), allocator,
+                                                              kOnCpu, to.scalar_type())
+                          : at::detail::empty_generic(to.sizes(), allocator, kOnCpu,
+                                                      to.scalar_type(), std::nullopt);
   } catch (const c10::OutOfMemoryError&) {
     return false;
   }

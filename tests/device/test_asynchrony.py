@@ -165,6 +165,24 @@ def test_a_non_blocking_copy_from_pageable_memory_waits_for_nothing(kind, rows):
     assert not overwriting.any()
 
 
+@pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
+def test_a_copy_from_pageable_memory_does_not_rely_on_torchs_choice_of_pinned_memory():
+    """Where torch.cuda finds a GPU, torch's factories take theirs from it."""
+
+    def foreign(size, stride, *, dtype=None, **_):
+        return torch.empty(size, dtype=dtype).as_strided(size, stride)
+
+    targets, side = [put(torch.zeros(1000)) for _ in range(4)], held_back()
+    with torch.library._scoped_library("aten", "IMPL") as library, side:
+        library.impl("empty_strided", foreign, "CPU")
+        for scale, target in enumerate(targets):
+            target.copy_(ramp(1000) * scale, non_blocking=True)
+    assert not side.query()
+    side.synchronize()
+    for scale, target in enumerate(targets):
+        assert_matches(target, ramp(1000) * scale)
+
+
 @pytest.mark.skipif(not HAS_KERNELS, reason="needs the whole kernel table")
 @pytest.mark.parametrize("pinned", [False, True])
 def test_an_index_on_the_cpu_is_read_at_the_call(pinned):

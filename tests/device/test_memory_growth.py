@@ -170,7 +170,7 @@ def test_the_bounds_hold_while_the_host_runs_ahead():
             assert seen.tolist() == [1] * 16
 
         for step in range(16):
-            x = torch.empty((9 + step) * MIB, pin_memory=True)
+            x = torch.empty((9 + step) * MIB).pin_memory()
             x[0] = step
             with slow:
                 seen[step : step + 1].copy_(x[:1], non_blocking=True)
@@ -186,7 +186,7 @@ def test_pinned_blocks_keep_their_bound_stay_apart_and_settle():
     start, history = _native.pinned_bytes()["current"], []
     for _ in range(6):
         for sizes in phases(0):
-            held = [torch.empty(size, dtype=torch.uint8, pin_memory=True) for size in sizes]
+            held = [torch.empty(size, dtype=torch.uint8).pin_memory() for size in sizes]
             for mark, tensor in enumerate(held):
                 tensor[0] = tensor[-1] = mark
             assert all(t[0] == t[-1] == mark and t[-1:].is_pinned() for mark, t in enumerate(held))

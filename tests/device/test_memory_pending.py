@@ -42,7 +42,7 @@ def test_freed_blocks_cost_linear_work_and_no_allocation_waits_for_ever(build_li
         target, stuck = torch.empty(1, device="tenon"), torch.tenon.Stream(priority=-3)
         with stuck:
             for _ in range(2000):
-                target.copy_(torch.empty(1, pin_memory=True), non_blocking=True)
+                target.copy_(torch.empty(1).pin_memory(), non_blocking=True)
         for _ in range(2000):
             torch.empty(1, device="tenon").record_stream(stuck)
         assert torch.tenon.memory_stats()["active.all.current"] == 2001

@@ -23,7 +23,7 @@ EACH = """
         return torch.tenon.memory_stats()[f"{name}_bytes.all.current"] / MIB
 
     def pinned(size):
-        held = torch.empty(int(size * MIB), dtype=torch.uint8, pin_memory=True)
+        held = torch.empty(int(size * MIB), dtype=torch.uint8).pin_memory()
         during = torch_tenon._C.device.pinned_bytes()["current"] / MIB
         del held
         return during, torch_tenon._C.device.pinned_bytes()["current"] / MIB

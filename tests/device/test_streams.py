@@ -91,7 +91,7 @@ def test_pinned_memory_round_trip():
     assert not ramp(6, 5).is_pinned()
     back = pinned.to("tenon", non_blocking=True).to("cpu", non_blocking=True)
     torch.tenon.synchronize()
-    assert back.is_pinned()
+    assert back.is_pinned() != torch.cuda.is_available(), "torch prefers torch.cuda's pinned memory"
     torch.testing.assert_close(back, ramp(6, 5))
     del pinned, back
     if hasattr(torch.accelerator, "empty_host_cache"):  # Older versions of torch lack it.
