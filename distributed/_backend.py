@@ -100,21 +100,10 @@ def _make_group(
     return backend
 
 
-def _parent_of_new_group(size: int) -> Any:
-    """As on NCCL, new_group splits a default group that has a `device_id`, but only if all join.
-
-    A rank that is left out cannot know whether to take part. torch tells it the same of a Gloo
-    group, and nothing under `use_local_synchronization`.
-    """
-    world = dist.group.WORLD
-    splits = world is not None and world.bound_device_id is not None and world.size() == size
-    return backend_of(world) if splits else None
-
-
 def _create(options: Any, _backend_options: Any) -> Any:
+    # It splits no parent: ranks may call new_group at different points among its collectives.
     name, rank, size = options.group_id, options.group_rank, options.group_size
-    parent = _parent_of_new_group(size)
-    return _make_group(options.store, name, rank, size, options.timeout, parent, 0)
+    return _make_group(options.store, name, rank, size, options.timeout, None, 0)
 
 
 def _close_all() -> None:

@@ -68,7 +68,7 @@ void BindDistributed(pybind11::module_ module) {
                           std::move(parent), color);
             });
           })
-      // new_group calls it on the ranks that it leaves out, which _backend.py does not split with.
+      // new_group calls it on the ranks that it leaves out, and splits nothing here.
       .def("perform_nocolor_split", [](const Group& /*group*/, const py::object& /*device*/) {})
       .def("_connect", &Group::Connect, no_gil)
       .def(

@@ -83,13 +83,12 @@ def splits_of_the_driver(rank, world, store):
     dist.init_process_group(
         "tenon", f"file://{store}", world_size=world, rank=rank, device_id=device
     )
+    # new_group has no place in the order of the default group's collectives.
+    total = torch.tensor(rank, device=device)
+    early = dist.all_reduce(total, async_op=True) if rank == 0 else None
     everyone = dist.new_group()
-    assert (splits(), sum_of_ranks(everyone, "tenon")) == (1, 3)
-    # Rank 2 cannot tell these from each other, so none may involve it.
-    for options in ({}, {"backend": "gloo"}):
-        pair = dist.new_group([0, 1], **options)
-        assert rank == 2 or sum_of_ranks(pair, "cpu") == 1
-    assert splits() == 1
+    (early or dist.all_reduce(total, async_op=True)).wait()
+    assert (splits(), total.item(), sum_of_ranks(everyone, "tenon")) == (0, 3, 3)
 
     for trouble in ("none", "moved", "aborted"):
         torch.tenon.set_device(3 if trouble == "moved" and rank == 2 else rank)
@@ -101,7 +100,7 @@ def splits_of_the_driver(rank, world, store):
         if rank != 1:
             dist.barrier(ends)
             dist.destroy_process_group(ends)
-    assert (splits(), sum_of_ranks(everyone, "tenon")) == (3, 3)
+    assert (splits(), sum_of_ranks(everyone, "tenon")) == (2, 3)
 
 
 def test_the_driver_splits_where_every_rank_takes_part(tmp_path):
