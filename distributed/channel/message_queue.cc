@@ -151,6 +151,15 @@ void MessageQueue::Hurry(const Post& post) {
   }
 }
 
+bool MessageQueue::HoldsUpMore(const Post& post) const {
+  const auto is_batch = [](const std::shared_ptr<Post>& each) { return each->messages.size() > 1; };
+  return std::ranges::any_of(post.lanes, [&](const LanePtr& lane) {
+    const LanePtr from_any = Find({lane->is_send, lane->tag, TENON_ANY_SOURCE});
+    return lane->hurried || (from_any && !from_any->queued.empty()) ||
+           std::ranges::any_of(lane->queued, is_batch);
+  });
+}
+
 std::vector<std::shared_ptr<Post>> MessageQueue::Clear() {
   std::vector<std::shared_ptr<Post>> posts;
   for (const auto& [key, weak] : std::exchange(lanes_, {})) {

@@ -56,6 +56,9 @@ class MessageQueue {
   bool Advance();
   // Lets the post's lane have a stream beyond its peer's share.
   void Hurry(const Post& post);
+  // Whether more than a lone message depends on the post's start: the user's wait, a batch, or a
+  // receive from any source.
+  bool HoldsUpMore(const Post& post) const;
   bool empty() const { return queued_ == 0; }
   // Takes out all that have not started.
   std::vector<std::shared_ptr<Post>> Clear();

@@ -201,8 +201,8 @@ bool PointToPoint::FindSender(Post& post) {
   return false;
 }
 
-// A lone message waits for the peer's, which opens the other end. A batch starts as a whole, so
-// that would make each of its messages wait for the others' peers. It asks them to open at once.
+// A lone message waits for the peer's, which opens the other end, and so stays off the device for
+// now. But the peer may be waiting for what that holds up, and is then asked to open at once.
 bool PointToPoint::RoutesAreOpen(const Post& post) {
   if (!driver_->has_routes()) return true;
   bool all = true;
@@ -211,7 +211,7 @@ bool PointToPoint::RoutesAreOpen(const Post& post) {
     all = false;
     const uint64_t request = each.is_send ? kOpenToReceive : kOpenToSend;
     // A receive from any source opens no route until it hears of a first message.
-    Tell(each.peer, each.is_send ? 1 : 0, post.messages.size() > 1 ? request : 0);
+    Tell(each.peer, each.is_send ? 1 : 0, queue_.HoldsUpMore(post) ? request : 0);
   }
   return all;
 }

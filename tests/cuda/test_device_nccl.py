@@ -11,7 +11,9 @@ from tests.distributed import test_training as training
 from tests.distributed.test_routes import (
     a_first_all_to_all_waits_for_no_peer,
     a_first_batch_meets_messages_that_depend_on_each_other,
+    a_wait_for_a_first_message_blocks_only_the_stream,
     first_messages_wait_for_no_peer,
+    on_a_new_group,
 )
 from tests.distributed.training import assert_like_one_process
 from tests.distributed.values import (
@@ -165,6 +167,10 @@ def an_abort_ends_a_load_behind_a_stuck_collective(rank, world):
 )
 def test_on_three_ranks(run, case):
     run(case)
+
+
+def test_a_route_opens_while_the_peer_is_idle(run):
+    run(on_a_new_group, a_wait_for_a_first_message_blocks_only_the_stream)
 
 
 def fsdp2_in_batches(rank, world):

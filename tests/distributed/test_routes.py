@@ -52,6 +52,46 @@ def a_first_batch_meets_messages_that_depend_on_each_other(rank, world):
     check(inbox, values(0, 5))
 
 
+def a_first_receive_does_not_hold_up_a_batch(rank, world):
+    first, second = blank(dense, 5), blank(dense, 5)
+    if rank == 0:
+        early = dist.irecv(first, 1)
+        batch = [dist.P2POp(dist.isend, dense(values(0, 5)), 1), dist.P2POp(dist.irecv, second, 1)]
+        messages.wait_all([*dist.batch_isend_irecv(batch), early])
+        check([first, second], [values(0, 5), values(1, 5)])
+    elif rank == 1:
+        dist.recv(first, 0)
+        dist.send(first, 0)
+        dist.send(dense(values(1, 5)), 0)
+
+
+def a_first_receive_does_not_hold_up_one_from_any_source(rank, world):
+    named, unnamed, go = blank(dense, 5), blank(dense, 5), torch.zeros(1)
+    if rank == 0:
+        early = dist.irecv(named, 1)
+        assert dist.recv(unnamed) == 2
+        dist.send(go, 1)
+        early.wait()
+        check([named, unnamed], [values(1, 5), values(2, 5)])
+        return
+    if rank == 1:
+        dist.recv(go, 0)
+    dist.send(dense(values(rank, 5)), 0)
+
+
+def a_wait_for_a_first_message_blocks_only_the_stream(rank, world):
+    """The peer posts its end only after the wait. Rank 0 sends, and then receives."""
+    x, go = dense(values(rank, 5)), torch.zeros(1)
+    for early, late in [(dist.isend, dist.irecv), (dist.irecv, dist.isend)] * (rank < 2):
+        if rank == 0:
+            early(x, 1).wait()
+            dist.send(go, 1)
+        else:
+            dist.recv(go, 0)
+            late(x, 0).wait()
+        check(x, values(0, 5))
+
+
 def a_first_all_to_all_waits_for_no_peer(rank, world):
     go, parts, got = torch.zeros(1), dense(values(rank, world)), blank(dense, world)
     dist.all_reduce(blank(dense, 1))
@@ -68,6 +108,9 @@ def a_first_all_to_all_waits_for_no_peer(rank, world):
 FIRST_USES = [
     first_messages_wait_for_no_peer,
     a_first_batch_meets_messages_that_depend_on_each_other,
+    a_first_receive_does_not_hold_up_a_batch,
+    a_first_receive_does_not_hold_up_one_from_any_source,
+    a_wait_for_a_first_message_blocks_only_the_stream,
     a_first_all_to_all_waits_for_no_peer,
     messages.from_any_source,
     messages.a_named_receive_does_not_overtake_one_from_any_source,
@@ -84,8 +127,9 @@ def test_the_first_use_of_routes(case):
 
 def sends_to_an_absent_rank(rank, world):
     if rank == 0:
+        dist.isend(blank(dense, 3), 1)
         with pytest.raises(dist.DistBackendError, match=r"send #1.*rank 1.*timed out"):
-            dist.send(blank(dense, 3), 1)
+            torch.tenon.synchronize()
 
 
 @pytest.mark.sweep
