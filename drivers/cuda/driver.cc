@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <memory>
 
 #include "drivers/common/settings.h"
@@ -39,6 +40,9 @@ int RequireGpusAndLibraries() {
 
 TenonStatus Start(const TenonCore* core, TenonContext** context, int32_t* device_count) {
   return drivers::Guarded(core, [&] {
+    // CUDA reads this as it starts. Streams that share one of its hardware queues, of which it has
+    // 8 by default, may wait for each other, and a message may wait for its peer for any time.
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", /*overwrite=*/0);
     const int gpus = RequireGpusAndLibraries();
     *device_count = drivers::IntegerSetting("TENON_DEVICE_COUNT", 1, kMostDevices).value_or(gpus);
     auto made = std::make_unique<TenonContext>();

@@ -18,7 +18,7 @@ from tests.cuda.test_device_nccl import join
 from tests.distributed.test_routes import FIRST_USES, on_a_new_group
 from tests.distributed.test_training import ddp, fsdp1, fsdp2, hsdp, pipeline
 from tests.distributed.training import assert_like_one_process
-from tests.support import child_environment, once
+from tests.support import child_environment, once, run_python
 from tests.test_other_drivers import FILES
 
 pytestmark = [once, needs_toolkit]
@@ -90,6 +90,19 @@ def test_the_first_use_of_routes():
 def test_ranks_with_host_ids_of_their_own_share_a_gpu():
     with ranks.Ranks(TENON_DRIVER=str(EMULATED), EMULATED_GPUS="1", NCCL_HOSTID="rank-{}") as pair:
         assert pair.run(transport) == ["driver"] * 2
+
+
+@pytest.mark.parametrize(("chosen", "queues"), [("", "32"), ("1", "1")])
+def test_cuda_gets_all_its_hardware_queues_unless_the_user_has_chosen(chosen, queues):
+    code = f"""
+        import os, torch, torch_tenon
+
+        name = "CUDA_DEVICE_MAX_CONNECTIONS"
+        os.putenv(name, {chosen!r}) if {chosen!r} else os.unsetenv(name)
+        torch.tenon.init()
+        os.system("printenv " + name)
+    """
+    assert run_python(code, TENON_DRIVER=str(EMULATED)).stdout.strip() == queues
 
 
 def sum_in_a_new_group(rank, world, store):
