@@ -14,7 +14,7 @@ Communicator::Communicator(TenonContext& context, const TenonGroup& group)
     : rank(group.rank),
       world(group.world),
       health(std::make_shared<Health>(context, group)),
-      first_byte_(context.NewFault()) {}
+      context_(context) {}
 
 void Communicator::Connect(const Lane::Plan& plan) {
   collectives->Open(plan);
@@ -50,7 +50,8 @@ Route Communicator::RouteOf(bool is_send, int peer) const {
 
 void Communicator::Open(Route route, const ncclUniqueId& id) {
   const bool sends = route.first == rank;
-  const auto first_message = [sends, byte = first_byte_](ncclComm_t comm, cudaStream_t stream) {
+  const auto first_message = [sends, &context = context_](ncclComm_t comm, cudaStream_t stream) {
+    void* const byte = context.NewFault();  // The route's own, in memory that need not be freed.
     sends ? TENON_NCCL(ncclSend, byte, 1, ncclUint8, 1, comm, stream)
           : TENON_NCCL(ncclRecv, byte, 1, ncclUint8, 0, comm, stream);
   };

@@ -39,7 +39,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
  private:
   void Inspect();
 
-  void* const first_byte_;  // For the routes' first messages, in memory that need not be freed.
+  TenonContext& context_;
   std::mutex mutex_;
   std::map<Route, std::shared_ptr<Lane>> routes_;
 };

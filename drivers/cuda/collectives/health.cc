@@ -43,11 +43,13 @@ bool Health::IsOverdue(Clock::time_point start) const {
 void Health::Await(const char* what, const std::function<bool()>& done) {
   const Clock::time_point start = Clock::now();
   while (!done()) {
-    ThrowIfFailed();
+    // A launch that is given up on still runs, and nothing keeps its buffers from reuse. So even a
+    // failure waits this long.
     if (Clock::now() - start < 5ms) {
       std::this_thread::yield();
       continue;
     }
+    ThrowIfFailed();
     if (IsOverdue(start))
       throw Error(TENON_TIMED_OUT, what, " took longer than the group's timeout");
     if (!on_own_thread && core.interrupted() != 0)
