@@ -5,6 +5,7 @@
 #include "device/driver/errors.h"
 #include "device/driver/loader.h"
 #include "device/driver/visible_devices.h"
+#include "device/stream/background_work.h"
 #include "device/stream/caller.h"
 #include "device/stream/stream.h"
 #include "portable/kernels/kernels.h"
@@ -24,6 +25,16 @@ const std::optional<TenonCompiler>& Compiler() {
                "it is not used. `python -m torch_tenon conformance` checks a driver.");
     return {};
   }();
+  return compiler;
+}
+
+TenonCompiler LoadingAfterMessages(TenonCompiler compiler) {
+  static const auto load = compiler.load;
+  compiler.load = [](TenonContext* context, int32_t device, const void* binary, size_t bytes,
+                     TenonProgram** program) {
+    AwaitImminentMessages();
+    return load(context, device, binary, bytes, program);
+  };
   return compiler;
 }
 
@@ -60,7 +71,7 @@ const TenonKernels* PortableKernels() {
     portable::Start({.core = CoreServices(),
                      .context = driver.context,
                      .runtime = driver.runtime,
-                     .compiler = *Compiler(),
+                     .compiler = LoadingAfterMessages(*Compiler()),
                      .driver = driver.name + " " + driver.version,
                      .devices = AllDevices(),
                      .cache = portable::DefaultCache(),

@@ -1,6 +1,7 @@
 #include "device/stream/background_work.h"
 
 #include <algorithm>
+#include <chrono>
 #include <condition_variable>
 #include <cstdint>
 #include <map>
@@ -21,6 +22,19 @@ struct State {
 
 State& state = *new State;
 
+// Messages are announced under it, whatever their device.
+constexpr int kImminent = -2;
+constexpr std::chrono::seconds kImminentLimit(5);
+
+// Of what has been announced by now. It and its result need the lock.
+auto AllAreQueued(int device) {
+  return [device, last = state.announcements] {
+    return std::ranges::none_of(state.unqueued, [&](const auto& work) {
+      return work.first <= last && work.second == device;
+    });
+  };
+}
+
 }  // namespace
 
 std::shared_ptr<void> AnnounceWork(int device) {
@@ -37,10 +51,15 @@ std::shared_ptr<void> AnnounceWork(int device) {
 void AwaitAnnouncedWork(int device) {
   if (InBackground()) return;
   std::unique_lock lock(state.mutex);
-  const auto awaited = [device, last = state.announcements](const auto& work) {
-    return work.first <= last && work.second == device;
-  };
-  WaitUntil(state.queued, lock, [&] { return std::ranges::none_of(state.unqueued, awaited); });
+  WaitUntil(state.queued, lock, AllAreQueued(device));
+}
+
+std::shared_ptr<void> AnnounceImminentMessage() { return AnnounceWork(kImminent); }
+
+void AwaitImminentMessages() {
+  if (InBackground()) return;
+  std::unique_lock lock(state.mutex);
+  state.queued.wait_for(lock, kImminentLimit, AllAreQueued(kImminent));
 }
 
 }  // namespace tenon

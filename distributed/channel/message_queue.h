@@ -31,7 +31,7 @@ struct Post {
   // The ends of the caller's streams, on the job's device and on the transport's.
   std::shared_ptr<Event> ready, relayed;
   TraceOrigin origin;
-  std::shared_ptr<void> announced, traced;
+  std::shared_ptr<void> announced, imminent, traced;
   bool cleared = false;  // Its inputs let it start.
 
   // The queue's.

@@ -187,7 +187,9 @@ void PointToPoint::Enqueue(const PostPtr& post) {
     if (const PostPtr post = queued.lock()) self->queue_.Hurry(*post);
     if (self->pumping_) self->WakePump();
   };
-  if (!post->cleared) uncleared_[stream].push_back(post);
+  if (post->cleared) return;
+  post->imminent = AnnounceImminentMessage();
+  uncleared_[stream].push_back(post);
 }
 
 bool PointToPoint::FindSender(Post& post) {
@@ -293,6 +295,7 @@ bool PointToPoint::ClearInputs() {
       }
       moved = post->cleared = true;
       queue_.TryStart(post);
+      post->imminent = nullptr;
     }
   }
   std::erase_if(uncleared_, [](const auto& entry) { return entry.second.empty(); });

@@ -110,6 +110,21 @@ def a_kernel_is_loaded_between_a_first_receive_and_its_send(rank, world):
     dist.destroy_process_group(group)
 
 
+def a_kernel_is_loaded_while_a_send_waits_for_its_data(rank, world):
+    after, before, size = (rank + 1) % world, (rank - 1) % world, 4096 if DRIVER == "cuda" else 500
+    ones, small = torch.ones(size, size, device="tenon"), torch.ones(3, device="tenon")
+    inbox = ones @ ones  # cuBLASLt loads its kernel now, and not behind the receive.
+    for is_warm in (False, True):
+        inbox.zero_()
+        works = [dist.irecv(inbox, before), dist.isend(ones @ ones, after)]
+        fresh = small.hypot(small) if is_warm else small
+        for work in works:
+            work.wait()
+        torch.tenon.synchronize()
+    check(inbox, torch.full((size, size), float(size)))
+    check(fresh, torch.full((3,), 2**0.5), exact=False)
+
+
 def rings(rank, world):
     """The second needs each GPU to run a waiting send and a receive side by side."""
     after, before = (rank + 1) % world, (rank - 1) % world
@@ -162,6 +177,7 @@ def an_abort_ends_a_load_behind_a_stuck_collective(rank, world):
         a_first_batch_meets_messages_that_depend_on_each_other,
         rings,
         a_kernel_is_loaded_between_a_first_receive_and_its_send,
+        a_kernel_is_loaded_while_a_send_waits_for_its_data,
         splits,
     ],
 )
