@@ -242,7 +242,8 @@ def test_pytorchs_samples_match_the_cpu(dtype, every, count):
     assert compared > 300
     if HAS_OWN_KERNELS and dtype == torch.float32:
         launches = _C.ops.kernel_launches()
-        assert [kernel for kernel in launches if launches[kernel] == launches_before[kernel]] == []
+        unused = [kernel for kernel in launches if launches[kernel] == launches_before[kernel]]
+        assert unused == ["scaled_matmul"]  # It takes only float8, which amp/test_float8.py has.
 
 
 @pytest.mark.sweep
