@@ -195,6 +195,8 @@ void LaunchesFromThreads(Session& session) {
   };
   std::vector<std::jthread> threads;
   for (const int64_t start : {1000, 2000, 3000, 4000}) threads.emplace_back(launch_many, start);
+  threads.clear();
+  Require(compiler.table.unload(session.context, program), "unload");
 }
 
 }  // namespace
