@@ -12,6 +12,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 CORE = frozenset({"torch", "torch_tenon"})
 _LIGHTNING = {"lightning", "lightning_fabric", "pytorch_lightning"}
 AWARE = CORE | _LIGHTNING | {"accelerate", "deepspeed", "torchtitan", "transformers"}
+# These choose devices for PyTorch's tests, and must hear what the tests hear.
+_TEST_HELPERS = "torch.testing._internal."
 
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen ")
 # Scripts compare what DeepSpeed's accelerator says with what their tensors say.
@@ -76,7 +78,7 @@ def calling_module() -> str:
 
 
 def is_script(module: str, aware: frozenset[str] = AWARE) -> bool:
-    return module.partition(".")[0] not in aware
+    return module.partition(".")[0] not in aware or module.startswith(_TEST_HELPERS)
 
 
 def script_is_calling(aware: frozenset[str] = AWARE) -> bool:

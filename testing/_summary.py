@@ -1,0 +1,68 @@
+"""Counts the results, in the process to which the workers report."""
+
+import collections
+import re
+from collections.abc import Iterator
+
+import pytest
+
+OFF_DEVICE = "operators on the CPU's kernels"
+UNEXPECTED_PASS = "[XPASS(strict)] "
+
+_KINDS = ("passed", "failed", "passed unexpectedly", "failed as expected", "skipped")
+
+
+def _classify(report: pytest.TestReport | pytest.CollectReport) -> tuple[str, str]:
+    """The kind of a result, and its reason if it has one."""
+    if report.failed:
+        passed = report.longreprtext.startswith(UNEXPECTED_PASS)
+        return "passed unexpectedly" if passed else "failed", ""
+    if report.passed:
+        return "passed", ""
+    if hasattr(report, "wasxfail"):
+        return "failed as expected", report.wasxfail or "PyTorch expects it to fail on CUDA."
+    reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
+    return "skipped", re.sub(r"^Skipped: ", "", reason).partition("\n")[0]
+
+
+class Summary:
+    def __init__(self, title: str) -> None:
+        self._title = title
+        self._results: dict[str, tuple[str, str]] = {}
+        self._off_device: dict[str, list[str]] = {}
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if not report.passed:
+            self._results[report.nodeid] = _classify(report)
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """A test counts once, and as failed if any of its phases or subtests failed."""
+        if report.passed and report.when != "call":
+            return
+        if self._results.get(report.nodeid, ("", ""))[0] != "failed":
+            self._results[report.nodeid] = _classify(report)
+        if operators := dict(report.user_properties).get(OFF_DEVICE):
+            self._off_device[report.nodeid] = str(operators).split()
+
+    def _lines(self) -> Iterator[str]:
+        for kind in ("skipped", "failed as expected"):
+            reasons = collections.Counter(why for k, why in self._results.values() if k == kind)
+            if reasons:
+                yield f"{kind.capitalize()}:"
+                yield from (f"{count:7}  {why}" for why, count in reasons.most_common())
+        helped = [ops for t, ops in self._off_device.items() if self._results[t][0] == "passed"]
+        if helped:
+            yield f"{len(helped)} of the tests that passed ran {OFF_DEVICE}, most often:"
+            operators = collections.Counter(op for ops in helped for op in ops)
+            yield from (f"{count:7}  {op}" for op, count in operators.most_common(10))
+        files = collections.defaultdict[str, collections.Counter[str]](collections.Counter)
+        for test, (kind, _) in self._results.items():
+            files[test.partition("::")[0]][kind] += 1
+        for file, counts in sorted(files.items()):
+            yield f"{file}: " + ", ".join(f"{counts[kind]} {kind}" for kind in _KINDS)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if self._results:
+            terminalreporter.section(self._title)
+            terminalreporter.line("\n".join(self._lines()))
