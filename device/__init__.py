@@ -40,6 +40,9 @@ from ._streams import (
     set_stream,
     stream,
 )
+from ._streams import (
+    _sleep as _sleep,
+)
 from .memory import *  # noqa: F403
 from .random import *  # noqa: F403
 

@@ -1,11 +1,13 @@
 """Streams and events: torch's device-generic classes, with torch.cuda's signatures."""
 
+import operator
 from typing import Any, Self
 
 import torch
 from torch.types import Device
 
 from torch_tenon._C import device as _native
+from torch_tenon._C import ops as _native_ops
 
 from ._devices import current_device, set_device
 from ._utils import _get_device_index
@@ -85,6 +87,11 @@ def set_stream(stream: torch.Stream | None) -> None:
         setter = torch.compiler.disable(setter)
     if stream is not None:
         setter(stream)
+
+
+def _sleep(cycles: int) -> None:
+    """Keeps the current stream busy for a time in proportion to `cycles`."""
+    _native_ops.sleep(operator.index(cycles))
 
 
 class StreamContext:

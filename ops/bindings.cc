@@ -6,6 +6,7 @@
 #include "ops/kernel_call.h"
 #include "ops/portable/table.h"
 #include "ops/registration.h"
+#include "ops/sleep.h"
 #include "ops/stats.h"
 
 namespace tenon {
@@ -18,6 +19,7 @@ void BindOps(pybind11::module_ module) {
     for (const auto& [op, entry] : Adapters()) kernels[op] = entry.needs.name;
     return kernels;
   });
+  module.def("sleep", Sleep, pybind11::call_guard<pybind11::gil_scoped_release>());
   module.def("op_stats", OpCounter::Report);
   module.def("reset_op_stats", OpCounter::Reset);
   module.def("kernel_launches", KernelLaunches);

@@ -25,7 +25,7 @@ _FUNCTIONS = """
     max_memory_reserved memory_stats memory_stats_as_nested_dict memory_summary memory_snapshot
     reset_peak_memory_stats reset_accumulated_memory_stats get_per_process_memory_fraction
     set_per_process_memory_fraction manual_seed seed initial_seed get_rng_state get_rng_state_all
-    set_rng_state set_rng_state_all
+    set_rng_state set_rng_state_all _sleep
 """
 _MEMORY_HISTORY = "_record_memory_history _snapshot _dump_snapshot"
 _CLASSES = "Stream Event StreamContext device device_of"
