@@ -1,5 +1,159 @@
-"""The table's rows for the helpers of PyTorch's distributed tests."""
+"""The table's rows for the helpers of PyTorch's distributed tests.
 
-from ._change import Change
+The helpers hear that there are CUDA and NCCL, and so choose the device and its backend. These rows
+keep them from skipping, falling back to the CPU, or waiting for ever.
+"""
 
-CHANGES: tuple[Change, ...] = ()
+import contextlib
+import functools
+import sys
+import threading
+import unittest
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch_tenon import _device, patches
+from torch_tenon.patches._substitutes import Overlay
+
+from . import _ranks
+from ._change import HELPERS, Change, constant
+
+_Function = Callable[..., Any]
+
+_COMMON = f"{HELPERS}.common_distributed"
+_FSDP = f"{HELPERS}.common_fsdp"
+_DTENSOR = f"{HELPERS}.distributed._tensor.common_dtensor"
+_USE = "The test's process cannot see whether its ranks used the device."
+
+
+def _skipping_early(stock: _Function) -> _Function:
+    def skip_if_lt_x_gpu(x: int, **options: Any) -> _Function:
+        skip = unittest.skipIf(_device.device_count() < x, f"It needs {x} devices.")
+        return lambda test: skip(test if isinstance(test, type) else stock(x, **options)(test))
+
+    return skip_if_lt_x_gpu
+
+
+def _with_stock_collectives(stock: _Function) -> _Function:
+    @contextlib.contextmanager
+    def intercept(*args: Any, **kwargs: Any) -> Iterator[None]:
+        with patches.disabled("fsdp_copies"), stock(*args, **kwargs):
+            yield
+
+    return intercept
+
+
+def _entering(stock: _Function) -> _Function:
+    def enter(mode: Any) -> Any:
+        block = contextlib.ExitStack()
+        block.enter_context(patches.disabled("fsdp_copies"))
+        vars(mode).setdefault("_blocks", []).append(block)
+        return stock(mode)
+
+    return enter
+
+
+def _leaving(stock: _Function) -> _Function:
+    def leave(mode: Any, *failure: Any) -> Any:
+        with mode._blocks.pop():
+            return stock(mode, *failure)
+
+    return leave
+
+
+def _renamed(module: str, name: str) -> Callable[[Any], Any]:
+    return lambda stock: getattr(sys.modules[module], name)
+
+
+CHANGES = (
+    Change(f"{_COMMON}:MultiProcessTestCase.run_test", _ranks.running_once, _USE),
+    Change(
+        f"{_COMMON}:MultiProcessTestCase._join_processes",
+        _ranks.joining,
+        f"{_USE} A rank may also outlive SIGTERM, or crash unnoticed.",
+    ),
+    Change(f"{_COMMON}:MultiProcContinuousTest._worker_loop", _ranks.serving, _USE),
+    Change(f"{_COMMON}:MultiProcContinuousTest._run_test_given_id", _ranks.running_many, _USE),
+    Change(
+        f"{_COMMON}:MultiProcContinuousTest._worker_run_main_wait",
+        _ranks.waiting,
+        f"{_USE} After a failure, the rest of the class would be skipped. It gets new ranks.",
+    ),
+    Change(
+        f"{_COMMON}:threading",
+        lambda stock: Overlay(stock, Thread=functools.partial(threading.Thread, daemon=True)),
+        "A rank that is a thread, and hangs, would keep the process from ending.",
+    ),
+    Change(
+        f"{HELPERS}.distributed.multi_threaded_pg:Collective",
+        _ranks.in_stream_order,
+        "Before torch 2.16, the collectives of threads ignore the streams of all ranks but one.",
+    ),
+    Change(
+        f"{_COMMON}:skip_if_lt_x_gpu",
+        _skipping_early,
+        "Before torch 2.16, it starts the ranks only to skip, and hides a class from pytest.",
+    ),
+    Change(
+        f"{_COMMON}:requires_nccl_version",
+        constant(lambda version, msg: lambda test: test),
+        "The backend has no version of NCCL, and takes the dtypes and reductions that tests mean.",
+    ),
+    Change(
+        f"{_COMMON}:sm_is_or_higher_than",
+        constant(lambda device, major, minor: (major, minor) <= (8, 0)),
+        "Tests of bfloat16 would be skipped.",
+    ),
+    Change(
+        f"{_COMMON}:PLATFORM_SUPPORTS_SYMM_MEM",
+        constant(False),
+        "Symmetric memory is CUDA's own.",
+    ),
+    *(
+        Change(
+            target,
+            constant(lambda: unittest.skip("It needs CUDA's access to the memory of peers.")),
+            "It asks CUDA itself, which would fail the import of the whole file.",
+            optional=True,
+        )
+        for target in (
+            f"{_COMMON}:requires_multicast_support",
+            f"{HELPERS}.common_utils:requires_cuda_p2p_access",
+        )
+    ),
+    *(
+        Change(
+            f"{_DTENSOR}:{name}.setUp",
+            _ranks.on_the_device_only,
+            "With more ranks than devices, it chooses the CPU and Gloo.",
+        )
+        for name in ("DTensorTestBase", "DTensorContinuousTestBase")
+    ),
+    *(
+        Change(
+            target,
+            replace,
+            "FSDP's batches are other calls than those which the test would check, delay or count.",
+        )
+        for target, replace in (
+            (f"{_FSDP}:patch_all_gather", _with_stock_collectives),
+            (f"{_FSDP}:patch_reduce_scatter", _with_stock_collectives),
+            ("torch.distributed.tensor.debug._comm_mode:CommDebugMode.__enter__", _entering),
+            ("torch.distributed.tensor.debug._comm_mode:CommDebugMode.__exit__", _leaving),
+        )
+    ),
+    *(
+        Change(target, constant(value), "Inductor compiles for the device without Triton.")
+        for target, value in (
+            (f"{_FSDP}:has_triton", lambda: True),
+            (f"{HELPERS}.inductor_utils:HAS_GPU", True),
+        )
+    ),
+    *(
+        Change(f"{module}:{old}", _renamed(module, new), "Older tests import this name.", adds=True)
+        for module, old, new in (
+            (_FSDP, "test_compiled_fsdp", "compiled_fsdp_test"),
+            (f"{HELPERS}.inductor_utils", "HAS_CUDA", "HAS_GPU"),
+        )
+    ),
+)
