@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from torch_tenon._name import DEVICE
+
 __all__ = ["GradScaler", "autocast", "custom_bwd", "custom_fwd"]
 
 
@@ -14,7 +16,7 @@ class autocast(torch.autocast):
     def __init__(
         self, enabled: bool = True, dtype: torch.dtype = torch.float16, cache_enabled: bool = True
     ) -> None:
-        super().__init__("tenon", dtype=dtype, enabled=enabled, cache_enabled=cache_enabled)
+        super().__init__(DEVICE, dtype=dtype, enabled=enabled, cache_enabled=cache_enabled)
 
 
 class GradScaler(torch.amp.GradScaler):
@@ -29,7 +31,7 @@ class GradScaler(torch.amp.GradScaler):
         enabled: bool = True,
     ) -> None:
         super().__init__(
-            "tenon", init_scale, growth_factor, backoff_factor, growth_interval, enabled
+            DEVICE, init_scale, growth_factor, backoff_factor, growth_interval, enabled
         )
 
 
@@ -37,9 +39,9 @@ def custom_fwd(
     fwd: Callable[..., Any] | None = None, *, cast_inputs: torch.dtype | None = None
 ) -> Any:
     """Decorates an autograd Function's `forward`, as `torch.amp.custom_fwd` does."""
-    return torch.amp.custom_fwd(fwd, device_type="tenon", cast_inputs=cast_inputs)
+    return torch.amp.custom_fwd(fwd, device_type=DEVICE, cast_inputs=cast_inputs)
 
 
 def custom_bwd(bwd: Callable[..., Any]) -> Any:
     """Makes an autograd Function's `backward` run with the autocast state of its `forward`."""
-    return torch.amp.custom_bwd(bwd, device_type="tenon")
+    return torch.amp.custom_bwd(bwd, device_type=DEVICE)

@@ -15,6 +15,7 @@ from torch._inductor.ir import IRNode
 from torch._inductor.virtualized import V
 
 from torch_tenon._C import device as _native
+from torch_tenon._name import DEVICE
 from torch_tenon._version import __version__
 
 from . import _launch, _passes, flex
@@ -41,7 +42,7 @@ class _Wrapper(PythonWrapperCodegen):
     def make_allocation(self, name: str, device: torch.device, *args: Any, **kwargs: Any) -> str:
         line: str = super().make_allocation(name, device, *args, **kwargs)
         # Stock relies on the current device, which it sets only for GPUs.
-        return line.replace("device='tenon'", f"device='{device}'")
+        return line.replace(f"device='{DEVICE}'", f"device='{device}'")
 
     def _generate_kernel_call_helper(
         self, kernel_name: str, call_args: Any, *, device: Any = None, **options: Any
@@ -50,8 +51,8 @@ class _Wrapper(PythonWrapperCodegen):
         # A kernel that Inductor counts as the CPU's must wait too, if it touches device memory.
         buffers = (V.graph.try_get_buffer(name) for name in call_args if isinstance(name, str))
         places = (each.get_device() for each in buffers if isinstance(each, IRNode))
-        device = next((p for p in (device, *places) if p and p.type == "tenon"), device)
-        if device.type != "tenon":
+        device = next((p for p in (device, *places) if p and p.type == DEVICE), device)
+        if device.type != DEVICE:
             super()._generate_kernel_call_helper(kernel_name, call_args, device=device, **options)
             return
         arguments = [str(device.index), repr(kernel_name), kernel_name, *call_args]
@@ -64,7 +65,7 @@ class _SubgraphWrapper(SubgraphPythonWrapperCodegen, _Wrapper):
 
 class _Overrides(CpuDeviceOpOverrides):
     def synchronize(self) -> str:
-        return "torch.tenon.synchronize()"
+        return f"torch.{DEVICE}.synchronize()"
 
 
 class _Pass(CustomGraphModulePass):
@@ -95,6 +96,6 @@ def _fingerprint() -> str:
 
 @functools.cache
 def register() -> None:
-    common.register_device_op_overrides("tenon", _Overrides())
+    common.register_device_op_overrides(DEVICE, _Overrides())
     scheduling = _scheduling.Scheduling if _target.has_compiler() else CppScheduling
-    common.register_backend_for_device("tenon", scheduling, _Wrapper, device_custom_pass=_Pass())
+    common.register_backend_for_device(DEVICE, scheduling, _Wrapper, device_custom_pass=_Pass())

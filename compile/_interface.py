@@ -8,6 +8,7 @@ from torch._dynamo.device_interface import DeviceInterface, register_interface_f
 
 from torch_tenon import _device
 from torch_tenon._C import device as _native
+from torch_tenon._name import DEVICE
 
 
 def _exchange_device(index: int) -> int:
@@ -52,7 +53,7 @@ class _Interface(DeviceInterface):
 def register() -> None:
     # Importing Dynamo leads here, and must not start the driver or settle its devices.
     count = _device.device_count() if _native.devices_are_chosen() else _native.MAX_DEVICES
-    for name in ("tenon", *(f"tenon:{index}" for index in range(count))):
+    for name in (DEVICE, *(f"{DEVICE}:{index}" for index in range(count))):
         register_interface_for_device(name, _Interface)
     # Their answers never change, so a model may ask without breaking its graph.
     for question in (_device.is_available, _device.device_count, _device.is_bf16_supported):

@@ -8,6 +8,8 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves
 
+from torch_tenon._name import DEVICE
+
 from ._lowering import keep_operator
 
 _aten = torch.ops.aten
@@ -17,7 +19,7 @@ def _calls(graph: Graph, *operators: Any) -> list[Any]:
     """Those whose result is on the device."""
     found = (graph.find_nodes(op="call_function", target=operator) for operator in operators)
     results = ((node, tree_leaves(node.meta["val"])[0]) for nodes in found for node in nodes)
-    return [node for node, result in results if result.device.type == "tenon"]
+    return [node for node, result in results if result.device.type == DEVICE]
 
 
 def _call_before(node: Node, operator: Any, *arguments: Any) -> Node:

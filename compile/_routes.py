@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 
 from torch_tenon import _device
+from torch_tenon._name import DEVICE
 
 from . import _codegen, _interface, _streams
 from .portable import _operators, _target
@@ -63,7 +64,7 @@ def _uses_device(graph: GraphModule, inputs: Sequence[Any]) -> bool:
         for node in _streams.nodes(graph)
     ]
     return any(
-        (each.device if isinstance(each, torch.Tensor) else each).type == "tenon"
+        (each.device if isinstance(each, torch.Tensor) else each).type == DEVICE
         for each in tree_leaves((list(inputs), seen))
         if isinstance(each, torch.Tensor | torch.device)
     )
@@ -93,8 +94,8 @@ def _why_no_cpp() -> str | None:
 @functools.cache
 def _say_once(reason: str) -> None:
     warnings.warn(
-        f"torch.compile runs its graph on the tenon device operator by operator, with no fusion: "
-        f"{reason}.",
+        f"torch.compile runs its graph on the {DEVICE} device operator by operator, with no "
+        f"fusion: {reason}.",
         stacklevel=1,
     )
 
@@ -123,7 +124,7 @@ def compile_graph(stock: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         return stock(**arguments)
     if V.aot_compilation is True:
         raise NotImplementedError(
-            "AOTInductor cannot compile for the tenon device. Use torch.compile, or export for "
+            f"AOTInductor cannot compile for the {DEVICE} device. Use torch.compile, or export for "
             "the CPU."
         )
     _interface.register()

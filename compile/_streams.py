@@ -8,6 +8,7 @@ from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
 from torch_tenon import _device
+from torch_tenon._name import DEVICE
 
 # Their subgraphs run again in the backward pass, when the streams' numbers mean nothing any more.
 _CHECKPOINT, _CUSTOM_FUNCTION = "tag_activation_checkpoint", "autograd_function_apply"
@@ -68,7 +69,7 @@ def runner(graph: GraphModule) -> Callable[..., Any]:
                 _switches(module, given) for given in node.all_input_nodes
             ):
                 raise NotImplementedError(
-                    "torch.compile cannot switch tenon streams inside a checkpoint or an "
+                    f"torch.compile cannot switch {DEVICE} streams inside a checkpoint or an "
                     "autograd.Function. Switch around it, or leave it uncompiled."
                 )
             if kind == _CHECKPOINT:

@@ -7,6 +7,7 @@ import torch
 from torch.types import Device
 
 from torch_tenon._C import device as _native
+from torch_tenon._name import DEVICE
 
 from ._utils import _get_device_index
 
@@ -82,7 +83,7 @@ class device_of(device):
     """The same for the device of a tensor or storage, if that is a tenon device."""
 
     def __init__(self, obj: torch.Tensor | torch.UntypedStorage) -> None:
-        super().__init__(obj.device if obj.device.type == "tenon" else None)
+        super().__init__(obj.device if obj.device.type == DEVICE else None)
 
 
 def synchronize(device: Device = None) -> None:

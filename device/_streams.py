@@ -8,6 +8,7 @@ from torch.types import Device
 
 from torch_tenon._C import device as _native
 from torch_tenon._C import ops as _native_ops
+from torch_tenon._name import DEVICE
 
 from ._devices import current_device, set_device
 from ._utils import _get_device_index
@@ -28,12 +29,12 @@ class Event(torch.Event):
         """`external` matters only to graph capture."""
         if interprocess:
             raise NotImplementedError("Tenon events cannot be shared between processes")
-        return super().__new__(cls, "tenon", enable_timing=enable_timing, blocking=blocking)
+        return super().__new__(cls, DEVICE, enable_timing=enable_timing, blocking=blocking)
 
     def elapsed_time(self, end_event: torch.Event) -> float:
         """Milliseconds from this event to `end_event`. torch's own method refuses subclasses."""
-        if not isinstance(end_event, torch.Event) or end_event.device.type != "tenon":
-            raise TypeError(f"Expected a tenon event, but got {end_event!r}")
+        if not isinstance(end_event, torch.Event) or end_event.device.type != DEVICE:
+            raise TypeError(f"Expected a {DEVICE} event, but got {end_event!r}")
         return float(_native.elapsed_time(self.event_id, end_event.event_id))
 
 
@@ -45,7 +46,7 @@ class Stream(torch.Stream):
             return super().__new__(cls, **identity)
         if isinstance(device, int) and device < 0:
             device = None
-        where = torch.device("tenon", _get_device_index(device))
+        where = torch.device(DEVICE, _get_device_index(device))
         return super().__new__(cls, where, priority=priority)
 
     @property
@@ -63,7 +64,7 @@ class Stream(torch.Stream):
         return event
 
     def __repr__(self) -> str:
-        return f"<torch.tenon.Stream device={self.device} stream_id={self.stream_id}>"
+        return f"<torch.{DEVICE}.Stream device={self.device} stream_id={self.stream_id}>"
 
 
 def _named(device_index: int, stream_id: int) -> Stream:

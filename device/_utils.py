@@ -4,6 +4,7 @@ import torch
 from torch.types import Device
 
 from torch_tenon._C import device as _native
+from torch_tenon._name import DEVICE
 
 
 def _get_device_index(device: Device, optional: bool = True) -> int:
@@ -11,12 +12,12 @@ def _get_device_index(device: Device, optional: bool = True) -> int:
     if isinstance(device, str):
         device = torch.device(device)
     if isinstance(device, torch.device):
-        if device.type != "tenon":
-            raise ValueError(f"Expected a tenon device, but got {device}")
+        if device.type != DEVICE:
+            raise ValueError(f"Expected a {DEVICE} device, but got {device}")
         device = device.index
     if device is None:
         if not optional:
-            raise ValueError("Expected a tenon device with an index, such as 'tenon:0'")
+            raise ValueError(f"Expected a {DEVICE} device with an index, such as '{DEVICE}:0'")
         return int(_native.current_device())
     if not isinstance(device, int):
         raise TypeError(f"Expected a device, its name or its index, but got {device!r}")
@@ -25,7 +26,7 @@ def _get_device_index(device: Device, optional: bool = True) -> int:
         _native.use_driver()
     if not 0 <= device < count:
         raise RuntimeError(
-            f"There is no device tenon:{device}. The {_native.driver_info()['name']} driver has "
-            f"tenon:0 to tenon:{count - 1}{_native.describe_choice()}."
+            f"There is no device {DEVICE}:{device}. The {_native.driver_info()['name']} driver has "
+            f"{DEVICE}:0 to {DEVICE}:{count - 1}{_native.describe_choice()}."
         )
     return device

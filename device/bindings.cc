@@ -93,6 +93,7 @@ void BindDevice(py::module_ module) {
   });
   module.def("watch_sigint", WatchSigint);
   module.def("driver_info", DriverInfo);
+  module.def("driver_name", [] { return LoadedDriver() == nullptr ? "" : LoadedDriver()->name; });
   module.def("why_no_driver", [] { return WhyNoDriver(); });
   module.def("use_driver", [] { UseDriver(); });
   module.def("awaits_start", AwaitsStart);

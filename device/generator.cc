@@ -28,8 +28,8 @@ class PhiloxGenerator final : public c10::GeneratorImpl {
   uint64_t get_offset() const override { return state_.offset; }
 
   void set_offset(uint64_t offset) override {
-    TORCH_CHECK(offset % kPositionsPerCounter == 0,
-                "A tenon generator's offset must be a multiple of 4, but got ", offset);
+    TORCH_CHECK(offset % kPositionsPerCounter == 0, "A ", kTenon,
+                " generator's offset must be a multiple of 4, but got ", offset);
     state_.offset = offset;
   }
 
@@ -40,8 +40,9 @@ class PhiloxGenerator final : public c10::GeneratorImpl {
 
   void set_state(const c10::TensorImpl& bytes) override {
     at::detail::check_rng_state(bytes);
-    TORCH_CHECK(bytes.numel() == sizeof(RandomState), "A tenon RNG state has ", sizeof(RandomState),
-                " bytes, but got ", bytes.numel(), ". Was it saved from another kind of device?");
+    TORCH_CHECK(bytes.numel() == sizeof(RandomState), "A ", kTenon, " RNG state has ",
+                sizeof(RandomState), " bytes, but got ", bytes.numel(),
+                ". Was it saved from another kind of device?");
     RandomState state{};
     std::memcpy(&state, bytes.data(), sizeof(state));
     set_offset(state.offset);
@@ -97,9 +98,9 @@ RandomState DrawPositions(const std::optional<at::Generator>& generator, c10::De
                           uint64_t count) {
   const at::Generator& chosen =
       generator.has_value() && generator->defined() ? *generator : DefaultGenerator(device);
-  TORCH_CHECK(chosen.device().type() == kTenon,
-              "Expected a 'tenon' device type for generator but found '", chosen.device().type(),
-              "'. Make it with torch.Generator(device='tenon').");
+  TORCH_CHECK(chosen.device().type() == kTenon, "Expected a '", kTenon,
+              "' device type for generator but found '", chosen.device().type(),
+              "'. Make it with torch.Generator(device='", kTenon, "').");
   return chosen.get<PhiloxGenerator>()->Draw(count);
 }
 

@@ -10,6 +10,7 @@ import torch
 from torch.types import Device
 
 from torch_tenon._C import device as _native
+from torch_tenon._name import DEVICE
 
 from ._devices import is_available, is_initialized
 from ._utils import _get_device_index
@@ -105,7 +106,7 @@ def memory_summary(device: Device = None, abbreviated: bool = False) -> str:
     stats = memory_stats(index)
     columns = ("current", "peak", "allocated", "freed")
     lines = [
-        f"Memory of tenon:{index}: out of memory {stats['num_ooms']} times, "
+        f"Memory of {DEVICE}:{index}: out of memory {stats['num_ooms']} times, "
         f"{stats['num_alloc_retries']} retries",
         f"{'':24}" + "".join(f"{column:>16}" for column in columns),
     ]
@@ -121,7 +122,7 @@ def memory_summary(device: Device = None, abbreviated: bool = False) -> str:
 def memory_snapshot(mempool_id: Any = None, include_traces: bool = True) -> list[dict[str, Any]]:
     """Every segment of every device, with its blocks. As on CUDA, the list holds no traces."""
     if mempool_id not in (None, (0, 0)):
-        raise ValueError(f"The tenon device has only its default memory pool, not {mempool_id}")
+        raise ValueError(f"The {DEVICE} device has only its default memory pool, not {mempool_id}")
     return list(_snapshot()["segments"])
 
 

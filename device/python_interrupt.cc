@@ -61,8 +61,8 @@ std::exception_ptr CheckSignals(uint32_t ctrl_cs, bool run_handlers) {
     }
     // A program with a handler of its own, say to save and stop, wants the step to finish. A second
     // Ctrl-C says that it will not.
-    TORCH_CHECK(has_own_handler && ctrl_cs < 2,
-                "A wait for the tenon device was interrupted by Ctrl-C.");
+    TORCH_CHECK(has_own_handler && ctrl_cs < 2, "A wait for the ", kTenon,
+                " device was interrupted by Ctrl-C.");
   } catch (const std::exception&) {
     return std::current_exception();
   }

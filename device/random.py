@@ -8,6 +8,7 @@ import torch
 from torch.types import Device
 
 from torch_tenon._C import device as _native
+from torch_tenon._name import DEVICE
 
 from ._devices import device_count, is_available
 from ._utils import _get_device_index
@@ -37,7 +38,7 @@ def _visible_generators() -> tuple[torch.Generator, ...]:
 def _late_attribute(name: str) -> Any:
     """`default_generators` is made when asked for, since the devices may be chosen late."""
     if name != "default_generators":
-        raise AttributeError(f"torch.tenon has no attribute {name!r}")
+        raise AttributeError(f"torch.{DEVICE} has no attribute {name!r}")
     return _visible_generators()
 
 
@@ -52,7 +53,7 @@ def _generator(device: Device = None) -> torch.Generator:
     return _POSSIBLE[_get_device_index(device)]
 
 
-def get_rng_state(device: Device = "tenon") -> torch.Tensor:
+def get_rng_state(device: Device = DEVICE) -> torch.Tensor:
     return _generator(device).get_state()
 
 
@@ -60,7 +61,7 @@ def get_rng_state_all() -> list[torch.Tensor]:
     return [generator.get_state() for generator in _visible_generators()]
 
 
-def set_rng_state(new_state: torch.Tensor, device: Device = "tenon") -> None:
+def set_rng_state(new_state: torch.Tensor, device: Device = DEVICE) -> None:
     # A state loaded with map_location="tenon" arrives on the device.
     with torch._C._DisableFuncTorch():
         _generator(device).set_state(new_state.cpu().contiguous())
@@ -69,7 +70,7 @@ def set_rng_state(new_state: torch.Tensor, device: Device = "tenon") -> None:
 def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
     states = list(new_states)
     if len(states) > device_count():
-        raise ValueError(f"Got {len(states)} RNG states for {device_count()} tenon devices")
+        raise ValueError(f"Got {len(states)} RNG states for {device_count()} {DEVICE} devices")
     for index, state in enumerate(states):
         set_rng_state(state, index)
 

@@ -56,7 +56,9 @@ class Hooks final : public at::PrivateUse1HooksInterface {
 }  // namespace
 
 void RegisterDevice(const std::string& driver_path, const std::string& refusal) {
-  c10::register_privateuse1_backend("tenon");
+  TORCH_CHECK(!at::isPrivateUse1HooksRegistered(), "torch has room for one device plugin, and '",
+              kTenon, "' has taken it.");
+  if (!c10::is_privateuse1_backend_registered()) c10::register_privateuse1_backend("tenon");
   if (refusal.empty()) {
     LoadDriver(driver_path, CoreServices());
   } else {

@@ -1,4 +1,7 @@
-// Makes "tenon" a torch device type: its name, guard, hooks and allocators.
+// Makes the device a torch device type: its name, guard, hooks and allocators.
+//
+// It is called "tenon", unless the program has given PrivateUse1 a name by then. A message gets
+// that name by printing kTenon.
 #ifndef TENON_DEVICE_REGISTRATION_H_
 #define TENON_DEVICE_REGISTRATION_H_
 

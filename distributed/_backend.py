@@ -13,6 +13,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from torch_tenon import _device
 from torch_tenon._C import distributed as _native
+from torch_tenon._name import DEVICE
 
 from ._rendezvous import rendezvous
 
@@ -27,7 +28,7 @@ def is_tenon_available() -> bool:
 def backend_of(group: dist.ProcessGroup | None) -> Any:
     """The group's ProcessGroupTenon, or None if Tenon did not create it."""
     group = c10d._get_default_group() if group is None else group
-    device = torch.device("tenon")
+    device = torch.device(DEVICE)
     if not isinstance(group, dist.ProcessGroup) or device not in group._device_types:
         return None
     backend = group._get_backend(device)
@@ -119,5 +120,5 @@ def _close_all() -> None:
 
 
 ProcessGroupTenon._set_group_maker(_make_group)
-dist.Backend.register_backend("tenon", _create, extended_api=True, devices=["cpu", "tenon"])
+dist.Backend.register_backend(DEVICE, _create, extended_api=True, devices=["cpu", DEVICE])
 atexit.register(_close_all)

@@ -19,8 +19,8 @@ inline c10::Device CheckTensors(const char* name, at::TensorList outputs, at::Te
   for (const at::TensorList list : {outputs, inputs}) {
     for (const at::Tensor& tensor : list) {
       if (!tensor.defined()) continue;
-      TORCH_CHECK_VALUE(tensor.is_cpu() || OnTenon(tensor), name,
-                        " takes tenon and CPU tensors, but got one on ", tensor.device(), ".");
+      TORCH_CHECK_VALUE(tensor.is_cpu() || OnTenon(tensor), name, " takes ", kTenon,
+                        " and CPU tensors, but got one on ", tensor.device(), ".");
       TORCH_CHECK_VALUE(device.value_or(tensor.device()) == tensor.device(), name,
                         " needs its tensors on one device, but got ", *device, " and ",
                         tensor.device(), ".");

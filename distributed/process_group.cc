@@ -220,7 +220,7 @@ std::vector<CallRecord> ProcessGroupTenon::RecentCalls() const {
 }
 
 c10::intrusive_ptr<c10d::Backend::Options> ProcessGroupTenon::getBackendOptions() {
-  return c10::make_intrusive<Options>("tenon", group_.timeout);
+  return c10::make_intrusive<Options>(getBackendName(), group_.timeout);
 }
 
 void ProcessGroupTenon::WarnIfTooLong(Milliseconds timeout) const {

@@ -1,4 +1,4 @@
-// The c10d backend "tenon". It checks each call, and hands it to the channel of its tensors' kind.
+// The device's c10d backend. It checks each call, and hands it to the channel of its tensors' kind.
 // A call that fails the checks has touched nothing, and leaves the group usable.
 #ifndef TENON_DISTRIBUTED_PROCESS_GROUP_H_
 #define TENON_DISTRIBUTED_PROCESS_GROUP_H_
@@ -62,7 +62,7 @@ class ProcessGroupTenon final : public c10d::Backend {
   std::string TransportName() const;
   std::vector<CallRecord> RecentCalls() const;
 
-  const std::string getBackendName() const override { return "tenon"; }
+  const std::string getBackendName() const override { return c10::get_privateuse1_backend(); }
   c10::intrusive_ptr<Options> getBackendOptions() override;
   void setTimeout(Milliseconds timeout) override;
   void setSequenceNumberForGroup() override {}

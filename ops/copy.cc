@@ -185,8 +185,8 @@ at::Tensor& Copy(at::Tensor& self, const at::Tensor& source, bool non_blocking) 
   if (self.is_same(source)) return self;
   TORCH_CHECK(!self._is_zerotensor(), "ZeroTensors are immutable. Please materialize the tensor ",
               "using `.clone()`, if you want a mutable zero tensor.");
-  TORCH_CHECK_NOT_IMPLEMENTED(!self.is_quantized() && !source.is_quantized(),
-                              "The tenon device has no quantized tensors.");
+  TORCH_CHECK_NOT_IMPLEMENTED(!self.is_quantized() && !source.is_quantized(), "The ", kTenon,
+                              " device has no quantized tensors.");
   if (source._is_zerotensor()) return self.zero_();
   if (self.is_alias_of(source) && self.is_set_to(source) && self.dtype() == source.dtype() &&
       self.is_conj() == source.is_conj() && self.is_neg() == source.is_neg()) {

@@ -102,9 +102,9 @@ class RoutedOperator final : public c10::OperatorKernel {
 // can be removed and defined anew, so nothing about it is kept.
 template <DispatchKey cpu_key>
 void Fallback(const c10::OperatorHandle& op, Stack* stack) {
-  TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(cpu_key), op.operator_name(),
-                              " cannot run on the tenon device: it has no kernel for it, and no ",
-                              cpu_key, " kernel to use instead.");
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      op.hasComputedKernelForDispatchKey(cpu_key), op.operator_name(), " cannot run on the ",
+      kTenon, " device: it has no kernel for it, and no ", cpu_key, " kernel to use instead.");
   Router(op, cpu_key).Run(op, *stack);
 }
 

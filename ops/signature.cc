@@ -142,7 +142,7 @@ c10::Device Signature::DeviceOf(std::span<const c10::IValue> arguments) const {
     if (arguments[i].isDevice()) see(arguments[i].toDevice(), parameters[i]);
   }
   TORCH_CHECK(first.has_value(), name, ": Expected a 'cpu' device type for generator but found ",
-              "'tenon'. A generator must be of the same kind as the tensors.");
+              "'", kTenon, "'. A generator must be of the same kind as the tensors.");
   TORCH_CHECK(!stranger.has_value(), name, ": Expected all tensors to be on the same device, but '",
               first->second->name, "' is on ", first->first, " and '", stranger->second->name,
               "' is on ", stranger->first, ". Move one of them with .to(device).");

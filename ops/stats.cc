@@ -34,7 +34,9 @@ void OpCounter::AllowStaging() {
   if (staging == Staging::kWarn) {
     TORCH_WARN_ONCE(name_, ": the ", driver,
                     " driver has no kernel for this call, so it is staged: copied to the CPU, run "
-                    "there and copied back. This is said once; torch.tenon.op_stats() lists all "
+                    "there and copied back. This is said once; torch.",
+                    kTenon,
+                    ".op_stats() lists all "
                     "that was staged.");
   }
 }

@@ -49,8 +49,8 @@ template <typename Make>
 at::Tensor Allocated(std::optional<at::Layout> layout, std::optional<at::Device> device,
                      std::optional<bool> pin_memory, const Make& make) {
   TORCH_CHECK(!pin_memory.value_or(false), "Only dense CPU tensors can be pinned");
-  TORCH_CHECK_NOT_IMPLEMENTED(layout.value_or(at::kStrided) == at::kStrided,
-                              "The tenon device has no tensors of layout ", *layout, ".");
+  TORCH_CHECK_NOT_IMPLEMENTED(layout.value_or(at::kStrided) == at::kStrided, "The ", kTenon,
+                              " device has no tensors of layout ", *layout, ".");
   const c10::DeviceGuard guard(device.value_or(at::Device(kTenon)));
   at::Tensor tensor = make();
   if (FillsUninitializedMemory()) FillUninitialized(tensor, 0);

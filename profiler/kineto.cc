@@ -29,7 +29,8 @@ constexpr std::array kSuffixes{" [driver]",    " [borrowed]",   " [staged]",
 constexpr int32_t kFirstArrow = 1 << 30;
 
 libkineto::DeviceInfo DescribeDevice(int device) {
-  return {device, device + libkineto::kExceedMaxPid, "tenon", "tenon:" + std::to_string(device)};
+  const std::string name = c10::get_privateuse1_backend();
+  return {device, device + libkineto::kExceedMaxPid, name, name + ":" + std::to_string(device)};
 }
 
 class Session final : public libkineto::IActivityProfilerSession {
@@ -101,7 +102,8 @@ class Session final : public libkineto::IActivityProfilerSession {
 
   // As on CUDA, an arrow leads to the work from its launch on the host.
   void AddWork(const TraceRecord& record, const libkineto::ITraceActivity* scope) {
-    GenericTraceActivity& launch = Add(ActivityType::PRIVATEUSE1_RUNTIME, "tenonLaunch", record);
+    GenericTraceActivity& launch =
+        Add(ActivityType::PRIVATEUSE1_RUNTIME, c10::get_privateuse1_backend() + "Launch", record);
     launch.device = libkineto::processId();
     launch.resource = launch.threadId = record.origin.thread;
     launch.startTime = record.origin.time;
@@ -164,7 +166,7 @@ class Profiler final : public libkineto::IActivityProfiler {
   }
 
  private:
-  const std::string name_ = "tenon";
+  const std::string name_ = c10::get_privateuse1_backend();
   const Types available_{ActivityType::CONCURRENT_KERNEL, ActivityType::GPU_MEMCPY,
                          ActivityType::GPU_USER_ANNOTATION};
 };

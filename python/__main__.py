@@ -4,12 +4,14 @@ import argparse
 import importlib.util
 import json
 import os
+import re
 import runpy
 import sys
 import textwrap
 from pathlib import Path
 
 from torch_tenon import _doctor, _loader, _sdk
+from torch_tenon._name import DEVICE
 
 
 def _load() -> None:
@@ -46,7 +48,7 @@ def _operator_table(as_cuda: bool) -> str:
     rows = _ops.op_stats()
     if not rows:
         hint = "" if as_cuda else " If the script was written for CUDA, add --cuda."
-        return f"{title}: none ran on the tenon device in this process.{hint}\n"
+        return f"{title}: none ran on the {DEVICE} device in this process.{hint}\n"
     width = max(len(row.op) for row in rows)
     lines = [f"{title}, costliest first:"]
     lines.append(f"{'operator':{width}}  route    {'calls':>9} {'staged bytes':>15} {'ms':>11}")
@@ -98,7 +100,7 @@ def _run_cuda_script(args: argparse.Namespace) -> int:
 
 def _is_cuda_script(args: argparse.Namespace) -> bool:
     text = b"" if args.module else Path(args.script).read_bytes()
-    return b"cuda" in text and b"tenon" not in text
+    return b"cuda" in text and not re.search(rf"(\b|_){DEVICE}\b".encode(), text)
 
 
 def _report_operators(args: argparse.Namespace) -> int:
@@ -136,7 +138,7 @@ def _parser() -> argparse.ArgumentParser:
     ops.add_argument(
         "--cuda",
         action=argparse.BooleanOptionalAction,
-        help='run it as `run` does (default: if it has the word "cuda" and not "tenon")',
+        help=f'run it as `run` does (default: if it has the word "cuda" and not "{DEVICE}")',
     )
     _add_program(ops)
     ops.set_defaults(run=_report_operators)

@@ -18,6 +18,7 @@ from typing import Any
 
 from torch_tenon import _drivers, _loader
 from torch_tenon._build import TORCH_VERSION
+from torch_tenon._name import DEVICE
 from torch_tenon._version import __version__
 
 _PATIENCE_SECONDS = 120
@@ -110,6 +111,8 @@ def examine() -> Report:
     except _CheckFailedError as failure:
         plugin = {"driver": _unusable(failure), "patches": []}
 
+    if advice := _drivers.advice_on_installed():
+        plugin["driver"]["notes"].append(advice)
     drivers, self_test = {chosen: plugin["driver"]}, None
     others = [name for name in _drivers.driver_names() if name != chosen]
     with concurrent.futures.ThreadPoolExecutor() as pool:
@@ -152,7 +155,7 @@ def _driver_lines(driver: Report) -> list[str]:
         f"kernels: {_kernels_of(driver)}",
         f"collectives: {'its own' if driver['has_collectives'] else 'none, so Gloo serves them'}",
         *(
-            f"tenon:{index}: {device['name']}, {device['total_memory'] / 2**30:.1f} GiB"
+            f"{DEVICE}:{index}: {device['name']}, {device['total_memory'] / 2**30:.1f} GiB"
             for index, device in enumerate(driver["devices"])
         ),
         *(f"note: {note}" for note in driver["notes"]),

@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from torch_tenon import _device, patches
 from torch_tenon._C import device as _native
+from torch_tenon._name import DEVICE
 from torch_tenon.patches._table import TABLE
 
 
@@ -69,15 +70,15 @@ def _train_and_resume(
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     def build() -> Any:
-        model = torch.nn.Embedding.from_pretrained(torch.zeros(2, 4), freeze=False).to("tenon")
+        model = torch.nn.Embedding.from_pretrained(torch.zeros(2, 4), freeze=False).to(DEVICE)
         return fully_shard(
             model, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32)
         )
 
-    mesh = dist.init_device_mesh("tenon", (2,))
+    mesh = dist.init_device_mesh(DEVICE, (2,))
     model, resumed = build(), build()
     # More uses of one token than a sum in bfloat16 could count.
-    model(torch.tensor([0] * 512 + [1]).to("tenon")).sum().backward()
+    model(torch.tensor([0] * 512 + [1]).to(DEVICE)).sum().backward()
     torch.optim.SGD(model.parameters(), lr=1).step()
     want = torch.tensor([[-512.0], [-1.0]]).expand(2, 4)
     expect("fsdp", model.weight.full_tensor(), want)
@@ -101,21 +102,21 @@ def _self_test(rank_text: str, store: str) -> dict[str, Any]:
         passed.append(check)
 
     x = torch.arange(4.0).reshape(2, 2)
-    weight = x.to("tenon").requires_grad_()
+    weight = x.to(DEVICE).requires_grad_()
     expect("copy", weight, x)
     # A driver warns here if it lacks a library that it can do without.
     with warnings.catch_warnings(record=True, action="always") as lacks:
         expect("matmul", weight @ weight, x @ x)
-        image, window = torch.ones(1, 8, 4, 4).to("tenon"), torch.ones(8, 8, 3, 3).to("tenon")
+        image, window = torch.ones(1, 8, 4, 4).to(DEVICE), torch.ones(8, 8, 3, 3).to(DEVICE)
         expect("convolution", torch.conv2d(image, window), torch.full((1, 8, 2, 2), 72.0))
     expect("backward", torch.autograd.grad(weight.square().sum(), weight)[0], 2 * x)
-    with torch.autocast("tenon", torch.bfloat16):
+    with torch.autocast(DEVICE, torch.bfloat16):
         expect("autocast", weight @ weight, (x @ x).bfloat16())
 
     timeout = datetime.timedelta(seconds=60)
     with warnings.catch_warnings(record=True, action="always") as notices:
-        dist.init_process_group("tenon", f"file://{store}", timeout, world_size=2, rank=rank)
-        total, mine = (x + rank).to("tenon"), (x + rank).to("tenon")
+        dist.init_process_group(DEVICE, f"file://{store}", timeout, world_size=2, rank=rank)
+        total, mine = (x + rank).to(DEVICE), (x + rank).to(DEVICE)
         dist.all_reduce(total)
     expect("all_reduce", total, 2 * x + 1)
     both = [torch.empty_like(mine) for _ in range(2)]

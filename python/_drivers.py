@@ -26,6 +26,23 @@ def driver_names() -> list[str]:
     return list(dict.fromkeys([*_bundled(), *sorted(installed)]))
 
 
+def advice_on_installed() -> str:
+    """Who has installed a chip's driver would not expect the CPU to do the work."""
+    if os.environ.get("TENON_DRIVER"):
+        return ""
+    names = [name for name in driver_names() if name not in _bundled()]
+    if not names:
+        return ""
+    ways = [f"set TENON_DRIVER={name}" for name in names]
+    packages = [f"torch_{name}" for name in names if name.isidentifier()]
+    ways += [f"import {name} first" for name in packages if importlib.util.find_spec(name)]
+    return (
+        "TENON_DRIVER is not set, so Tenon computes on the CPU, with its host driver. These "
+        f"drivers are installed too: {', '.join(names)}. To use one, {', or '.join(ways)}. To stay "
+        "on the CPU without this warning, set TENON_DRIVER=host."
+    )
+
+
 def _library_of(entry: importlib.metadata.EntryPoint) -> Path:
     """`package` holds libtenon_NAME.so. `module:attribute` is its path, or returns it."""
     if entry.attr:

@@ -5,22 +5,16 @@ is broken.
 """
 
 import functools
-import importlib
+import importlib.metadata
 import os
-import sys
 import warnings
 from typing import Any
 
 from torch_tenon._build import TORCH_VERSION
-from torch_tenon._drivers import NoSuchDriverError, find_driver
+from torch_tenon._drivers import NoSuchDriverError, advice_on_installed, find_driver
+from torch_tenon._name import DEVICE, flaw_of
 
-
-def started_as_command() -> bool:
-    """True while `python -m torch_tenon` is still looking for its `__main__`."""
-    arguments = getattr(sys, "argv", [])
-    if arguments[:1] != ["-m"]:
-        return False
-    return sys.orig_argv[-len(arguments)].removeprefix("-m") == "torch_tenon"
+_OPERATORS_GROUP = "torch_tenon.operators"
 
 
 def chosen_driver() -> str:
@@ -63,19 +57,47 @@ def _load_triton_first() -> None:
     has_triton_package()
 
 
-@functools.cache
-def load() -> None:
-    """A driver that cannot be used leaves the device unavailable, and its first use says why."""
-    import torch
-
-    _check_torch_version(str(torch.__version__))
+def _check_name(torch: Any) -> None:
     taken = torch._C._get_privateuse1_backend_name()
-    if taken not in ("privateuseone", "tenon"):
+    if taken not in ("privateuseone", DEVICE):
         raise ImportError(
             f"torch has room for one device plugin, and {taken!r} has taken it. "
             "Use torch_tenon in a process that does not load that one."
         )
+    attributes = (DEVICE, f"is_{DEVICE}")
+    holders = (torch, torch.Tensor, torch.nn.Module, torch.UntypedStorage)
+    in_use = taken != DEVICE and any(hasattr(h, name) for h in holders for name in attributes)
+    if flaw := flaw_of(DEVICE) or ("torch already uses that name" if in_use else ""):
+        raise ImportError(f"The device cannot be called {DEVICE!r}: {flaw}.")
+
+
+def _import_vendors_operators(driver: str) -> None:
+    """The driver's package may give its operators gradients, whatever the device is called."""
+    for entry in importlib.metadata.entry_points(group=_OPERATORS_GROUP, name=driver):
+        try:
+            entry.load()
+        except Exception as error:  # The vendor's code may raise anything.
+            warnings.warn(
+                f"The {driver} driver's operators may lack their gradients, because {entry.value} "
+                f"failed: {error!r}",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+
+
+@functools.cache
+def load() -> str:
+    """Returns the driver that was chosen.
+
+    One that cannot be used leaves the device unavailable, and its first use says why.
+    """
+    import torch
+
+    _check_torch_version(str(torch.__version__))
+    _check_name(torch)
     extension = _import_extension(str(torch.__version__))
+    if advice := advice_on_installed():
+        warnings.warn(advice, RuntimeWarning, stacklevel=3)
 
     path, refusal = "", ""
     try:
@@ -89,10 +111,13 @@ def load() -> None:
         )
         warnings.warn(refusal, RuntimeWarning, stacklevel=3)
     reason = refusal.encode(errors="surrogateescape") or extension.read_settings()
-    torch.utils.rename_privateuse1_backend("tenon")
+    torch.utils.rename_privateuse1_backend(DEVICE)
     extension.device.register(os.fsencode(path), reason)
     if extension.device.awaits_start():
         _load_triton_first()
     extension.ops.register()
     extension.register_profiler()
     from torch_tenon import _register  # noqa: F401
+
+    _import_vendors_operators(extension.device.driver_name())
+    return chosen_driver()

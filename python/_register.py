@@ -7,15 +7,18 @@ import torch
 
 from torch_tenon import _device, _ops, amp, distributed, patches  # noqa: F401
 from torch_tenon._compile import flex
+from torch_tenon._name import DEVICE
 from torch_tenon.patches._cuda_scripts import _start
 
 _ADDED = {"amp": amp, "op_stats": _ops.op_stats, "reset_op_stats": _ops.reset_op_stats}
 vars(_device).update(_ADDED)
 _device.__all__ += _ADDED
 
-torch._register_device_module("tenon", _device)
+torch._register_device_module(DEVICE, _device)
 # For `from torch.tenon.amp import autocast`.
-sys.modules.update({f"torch.tenon.{n}": getattr(_device, n) for n in ("amp", "memory", "random")})
+sys.modules.update(
+    {f"torch.{DEVICE}.{n}": getattr(_device, n) for n in ("amp", "memory", "random")}
+)
 torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
 flex.register()
 

@@ -10,6 +10,7 @@ from torch.distributed.rpc import _utils, api, backend_registry, constants
 
 from torch_tenon import _device
 from torch_tenon._C import rpc as _native
+from torch_tenon._name import DEVICE
 
 from ._maps import Device, Plan, check_plans, devices_of, to_device, to_device_map
 
@@ -22,7 +23,7 @@ class TenonRpcBackendOptions(rpc.TensorPipeRpcBackendOptions):
     An integer is the index of a tenon device. A map may also have "cpu" on either side.
     """
 
-    _backend = "TENON"
+    _backend = DEVICE.upper()
 
     def __init__(
         self,
@@ -53,7 +54,7 @@ class TenonRpcBackendOptions(rpc.TensorPipeRpcBackendOptions):
         """Sets the devices that calls may use here. By default, those in the group's maps."""
         chosen = [to_device(device) for device in devices]
         if any(device.type == "cpu" for device in chosen) or len(set(chosen)) < len(chosen):
-            raise ValueError(f"`devices` must be distinct tenon devices, but got {chosen}.")
+            raise ValueError(f"`devices` must be distinct {DEVICE} devices, but got {chosen}.")
         self.devices = chosen
 
 
@@ -68,7 +69,9 @@ def _init_backend(
 ) -> Any:
     options = rpc_backend_options
     if not isinstance(options, rpc.TensorPipeRpcBackendOptions):
-        raise TypeError(f"The TENON backend takes TenonRpcBackendOptions, but got {options!r}.")
+        raise TypeError(
+            f"The {DEVICE.upper()} backend takes TenonRpcBackendOptions, but got {options!r}."
+        )
     maps = {to: to_device_map(pairs.items()) for to, pairs in options.device_maps.items()}
     own = Plan(name, _device.device_count(), maps, [to_device(each) for each in options.devices])
 

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from torch_tenon._name import DEVICE
+
 Device = int | str | torch.device
 DeviceMap = dict[torch.device, torch.device]
 
@@ -20,11 +22,11 @@ class Plan:
 
 
 def to_device(given: Device) -> torch.device:
-    device = torch.device("tenon", given) if isinstance(given, int) else torch.device(given)
+    device = torch.device(DEVICE, given) if isinstance(given, int) else torch.device(given)
     if device.type == "cpu":
         return torch.device("cpu")
-    if device.type != "tenon" or device.index is None:
-        raise ValueError(f"Expected 'cpu' or a tenon device with an index, but got '{device}'.")
+    if device.type != DEVICE or device.index is None:
+        raise ValueError(f"Expected 'cpu' or a {DEVICE} device with an index, but got '{device}'.")
     return device
 
 
@@ -48,7 +50,7 @@ def _check_has(plan: Plan, devices: Iterable[torch.device], asker: str) -> None:
             continue
         if device.index >= plan.device_count:
             raise ValueError(
-                f"{asker} names {device}, but {plan.name} has {plan.device_count} tenon devices."
+                f"{asker} names {device}, but {plan.name} has {plan.device_count} {DEVICE} devices."
             )
         if plan.devices and device not in plan.devices:
             raise ValueError(f"{asker} names {device}, which the `devices` of {plan.name} lack.")
@@ -58,7 +60,9 @@ def check_plans(plans: Sequence[Plan], *, complete: bool) -> None:
     """Unless the group is `complete`, a map may be for a worker that has yet to join."""
     strangers = [rank for rank, plan in enumerate(plans) if not isinstance(plan, Plan)]
     if strangers:
-        raise ValueError(f"Every worker must use the TENON backend, but ranks {strangers} do not.")
+        raise ValueError(
+            f"Every worker must use the {DEVICE.upper()} backend, but ranks {strangers} do not."
+        )
     by_name = {plan.name: plan for plan in plans}
     for plan in plans:
         _check_has(plan, plan.devices, f"The `devices` option of {plan.name}")

@@ -16,6 +16,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from torch_tenon._name import DEVICE
+
 PLACES = ("batch", "head", "query", "key")
 NARROW = (torch.bfloat16, torch.float16)
 INDEX, SCATTER = "aten.index.Tensor", "flex_lib.zeros_and_scatter.default"
@@ -34,7 +36,7 @@ _COPIES = (
 
 def _refuse(what: str) -> NotImplementedError:
     return NotImplementedError(
-        f"flex_attention: a score_mod or mask_mod on the tenon device cannot {what}. Do that "
+        f"flex_attention: a score_mod or mask_mod on the {DEVICE} device cannot {what}. Do that "
         "before the call, and have the function index the result."
     )
 

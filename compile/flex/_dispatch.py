@@ -15,6 +15,8 @@ from torch._higher_order_ops.flex_attention import (
 )
 from torch.fx import GraphModule
 
+from torch_tenon._name import DEVICE
+
 from ._attention import Attention
 from ._description import PLACES, as_aten, describe
 from ._tiles import Blocks
@@ -138,7 +140,7 @@ def _backward(
 
 
 def _autocast(query: Tensor, key: Tensor, value: Tensor, *others: Any, **named: Any) -> Any:
-    dtype = torch.get_autocast_dtype("tenon")
+    dtype = torch.get_autocast_dtype(DEVICE)
     query, key, value = (
         each.to(dtype) if each.is_floating_point() and each.dtype != torch.float64 else each
         for each in (query, key, value)

@@ -14,6 +14,8 @@ from torch._higher_order_ops.flex_attention import flex_attention, flex_attentio
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from torch_tenon._name import DEVICE
+
 from ._attention import Attention
 from ._description import describe, remember_operators
 from ._dispatch import as_kernel, blocks_of
@@ -81,7 +83,7 @@ def _backward(
 def _define(name: str, parameters: str, kernel: Any, results: Any) -> Any:
     schema = f"({parameters}, {_ATTENTION}) -> Tensor[]"
     torch.library.define(f"tenon::{name}", schema, tags=(torch.Tag.flexible_layout,))
-    torch.library.register_kernel(f"tenon::{name}", "tenon", as_kernel(kernel))
+    torch.library.register_kernel(f"tenon::{name}", DEVICE, as_kernel(kernel))
     torch.library.register_fake(f"tenon::{name}", results)
     return getattr(torch.ops.tenon, name).default
 
@@ -175,5 +177,5 @@ def rewrite(graph: Graph) -> None:
         (flex_attention_backward, _replace_backward),
     ):
         for node in graph.find_nodes(op="call_function", target=target):
-            if _traced(node.args[0]).device.type == "tenon":
+            if _traced(node.args[0]).device.type == DEVICE:
                 replace(node)

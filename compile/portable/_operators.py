@@ -18,6 +18,8 @@ from torch._inductor.scheduler import BaseSchedulerNode
 from torch._inductor.virtualized import V
 from torch.fx import Graph, GraphModule, Node
 
+from torch_tenon._name import DEVICE
+
 from .._lowering import keep_operator, lower_with
 from ._target import UnsupportedError
 
@@ -92,12 +94,12 @@ def require_all_written() -> None:
     for fused in V.graph.scheduler.nodes:
         for node in fused.get_nodes() if fused.is_cpu() and not fused.is_extern() else ():
             buffers = (V.graph.try_get_buffer(read.name) for read in node.read_writes.reads)
-            if any(
-                get_device_type(each) == "tenon" for each in buffers if isinstance(each, IRNode)
-            ):
+            if any(get_device_type(each) == DEVICE for each in buffers if isinstance(each, IRNode)):
                 give_up([node], UnsupportedError("code for the CPU would read the device's memory"))
     if reasons := _attempt.get(_Attempt(set())).reasons:
-        raise NotImplementedError(f"torch.compile cannot write a tenon kernel, since {reasons[0]}.")
+        raise NotImplementedError(
+            f"torch.compile cannot write a {DEVICE} kernel, since {reasons[0]}."
+        )
 
 
 def _copy(module: GraphModule) -> GraphModule:

@@ -19,8 +19,9 @@ c10::DeviceIndex ResolveDevice(c10::DeviceIndex device) {
   if (device < 0) device = current_device;
   if (device >= DeviceCount()) [[unlikely]] {
     const Driver& driver = UseDriver();
-    TORCH_CHECK(false, "There is no device tenon:", int{device}, ". The ", driver.name,
-                " driver has tenon:0 to tenon:", driver.devices.size() - 1, DescribeChoice(), ".");
+    TORCH_CHECK(false, "There is no device ", kTenon, ":", int{device}, ". The ", driver.name,
+                " driver has ", kTenon, ":0 to ", kTenon, ":", driver.devices.size() - 1,
+                DescribeChoice(), ".");
   }
   return device;
 }

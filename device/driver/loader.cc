@@ -176,17 +176,18 @@ void AfterForkInChild() {
 }
 
 void BeginUse() {
-  constexpr char kForked[] = "The tenon device cannot be used in a process that was forked after ";
+  const std::string unusable =
+      c10::str("The ", kTenon, " device cannot be used in a process that was forked after ");
   constexpr char kRemedy[] =
       "Start the process with the 'spawn' method, or keep its tensors on the CPU.";
-  TORCH_CHECK(forked != Forked::kAfterUse, kForked, "its parent used it. ", kRemedy);
-  TORCH_CHECK(forked != Forked::kAfterLateStart, kForked, "its parent started the ", loaded->name,
+  TORCH_CHECK(forked != Forked::kAfterUse, unusable, "its parent used it. ", kRemedy);
+  TORCH_CHECK(forked != Forked::kAfterLateStart, unusable, "its parent started the ", loaded->name,
               " driver, which does not survive a fork. Any question about the devices starts it, "
-              "as torch.tenon.is_available() does, and so does any backward pass. ",
-              kRemedy);
-  TORCH_CHECK(FindDriver(), "The tenon device is not available: ", WhyNoDriver());
+              "as torch.",
+              kTenon, ".is_available() does, and so does any backward pass. ", kRemedy);
+  TORCH_CHECK(FindDriver(), "The ", kTenon, " device is not available: ", WhyNoDriver());
   used = true;
-  TORCH_CHECK(forked != Forked::kWithoutThreads || AnswersProbe(*loaded), kForked,
+  TORCH_CHECK(forked != Forked::kWithoutThreads || AnswersProbe(*loaded), unusable,
               "its parent imported torch_tenon: the threads of the ", loaded->name,
               " driver are gone, and it has not finished a small copy in ", kProbePatience.count(),
               " s. ", kRemedy, " Or import torch_tenon only after the fork.");

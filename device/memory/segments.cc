@@ -34,8 +34,8 @@ std::pair<Segment, size_t> Find(const void* pointer, size_t bytes) {
   const std::scoped_lock lock(table.mutex);
   const auto found = table.segments.lower_bound(first);
   TORCH_CHECK(found != table.segments.end() && first - found->first + bytes <= found->second.bytes,
-              "The ", bytes, " bytes at ", pointer, " are not memory of a tenon device. Was the ",
-              "tensor's storage freed, or allocated by another library?");
+              "The ", bytes, " bytes at ", pointer, " are not memory of a ", kTenon,
+              " device. Was the tensor's storage freed, or allocated by another library?");
   return {found->second, first - found->first};
 }
 

@@ -34,7 +34,7 @@ std::vector<Stream> StreamsInUse(c10::DeviceIndex device) {
 }  // namespace
 
 Stream::Stream(c10::Stream stream) : device_(-1), slot_(static_cast<int16_t>(stream.id())) {
-  TORCH_CHECK(stream.device_type() == kTenon, "Expected a tenon stream, but got ", stream);
+  TORCH_CHECK(stream.device_type() == kTenon, "Expected a ", kTenon, " stream, but got ", stream);
   device_ = ResolveDevice(stream.device_index());
   TORCH_CHECK(stream.id() >= 0 && stream.id() < TableOf(device_).end, "There is no ", stream);
 }

@@ -215,8 +215,8 @@ void CheckTensor(const char* name, const Tensor& tensor, const Tensor& like, at:
 void CheckInputs(const Tensor& query, const Tensor& key, const Tensor& value) {
   const at::ScalarType dtype = query.scalar_type();
   TORCH_CHECK(query.is_privateuseone() && at::isFloatingType(dtype) && query.itemsize() > 1,
-              "Fused attention needs a query of 16-, 32- or 64-bit floats on the tenon device, ",
-              "but got ", dtype, " on ", query.device(), ".");
+              "Fused attention needs a query of 16-, 32- or 64-bit floats on the ", kTenon,
+              " device, but got ", dtype, " on ", query.device(), ".");
   TORCH_CHECK(query.size(0) == key.size(0) && key.size(1) > 0 && query.size(1) % key.size(1) == 0 &&
                   query.size(3) == key.size(3) && query.size(3) > 0,
               "Fused attention needs a query and a key with one batch size and one head size, and ",

@@ -279,9 +279,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> EfficientBackward(
     const Tensor& bias, const Tensor& out, const Tensor& logsumexp, const Tensor& seed,
     const Tensor& offset, double dropout_p, std::array<bool, 4> wanted, bool causal,
     std::optional<double> scale) {
-  TORCH_CHECK_NOT_IMPLEMENTED(
-      !wanted[3], "Fused attention gives no gradient for its bias on the ",
-      "tenon device. Use torch.nn.functional.scaled_dot_product_attention.");
+  TORCH_CHECK_NOT_IMPLEMENTED(!wanted[3], "Fused attention gives no gradient for its bias on the ",
+                              kTenon,
+                              " device. Use torch.nn.functional.scaled_dot_product_attention.");
   return std::tuple_cat(
       AttendBackward(grad_out, query, key, value, bias, out, logsumexp.slice(2, 0, query.size(2)),
                      {MathDropout(dropout_p, query, seed, offset)}, causal, scale),

@@ -65,8 +65,8 @@ class Arguments {
 
   at::Tensor ToDevice(const at::Tensor& result) {
     if (IsPlain(result)) {
-      TORCH_CHECK_NOT_IMPLEMENTED(!result.is_quantized(),
-                                  "The tenon device has no quantized tensors.");
+      TORCH_CHECK_NOT_IMPLEMENTED(!result.is_quantized(), "The ", kTenon,
+                                  " device has no quantized tensors.");
       return mirror.ToDevice(result);
     }
     for (const Composite& known : composites_) {
@@ -93,7 +93,8 @@ class Arguments {
           convert(nested->get_unsafe_storage_as_tensor()), nested->get_nested_sizes(),
           nested->get_nested_strides(), nested->get_storage_offsets());
     }
-    TORCH_CHECK_NOT_IMPLEMENTED(tensor.is_sparse(), "The tenon device has strided and sparse COO ",
+    TORCH_CHECK_NOT_IMPLEMENTED(tensor.is_sparse(), "The ", kTenon,
+                                " device has strided and sparse COO ",
                                 "tensors, but none of layout ", tensor.layout(), ".");
     at::Tensor rebuilt = at::detail::make_tensor<at::SparseTensorImpl>(
         c10::DispatchKeySet(sparse_key), tensor.dtype());

@@ -15,6 +15,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from torch_tenon import _device
+from torch_tenon._name import DEVICE
 
 from .._installation import Override
 from .._patch import Stock
@@ -32,8 +33,8 @@ def _move(
     memory_format: torch.memory_format = torch.preserve_format,
 ) -> Any:
     if device is None or isinstance(device, int):
-        device = "tenon" if device is None else f"tenon:{device}"
-    elif torch.device(device := mapped(device)).type != "tenon":
+        device = DEVICE if device is None else f"{DEVICE}:{device}"
+    elif torch.device(device := mapped(device)).type != DEVICE:
         raise RuntimeError(f"Tensor.cuda needs a cuda device, but got {device}")
     return self.to(device, non_blocking=non_blocking, memory_format=memory_format)
 
@@ -46,12 +47,12 @@ def _parser(stock: Stock) -> Stock:
 def _is_cuda(stock: Stock, self: Any) -> Any:
     holder = self.data if isinstance(self, torch.nn.utils.rnn.PackedSequence) else self
     # Not by way of the original, which a script's TorchFunctionMode would call again as its own.
-    return script_is_calling() if holder.device.type == "tenon" else stock(self)
+    return script_is_calling() if holder.device.type == DEVICE else stock(self)
 
 
 def _device_type(stock: Stock, self: Any) -> Any:
     kind = stock(self)
-    return heard_by_caller(kind) if kind == "tenon" else kind
+    return heard_by_caller(kind) if kind == DEVICE else kind
 
 
 def _cpu_type(kind: Any) -> Any:
@@ -63,17 +64,17 @@ def _cpu_type(kind: Any) -> Any:
 
 def _convert(stock: Stock, self: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
     if kind := _cpu_type(dtype):
-        device = self.device if self.device.type == "tenon" else "tenon"
+        device = self.device if self.device.type == DEVICE else DEVICE
         return self.to(device, kind.dtype, *args, **kwargs)
     result = stock(self, dtype, *args, **kwargs)
     if dtype is None and script_is_calling():
-        return result.replace("torch.tenon.", "torch.cuda.")
+        return result.replace(f"torch.{DEVICE}.", "torch.cuda.")
     return result
 
 
 def _typename(stock: Stock, obj: Any, /) -> Any:
     name = stock(obj)
-    return name.replace("torch.tenon.", "torch.cuda.") if script_is_calling() else name
+    return name.replace(f"torch.{DEVICE}.", "torch.cuda.") if script_is_calling() else name
 
 
 def _set_default_tensor_type(stock: Stock, kind: Any) -> None:
@@ -81,7 +82,7 @@ def _set_default_tensor_type(stock: Stock, kind: Any) -> None:
     stock(cpu_type or kind)
     # A change between two CPU types leaves the choice of `set_default_device` alone.
     if cpu_type or _default_type["is_cuda"]:
-        torch.set_default_device("tenon" if cpu_type else None)
+        torch.set_default_device(DEVICE if cpu_type else None)
     _default_type["is_cuda"] = bool(cpu_type)
 
 
@@ -99,13 +100,13 @@ def _tensor_type(stock: Any) -> type:
     kind = _cpu_type(stock)
 
     class Meta(type):
-        def __call__(cls, *args: Any, device: Any = "tenon") -> Any:
+        def __call__(cls, *args: Any, device: Any = DEVICE) -> Any:
             if len(args) == 1 and isinstance(args[0], torch.Tensor):
                 return args[0].type(f"torch.cuda.{cls.__name__}")
             return kind(*args).to(device)
 
         def __instancecheck__(cls, value: object) -> bool:
-            on_device = isinstance(value, torch.Tensor) and value.device.type == "tenon"
+            on_device = isinstance(value, torch.Tensor) and value.device.type == DEVICE
             return on_device and getattr(value, "dtype", None) == kind.dtype
 
     members = {name: getattr(stock, name) for name in ("dtype", "layout", "is_cuda", "is_sparse")}
@@ -114,7 +115,7 @@ def _tensor_type(stock: Any) -> type:
 
 def _fork_rng(stock: Stock, devices: Any = None, *args: Any, **kwargs: Any) -> Any:
     if len(args) < 4:
-        kwargs.setdefault("device_type", "tenon")
+        kwargs.setdefault("device_type", DEVICE)
     return _on_tenon(stock, None if devices is None else [*map(mapped, devices)], *args, **kwargs)
 
 
@@ -131,7 +132,7 @@ def _make_scaler(stock: Stock, self: Any, device: Any = "cuda", *args: Any, **kw
 def _autocast_state(stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
     """With no device type, these functions mean CUDA."""
     if "device_type" not in kwargs and not (args and isinstance(args[0], str)):
-        return stock("tenon", *args, **kwargs) if script_is_calling() else stock(*args, **kwargs)
+        return stock(DEVICE, *args, **kwargs) if script_is_calling() else stock(*args, **kwargs)
     # Some models of Transformers name CUDA to turn its autocast off.
     if script_is_calling(aware=CORE):
         return _on_tenon(stock, *args, **kwargs)
@@ -139,13 +140,13 @@ def _autocast_state(stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _autocast_gpu_dtype(stock: Stock) -> Any:
-    return torch.get_autocast_dtype("tenon") if script_is_calling() else stock()
+    return torch.get_autocast_dtype(DEVICE) if script_is_calling() else stock()
 
 
 def _backend(value: Any) -> Any:
     """Tenon's backend takes CPU tensors too, so it stands for all of "cpu:gloo,cuda:nccl"."""
     names = re.split("[:,]", value.lower()) if isinstance(value, str) else []
-    return "tenon" if "nccl" in names else value
+    return DEVICE if "nccl" in names else value
 
 
 def _with_backend(stock: Stock, *args: Any, **kwargs: Any) -> Any:
@@ -159,7 +160,7 @@ def _with_backend(stock: Stock, *args: Any, **kwargs: Any) -> Any:
 
 def _get_backend(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     backend = _on_tenon(stock, *args, **kwargs)
-    return "nccl" if backend == "tenon" and script_is_calling() else backend
+    return "nccl" if backend == DEVICE and script_is_calling() else backend
 
 
 def _has_cuda(stock: Stock) -> Any:

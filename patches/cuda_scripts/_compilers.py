@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch_tenon import _device
+from torch_tenon._name import DEVICE
 
 from .._patch import Stock
 from ._callers import is_script
@@ -65,8 +66,8 @@ def _parse_for_torchscript(stock: Stock, fn: Any) -> Any:
     module = getattr(fn, "__module__", None) or ""
     for node in _questions_in(parsed.ast) if is_script(module) else ():
         warnings.warn_explicit(
-            "TorchScript sees the tenon device as it is, and not as CUDA, so this line may take "
-            "the other branch. Run with PYTORCH_JIT=0, or use torch.compile.",
+            f"TorchScript sees the {DEVICE} device as it is, and not as CUDA, so this line may "
+            "take the other branch. Run with PYTORCH_JIT=0, or use torch.compile.",
             RuntimeWarning,
             parsed.filename or module,
             parsed.file_lineno + node.lineno - 1,

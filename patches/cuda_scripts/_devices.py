@@ -8,6 +8,7 @@ on who asks.
 import codecs
 import functools
 import linecache
+import re
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -16,12 +17,15 @@ from typing import Any
 import torch
 
 from torch_tenon._C import cuda_scripts as _native
+from torch_tenon._name import DEVICE
 
 from .._patch import Stock
 from ._callers import CORE, REPLACEMENTS, caller, is_script, run_when_traced
 
 _STOCK = {name: vars(torch.device)[name] for name in ("type", "__str__", "__repr__", "__reduce__")}
 _stock_type = _STOCK["type"].__get__
+# A whole word, since a device may be called "ice".
+_OWN_NAME = re.compile(rf"\b{DEVICE}\b")
 # These parts of torch and Tenon make devices only of the script's names and files.
 _PARSERS = (
     "torch.serialization",
@@ -40,7 +44,7 @@ class CudaName(str):
     __slots__ = ()
 
     def _both(self) -> tuple[str, str]:
-        return self[:], self[:].replace("cuda", "tenon")
+        return self[:], self[:].replace("cuda", DEVICE)
 
     def __eq__(self, other: object) -> bool:
         return other in self._both()
@@ -62,13 +66,13 @@ class CudaName(str):
 
 
 def as_cuda(name: str) -> str:
-    return CudaName(name.replace("tenon", "cuda")) if name.startswith("tenon") else name
+    return CudaName(_OWN_NAME.sub("cuda", name)) if name.startswith(DEVICE) else name
 
 
 @functools.cache
 def _may_name_tenon(filename: str) -> bool:
     source = linecache.getlines(filename)
-    return not source or any("tenon" in line for line in source)
+    return not source or any(DEVICE in line for line in source)
 
 
 def name_for(frame: FrameType | None, name: str, passing: tuple[str, ...] = ()) -> str:
@@ -76,7 +80,7 @@ def name_for(frame: FrameType | None, name: str, passing: tuple[str, ...] = ()) 
     module, asker = caller(frame, passing)
     if not is_script(module):
         return name
-    name = name.replace("tenon", "cuda")
+    name = _OWN_NAME.sub("cuda", name)
     # Others get a plain string, since YAML and the like refuse a subclass.
     return CudaName(name) if asker and _may_name_tenon(asker.f_code.co_filename) else name
 
@@ -90,7 +94,7 @@ def heard_by_caller(name: str) -> str:
 def _answering(stock: Callable[[torch.device], str]) -> Callable[[torch.device], str]:
     @run_when_traced
     def answer(device: torch.device) -> str:
-        if _stock_type(device) != "tenon":
+        if _stock_type(device) != DEVICE:
             return stock(device)
         return name_for(sys._getframe().f_back, stock(device))
 
@@ -100,9 +104,9 @@ def _answering(stock: Callable[[torch.device], str]) -> Callable[[torch.device],
 def mapped(value: Any) -> Any:
     """Tenon's device for CUDA's, in the same form. Any other value is returned as it is."""
     if isinstance(value, torch.device):
-        return torch.device("tenon", value.index) if value.type == "cuda" else value
+        return torch.device(DEVICE, value.index) if value.type == "cuda" else value
     if isinstance(value, str) and (value == "cuda" or value.startswith("cuda:")):
-        return "tenon" + value[4:]
+        return DEVICE + value[4:]
     return value
 
 
@@ -123,7 +127,7 @@ def _construct_device(stock: Stock, cls: type, args: Any, kwargs: Any = None) ->
     made = stock(cls, *args, **(kwargs or {}))
     if _stock_type(made) != "cuda" or not _is_for_the_script():
         return made
-    return _asked_as_cuda.setdefault(made.index, stock(cls, "tenon", made.index))
+    return _asked_as_cuda.setdefault(made.index, stock(cls, DEVICE, made.index))
 
 
 def _reduce(device: torch.device) -> Any:

@@ -16,6 +16,7 @@ from torch.types import Device
 from torch_tenon import _device
 from torch_tenon._C import device as _native
 from torch_tenon._device._devices import DeviceProperties
+from torch_tenon._name import DEVICE
 
 from .._patch import Stock
 from .._substitutes import as_class
@@ -127,7 +128,7 @@ def _refuse(name: str, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
     if not script_is_calling():
         return stock(*args, **kwargs)
     raise NotImplementedError(
-        f"torch.cuda.{name} has no counterpart on the tenon device. Remove the call, or make it "
+        f"torch.cuda.{name} has no counterpart on the {DEVICE} device. Remove the call, or make it "
         "depend on `torch.version.cuda`."
     )
 
@@ -143,8 +144,8 @@ def _refuse_to_start(stock: Stock) -> NoReturn:
     call = next((f for f in frames if not any(map(Path(f.filename).is_relative_to, ours))), None)
     where = f"`{call.line}` ({call.filename}, line {call.lineno})" if call else "A call"
     raise NotImplementedError(
-        f"{where} uses CUDA in a way that torch_tenon does not map onto the tenon device. If it "
-        'takes a device, pass "tenon" or a tensor\'s own.'
+        f"{where} uses CUDA in a way that torch_tenon does not map onto the {DEVICE} device. If it "
+        f'takes a device, pass "{DEVICE}" or a tensor\'s own.'
     )
 
 

@@ -12,6 +12,7 @@ import torch
 from deepspeed.accelerator.abstract_accelerator import DeepSpeedAccelerator
 
 from torch_tenon import _device
+from torch_tenon._name import DEVICE
 
 _VISIBLE = "TENON_VISIBLE_DEVICES"
 
@@ -30,7 +31,7 @@ def _by_index(function: Callable[[Any], Any]) -> Any:
 
 
 def _constructor(dtype: torch.dtype) -> Any:
-    return staticmethod(functools.partial(torch.tensor, dtype=dtype, device="tenon"))
+    return staticmethod(functools.partial(torch.tensor, dtype=dtype, device=DEVICE))
 
 
 class TenonAccelerator(DeepSpeedAccelerator):  # type: ignore[misc]
@@ -38,7 +39,7 @@ class TenonAccelerator(DeepSpeedAccelerator):  # type: ignore[misc]
 
     def __init__(self) -> None:
         super().__init__()
-        self._name = self._communication_backend_name = "tenon"
+        self._name = self._communication_backend_name = DEVICE
         self._compile_backend = "inductor"
 
     def is_synchronized_device(self) -> bool:
@@ -63,16 +64,16 @@ class TenonAccelerator(DeepSpeedAccelerator):  # type: ignore[misc]
         return self.device_name(self.current_device())
 
     def device(self, device_index: int | str | None = None) -> torch.device:
-        return torch.device("tenon" if device_index is None else f"tenon:{device_index}")
+        return torch.device(DEVICE if device_index is None else f"{DEVICE}:{device_index}")
 
     def on_accelerator(self, tensor: torch.Tensor) -> bool:
-        return bool(tensor.is_tenon)  # type: ignore[attr-defined]
+        return tensor.device.type == DEVICE
 
     def lazy_call(self, callback: Callable[[], None]) -> None:
         callback()
 
     def communication_backend_name(self) -> str:
-        return torch.distributed.get_default_backend_for_device("tenon")
+        return torch.distributed.get_default_backend_for_device(DEVICE)
 
     # Random numbers
 
@@ -98,7 +99,7 @@ class TenonAccelerator(DeepSpeedAccelerator):  # type: ignore[misc]
     default_stream = _by_index(_device.default_stream)
 
     def create_graph(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError("The tenon device has no graph capture.")
+        raise NotImplementedError(f"The {DEVICE} device has no graph capture.")
 
     capture_to_graph = replay_graph = create_graph
 

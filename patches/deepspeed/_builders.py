@@ -13,6 +13,8 @@ import torch
 from deepspeed.ops.op_builder.builder import OpBuilder
 from torch.utils._pytree import tree_leaves
 
+from torch_tenon._name import DEVICE
+
 from . import _optimizers
 
 # Each with DeepSpeed's name for the operator, and what takes the place of its compiled module.
@@ -48,8 +50,8 @@ class _Builder(OpBuilder):  # type: ignore[misc]
     def load(self, verbose: bool = False) -> Any:
         if self.module is None:
             raise NotImplementedError(
-                f"DeepSpeed's {type(self).__name__} makes kernels for other devices, and the tenon "
-                "device has none in their place. Turn off the feature that uses them."
+                f"DeepSpeed's {type(self).__name__} makes kernels for other devices, and the "
+                f"{DEVICE} device has none in their place. Turn off the feature that uses them."
             )
         return self.module
 

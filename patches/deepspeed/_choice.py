@@ -6,17 +6,18 @@ import sys
 from typing import Any
 
 from torch_tenon import _device
+from torch_tenon._name import DEVICE
 
 from .._patch import Stock
 from .._registry import REGISTRY
 
 # The values of DS_ACCELERATOR that mean the device. For CUDA scripts "cuda" joins them.
-NAMES = {"tenon"}
+NAMES = {DEVICE}
 _chosen = False
 
 
 def _is_wanted() -> bool:
-    return os.environ.get("DS_ACCELERATOR", "tenon") in NAMES
+    return os.environ.get("DS_ACCELERATOR", DEVICE) in NAMES
 
 
 def _get_accelerator(stock: Stock) -> Any:
@@ -38,7 +39,7 @@ def _get_accelerator(stock: Stock) -> Any:
 def _is_supported(stock: Stock) -> bool:
     from deepspeed.accelerator import get_accelerator
 
-    return bool(stock() or get_accelerator().device_name() == "tenon")
+    return bool(stock() or get_accelerator().device_name() == DEVICE)
 
 
 def _load(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -49,7 +50,7 @@ def _load(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
     is_deepspeeds = type(self).__module__.startswith("deepspeed.")
     if not is_deepspeeds:
         return build()
-    if get_accelerator().device_name() != "tenon":
+    if get_accelerator().device_name() != DEVICE:
         # Another device's fused optimizers would follow the addresses of the device's tensors.
         if type(self).__name__.startswith("Fused") and _is_wanted() and not _chosen:
             raise RuntimeError(_why_not_chosen())
@@ -75,15 +76,15 @@ def _why_not_chosen() -> str:
     else:
         cause = f"torch_tenon's patch 'deepspeed' is {patch.state}. Keep that patch on"
     return (
-        f"DeepSpeed has not chosen the tenon device, because {cause}. To use another device, name "
-        "it, as in DS_ACCELERATOR=cpu."
+        f"DeepSpeed has not chosen the {DEVICE} device, because {cause}. To use another device, "
+        "name it, as in DS_ACCELERATOR=cpu."
     )
 
 
 def _require_device(stock: Stock, *args: Any, **kwargs: Any) -> None:
     from deepspeed.accelerator import get_accelerator
 
-    if get_accelerator().device_name() == "tenon":
+    if get_accelerator().device_name() == DEVICE:
         # With no usable driver, this says why.
         _device.init()
     elif _is_wanted() and not _chosen:

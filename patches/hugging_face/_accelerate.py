@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from torch_tenon import _device
 from torch_tenon._C import device as _native
+from torch_tenon._name import DEVICE
 
 from .._patch import Stock
 from .._registry import REGISTRY
@@ -32,8 +33,8 @@ def _deepspeed_is_on_cpu() -> bool:
 
 
 def _is_wanted(cpu: bool) -> bool:
-    named = os.environ.get("ACCELERATE_TORCH_DEVICE", "tenon")
-    return not cpu and named.startswith("tenon") and not _deepspeed_is_on_cpu()
+    named = os.environ.get("ACCELERATE_TORCH_DEVICE", DEVICE)
+    return not cpu and named.startswith(DEVICE) and not _deepspeed_is_on_cpu()
 
 
 def _prepare_backend(stock: Stock, self: Any, cpu: bool = False, *args: Any, **kwargs: Any) -> Any:
@@ -44,14 +45,14 @@ def _prepare_backend(stock: Stock, self: Any, cpu: bool = False, *args: Any, **k
         return stock(self, cpu, *args, **kwargs)
     # With no usable driver, this tells the ranks why.
     _device.init()
-    return "tenon", DistributedType.MULTI_GPU
+    return DEVICE, DistributedType.MULTI_GPU
 
 
 def _set_device(stock: Stock, self: Any) -> None:
-    if self.backend == "tenon" and self.device is None:
-        self.device = torch.device("tenon", self.local_process_index % _device.device_count())
+    if self.backend == DEVICE and self.device is None:
+        self.device = torch.device(DEVICE, self.local_process_index % _device.device_count())
     stock(self)
-    if self.device.type == "tenon":
+    if self.device.type == DEVICE:
         _device.set_device(self.device)
 
 
@@ -59,9 +60,9 @@ def _default_device(stock: Stock, self: Any) -> Any:
     if _deepspeed_is_on_cpu():
         return stock(self)
     if _device.is_available():
-        return torch.device("tenon", _device.current_device())
+        return torch.device(DEVICE, _device.current_device())
     warnings.warn(
-        f"Accelerate will not use the tenon device: {_native.why_no_driver()}",
+        f"Accelerate will not use the {DEVICE} device: {_native.why_no_driver()}",
         RuntimeWarning,
         stacklevel=3,
     )
@@ -71,7 +72,7 @@ def _default_device(stock: Stock, self: Any) -> Any:
 def _mixed_precision(stock: Stock, self: Any) -> Any:
     """Hides float16 from Accelerator's constructor, which has its list of devices inline."""
     precision = stock(self)
-    hidden = precision == "fp16" and _constructing.get() and self.device.type == "tenon"
+    hidden = precision == "fp16" and _constructing.get() and self.device.type == DEVICE
     return "no" if hidden else precision
 
 
@@ -83,7 +84,7 @@ def _configure_fsdp(stock: Stock, self: Any) -> None:
         if "no available devices" not in str(error) or not _device.is_available():
             raise
     if self.sync_module_states and _device.is_available():
-        self.param_init_fn = lambda module: module.to_empty(device="tenon", recurse=False)
+        self.param_init_fn = lambda module: module.to_empty(device=DEVICE, recurse=False)
 
 
 def _require_patches() -> None:
@@ -115,9 +116,9 @@ def _require_one_device(accelerator: Any) -> None:
     from deepspeed.accelerator import get_accelerator
 
     kinds = accelerator.device.type, get_accelerator().device_name()
-    if kinds.count("tenon") == 1:
+    if kinds.count(DEVICE) == 1:
         raise RuntimeError(
-            f"Accelerate has chosen {kinds[0]}, but DeepSpeed {kinds[1]}. For the tenon device, "
+            f"Accelerate has chosen {kinds[0]}, but DeepSpeed {kinds[1]}. For the {DEVICE} device, "
             "import torch_tenon first, and leave DS_ACCELERATOR and ACCELERATE_TORCH_DEVICE unset. "
             "For the CPU, set DS_ACCELERATOR=cpu."
         )
@@ -127,10 +128,10 @@ def _make_scaler(accelerator: Any) -> torch.amp.GradScaler:
     options = accelerator.scaler_handler.to_kwargs() if accelerator.scaler_handler else {}
     # FSDP2's gradients are DTensors, for which the plain scaler makes the ranks agree.
     if accelerator.distributed_type != "FSDP" or getattr(accelerator, "is_fsdp2", False):
-        return torch.amp.GradScaler("tenon", **options)
+        return torch.amp.GradScaler(DEVICE, **options)
     from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
-    return ShardedGradScaler("tenon", **options)
+    return ShardedGradScaler(DEVICE, **options)
 
 
 def _save_rng_state(models: Any, weights: Any, folder: str) -> None:
@@ -159,7 +160,7 @@ def _initialize(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> None:
     _require_all_ranks(self)
     if self.distributed_type == "DEEPSPEED":
         _require_one_device(self)
-    if self.device.type != "tenon":
+    if self.device.type != DEVICE:
         return
     scales_by_itself = self.distributed_type in ("DEEPSPEED", "MEGATRON_LM")
     if self.mixed_precision == "fp16" and not scales_by_itself:

@@ -12,6 +12,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from torch_tenon import _device
+from torch_tenon._name import DEVICE
 
 from .._patch import Stock
 
@@ -42,7 +43,7 @@ def _update_and_swap(
         # After the model's last update, the host may read or change any layer. A model may leave
         # its last layers unused, so in the first pass any update may be the last.
         for device in {getattr(layer, "device", None) for layer in cache.layers}:
-            if device is not None and device.type == "tenon":
+            if device is not None and device.type == DEVICE:
                 _device.current_stream(device).synchronize()
     return result
 
@@ -57,7 +58,7 @@ def _update(
     **kwargs: Any,
 ) -> Any:
     call = (self, key_states, value_states, layer_idx, *args)
-    if not (self.offloading and key_states.device.type == "tenon"):
+    if not (self.offloading and key_states.device.type == DEVICE):
         return stock(*call, **kwargs)
     if torch.compiler.is_dynamo_compiling():
         # A graph would be free to reorder the copies.

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from torch_tenon import _device
+from torch_tenon._name import DEVICE
 
 
 def _path(folder: str | PathLike[str], rank: int) -> Path:
@@ -21,7 +22,7 @@ def save(folder: str | PathLike[str], rank: int) -> None:
 def load(folder: str | PathLike[str], rank: int) -> None:
     if not _path(folder, rank).is_file():
         warnings.warn(
-            f"The checkpoint {folder} has no tenon RNG state for rank {rank}, so dropout will "
+            f"The checkpoint {folder} has no {DEVICE} RNG state for rank {rank}, so dropout will "
             "differ from that of the run that saved it.",
             RuntimeWarning,
             stacklevel=2,

@@ -5,6 +5,7 @@ from typing import Any, Self
 import torch
 
 from torch_tenon import _device
+from torch_tenon._name import DEVICE
 
 from .._substitutes import as_class
 
@@ -41,9 +42,9 @@ class _Reader:
 def _safe_open(stock: Any) -> type:
     def make(filename: Any, framework: str, device: Any = "cpu", **options: Any) -> Any:
         by_index = isinstance(device, int) and _device.is_available()
-        if framework not in ("pt", "torch", "pytorch") or not (by_index or "tenon" in str(device)):
+        if framework not in ("pt", "torch", "pytorch") or not (by_index or DEVICE in str(device)):
             return stock(filename, framework, device, **options)
-        where = torch.device("tenon", _device._utils._get_device_index(device))
+        where = torch.device(DEVICE, _device._utils._get_device_index(device))
         return _Reader(stock(filename, framework, "cpu", **options), where)
 
     return as_class(stock, make, stock, _Reader)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from torch_tenon import _device
+from torch_tenon._name import DEVICE
 
 from .._patch import Stock
 from . import _rng_files
@@ -15,7 +16,7 @@ from . import _rng_files
 def _setup_devices(stock: Stock, self: Any) -> Any:
     device = stock(self)
     chosen = device if self.distributed_state is None else self.distributed_state.device
-    if chosen.type != "tenon" or self.use_cpu:
+    if chosen.type != DEVICE or self.use_cpu:
         return device
     # The Trainer multiplies the batch size by this, and uses DataParallel if it is more than 1.
     self._n_gpu = 1
@@ -28,20 +29,20 @@ def _has_bfloat16(stock: Stock) -> bool:
 
 def _save_rng_state(stock: Stock, self: Any, output_dir: str) -> None:
     stock(self, output_dir)
-    if self.args.device.type == "tenon":
+    if self.args.device.type == DEVICE:
         _rng_files.save(output_dir, self.args.process_index)
 
 
 def _load_rng_state(stock: Stock, self: Any, checkpoint: str | None) -> None:
     stock(self, checkpoint)
-    if checkpoint is not None and self.args.device.type == "tenon":
+    if checkpoint is not None and self.args.device.type == DEVICE:
         _rng_files.load(checkpoint, self.args.process_index)
 
 
 def _choose_device_map(stock: Stock, device_map: Any) -> Any:
-    if device_map == "tenon" and os.environ.get("LOCAL_RANK", "").isdecimal():
+    if device_map == DEVICE and os.environ.get("LOCAL_RANK", "").isdecimal():
         _device.init()
-        device_map = f"tenon:{int(os.environ['LOCAL_RANK']) % _device.device_count()}"
+        device_map = f"{DEVICE}:{int(os.environ['LOCAL_RANK']) % _device.device_count()}"
     return stock(device_map)
 
 
@@ -51,10 +52,10 @@ def _initialize_pipeline(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> 
     spread = getattr(model, "hf_device_map", None)
     if _device.is_available() and not spread:
         if device is None:
-            placed = model.device.type == "tenon"
+            placed = model.device.type == DEVICE
             device = model.device.index if placed else _device.current_device()
         if isinstance(device, int) and device >= 0:
-            call.arguments["device"] = torch.device("tenon", device)
+            call.arguments["device"] = torch.device(DEVICE, device)
     stock(*call.args, **call.kwargs)
     if spread and _device.is_available() and isinstance(first := next(iter(spread.values())), int):
-        self.device = torch.device("tenon", first)
+        self.device = torch.device(DEVICE, first)

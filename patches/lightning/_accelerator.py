@@ -13,6 +13,7 @@ import torch
 
 from torch_tenon import _device
 from torch_tenon._C import device as _native
+from torch_tenon._name import DEVICE
 
 from .._patch import Stock
 
@@ -31,8 +32,8 @@ def _listed(devices: Any) -> list[int]:
     is_list = isinstance(parsed, Sequence) and all(type(each) is int for each in parsed)
     if not (is_list and 0 < len(parsed) == len(set(parsed))):
         raise ValueError(
-            f"devices={devices!r} chooses no tenon devices. Give a count, -1 for all, or a list of "
-            'different indices, such as [0, 2] or "0,2".'
+            f"devices={devices!r} chooses no {DEVICE} devices. Give a count, -1 for all, or a list "
+            'of different indices, such as [0, 2] or "0,2".'
         )
     return list(parsed)
 
@@ -47,7 +48,7 @@ class Methods:
 
     @staticmethod
     def name() -> str:
-        return "tenon"
+        return DEVICE
 
     @staticmethod
     def is_available() -> bool:
@@ -69,21 +70,21 @@ class Methods:
         if not all(0 <= index < count for index in indices):
             driver = _native.driver_info()["name"]
             raise ValueError(
-                f"devices={devices!r} asks for the tenon devices {indices}, but the {driver} "
-                f"driver has tenon:0 to tenon:{count - 1}{_native.describe_choice()}."
+                f"devices={devices!r} asks for the {DEVICE} devices {indices}, but the {driver} "
+                f"driver has {DEVICE}:0 to {DEVICE}:{count - 1}{_native.describe_choice()}."
                 " If the driver makes up its devices, TENON_DEVICE_COUNT sets their number."
             )
         return indices
 
     @staticmethod
     def get_parallel_devices(devices: list[int]) -> list[torch.device]:
-        return [torch.device("tenon", index) for index in devices]
+        return [torch.device(DEVICE, index) for index in devices]
 
     def setup_device(self, device: torch.device) -> None:
-        if device.type != "tenon":
+        if device.type != DEVICE:
             raise ValueError(
-                f"The accelerator is 'tenon', but the strategy's device is {device}. Give the "
-                'strategy a tenon device, or name its own accelerator, as in accelerator="cpu".'
+                f"The accelerator is '{DEVICE}', but the strategy's device is {device}. Give the "
+                f'strategy a {DEVICE} device, or name its own accelerator, as in accelerator="cpu".'
             )
         _device.set_device(device)
 
@@ -108,7 +109,7 @@ def make(package: str) -> Any:
 
 
 def _register(package: str, registry: Any) -> Any:
-    registry.register("tenon", _class_for(package), "Tenon's device", override=True)
+    registry.register(DEVICE, _class_for(package), "Tenon's device", override=True)
     return registry
 
 
@@ -122,7 +123,7 @@ def _give_way(stock: Stock, self: Any, name: str, *args: Any, **kwargs: Any) -> 
 def _count_processes(stock: Stock, accelerator: str | None, devices: str) -> Any:
     """For `fabric run`. The ranks check the indices: the host driver makes a device for each."""
     automatic = accelerator in (None, "auto") and _device.is_available()
-    if accelerator != "tenon" and not automatic:
+    if accelerator != DEVICE and not automatic:
         return stock(accelerator, devices)
     require_device()
     return Methods.auto_device_count() if devices == "auto" else len(_listed(devices))
@@ -132,7 +133,7 @@ def _offer_choice(command: Any) -> Any:
     """`fabric run` has made its list of accelerators by the time that it can be patched."""
     for option in command.params:
         if option.name == "accelerator":
-            option.type.choices = (*option.type.choices, "tenon")
+            option.type.choices = (*option.type.choices, DEVICE)
     return command
 
 

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 
 from torch_tenon import _device
+from torch_tenon._name import DEVICE
 
 from .._patch import Stock
 from . import _accelerator, _tools
 
 
 def _mapped(device: Any) -> Any:
-    return device.replace("cuda", "tenon") if isinstance(device, str) else device
+    return device.replace("cuda", DEVICE) if isinstance(device, str) else device
 
 
 def _check_flags(
@@ -20,13 +21,13 @@ def _check_flags(
 ) -> None:
     cuda = sys.modules[f"{package}.accelerators"].CUDAAccelerator
     if accelerator in ("cuda", "gpu") or type(accelerator) is cuda:
-        accelerator = "tenon"
+        accelerator = DEVICE
     if type(getattr(strategy, "_accelerator", None)) is cuda:
         strategy._accelerator = _accelerator.make(package)
     # Gloo takes CUDA's tensors too, but not Tenon's.
     backend = getattr(strategy, "_process_group_backend", None) or ""
-    if "nccl" in backend or (backend == "gloo" and accelerator in ("tenon", "auto")):
-        strategy._process_group_backend = "tenon"
+    if "nccl" in backend or (backend == "gloo" and accelerator in (DEVICE, "auto")):
+        strategy._process_group_backend = DEVICE
     stock(self, strategy, accelerator, *args, **flags)
 
 
@@ -45,4 +46,4 @@ def _move_module(stock: Stock, self: Any, device: Any = None) -> Any:
 
 
 def _on_gpu(stock: Stock, self: Any) -> bool:
-    return bool(self.device == torch.device("tenon", self.device.index or 0))
+    return bool(self.device == torch.device(DEVICE, self.device.index or 0))

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from torch_tenon._name import DEVICE
+
 from .._patch import Patch, Target
 from .._substitutes import as_property
 from . import _accelerator, _cuda_names, _tools, _training
@@ -114,7 +116,7 @@ def _fabric_rows(name: str, fabric: str, trainer: str) -> tuple[Patch, ...]:
             '`to("tenon")`.',
             (
                 _substitute(fabric, f"{_MODULE}.device", as_property(_tools._device_of_module)),
-                target(f"{_MODULE}.tenon", "...", _tools._move_module),
+                target(f"{_MODULE}.{DEVICE}", "...", _tools._move_module),
             ),
         ),
         Patch(

@@ -7,6 +7,7 @@ import torch
 from torch.profiler import ProfilerActivity
 
 from torch_tenon import _device
+from torch_tenon._name import DEVICE
 
 from .._patch import Stock
 from . import _accelerator
@@ -16,19 +17,17 @@ def _device_of_module(stock: Stock, self: Any) -> Any:
     """With an index, so that it equals the device of the module's tensors."""
     device = stock(self)
     return (
-        torch.device("tenon", _device.current_device())
-        if device == torch.device("tenon")
-        else device
+        torch.device(DEVICE, _device.current_device()) if device == torch.device(DEVICE) else device
     )
 
 
 def _move_module(stock: Stock, self: Any, device: torch.types.Device = None) -> Any:
     """Through `to`, which updates the module's `device`."""
-    return self.to(torch.device("tenon", _device._utils._get_device_index(device)))
+    return self.to(torch.device(DEVICE, _device._utils._get_device_index(device)))
 
 
 def _map_location(stock: Stock, storage: Any, location: str) -> Any:
-    absent = location.startswith("tenon") and not _device.is_available()
+    absent = location.startswith(DEVICE) and not _device.is_available()
     return storage.cpu() if absent else stock(storage, location)
 
 

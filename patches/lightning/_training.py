@@ -12,6 +12,7 @@ import torch
 
 from torch_tenon import _device
 from torch_tenon._C import device as _native
+from torch_tenon._name import DEVICE
 
 from .._installation import lookup
 from .._patch import Stock
@@ -37,7 +38,7 @@ def _require_patches(
     asked = kwargs.get("accelerator", "auto")
     if asked == "auto":
         asked = os.environ.get("LT_ACCELERATOR", asked)
-    if asked in ("auto", "tenon") or isinstance(asked, _accelerator.Methods):
+    if asked in ("auto", DEVICE) or isinstance(asked, _accelerator.Methods):
         for patch in REGISTRY.status():
             if patch.name in needed and patch.state == "skipped" and _device.is_available():
                 package = patch.targets[0].partition(".")[0]
@@ -52,8 +53,8 @@ def _require_patches(
 def _choose_automatically(stock: Any) -> Any:
     def choose() -> Any:
         if _device.is_available():
-            return "tenon"
-        message = f"Lightning will not use the tenon device: {_native.why_no_driver()}"
+            return DEVICE
+        message = f"Lightning will not use the {DEVICE} device: {_native.why_no_driver()}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
         return stock()
 
@@ -62,9 +63,9 @@ def _choose_automatically(stock: Any) -> Any:
 
 def _make_accelerator(registry: str, stock: Stock, self: Any) -> None:
     """The connector takes an instance for a GPU, but would put a model for the name on the CPU."""
-    if self._accelerator_flag == "tenon":
+    if self._accelerator_flag == DEVICE:
         _accelerator.require_device()
-        self._accelerator_flag = lookup(registry)[2].get("tenon")
+        self._accelerator_flag = lookup(registry)[2].get(DEVICE)
     stock(self)
 
 
@@ -72,8 +73,8 @@ def _check_backend(strategy: Any) -> None:
     backend = getattr(strategy, "_process_group_backend", None)
     if backend in ("gloo", "nccl"):
         raise ValueError(
-            f"process_group_backend={backend!r} cannot take tensors on the tenon device. Leave it "
-            'out, or pass "tenon".'
+            f"process_group_backend={backend!r} cannot take tensors on the {DEVICE} device. Leave "
+            f'it out, or pass "{DEVICE}".'
         )
 
 
@@ -93,16 +94,16 @@ def _make_precision(stock: Stock, self: Any) -> Any:
     _check_backend(self.strategy)
     names = inspect.unwrap(stock).__globals__
     mixed = names["MixedPrecision"]
-    plugin = with_globals(
-        stock, MixedPrecision=lambda precision, device: mixed(precision, "tenon")
-    )(self)
+    plugin = with_globals(stock, MixedPrecision=lambda precision, device: mixed(precision, DEVICE))(
+        self
+    )
     for kind in (*type(plugin).__mro__, *type(self.strategy).__mro__):
         if reason := _UNSUPPORTED.get(kind.__name__):
-            raise ValueError(f"{kind.__name__} cannot be used on the tenon device: {reason}.")
-    if isinstance(plugin, mixed) and plugin.device != "tenon":
+            raise ValueError(f"{kind.__name__} cannot be used on the {DEVICE} device: {reason}.")
+    if isinstance(plugin, mixed) and plugin.device != DEVICE:
         raise ValueError(
-            f"MixedPrecision(device={plugin.device!r}) would have no effect on the tenon device. "
-            'Pass device="tenon".'
+            f"MixedPrecision(device={plugin.device!r}) would have no effect on the {DEVICE} "
+            f'device. Pass device="{DEVICE}".'
         )
     if isinstance(plugin, names["FSDPPrecision"]):
         plugin._on_tenon = True  # It has no other way to know its device.
@@ -112,7 +113,7 @@ def _make_precision(stock: Stock, self: Any) -> Any:
 def _fsdp_autocast(stock: Stock, self: Any) -> Any:
     if "mixed" not in self.precision or not getattr(self, "_on_tenon", False):
         return stock(self)
-    return torch.autocast("tenon", torch.bfloat16 if "bf16" in self.precision else torch.float16)
+    return torch.autocast(DEVICE, torch.bfloat16 if "bf16" in self.precision else torch.float16)
 
 
 def _make_mesh(attribute: str, stock: Stock, self: Any) -> None:
@@ -121,7 +122,7 @@ def _make_mesh(attribute: str, stock: Stock, self: Any) -> None:
     shape = options.pop("device_mesh") if is_shape else ()
     stock(self)
     if is_shape:
-        options["device_mesh"] = torch.distributed.init_device_mesh("tenon", shape)
+        options["device_mesh"] = torch.distributed.init_device_mesh(DEVICE, shape)
 
 
 def _wrap_in_ddp(stock: Stock, self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -6,6 +6,8 @@ from typing import Any, cast
 
 import torch
 
+from torch_tenon._name import DEVICE
+
 from .._patch import Patch, Setting, Stock, Target
 
 _subclass_kernel: list[torch.library.Library] = []
@@ -16,7 +18,7 @@ def _can_fuse(
 ) -> bool:
     """Dynamo traces this, so it cannot ask the device's own chooser."""
     return (
-        query.device.type == "tenon"
+        query.device.type == DEVICE
         and torch._C._get_flash_sdp_enabled()
         and not torch._C._are_functorch_transforms_active()
         and not any(each.is_nested or each.dim() != 4 for each in (query, key, value))
@@ -75,7 +77,7 @@ def _attention_with_dropout(graph: torch.fx.Graph) -> Iterator[torch.fx.Node]:
     ):
         for node in graph.find_nodes(op="call_function", target=operator):
             p, *_ = node.args[position:] or (node.kwargs.get("dropout_p", 0),)
-            if p != 0 and "val" in node.meta and node.meta["val"][0].device.type == "tenon":
+            if p != 0 and "val" in node.meta and node.meta["val"][0].device.type == DEVICE:
                 yield node
 
 

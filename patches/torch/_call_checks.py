@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from torch_tenon._name import DEVICE
 from torch_tenon.distributed._backend import ProcessGroupTenon
 
 
@@ -15,14 +16,14 @@ def tenon_group(group: Any, device_type: str) -> Any:
     if group is None and dist.is_initialized():
         group = dist.group.WORLD
     config = c10d._world.pg_backend_config.get(group, "")
-    return group if f"{device_type}:tenon" in config.split(",") else None
+    return group if f"{device_type}:{DEVICE}" in config.split(",") else None
 
 
 def takes_batches(group: Any, device: torch.device) -> bool:
     """Whether the group has peers, and a driver that runs a collective over a list of buffers."""
-    if device.type != "tenon" or torch.compiler.is_dynamo_compiling():
+    if device.type != DEVICE or torch.compiler.is_dynamo_compiling():
         return False
-    if group is None or group.size() == 1 or tenon_group(group, "tenon") is None:
+    if group is None or group.size() == 1 or tenon_group(group, DEVICE) is None:
         return False
     backend = group._get_backend(device)
     return isinstance(backend, ProcessGroupTenon) and bool(backend._takes_batches())

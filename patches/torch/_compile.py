@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map
 
 from torch_tenon import _device
+from torch_tenon._name import DEVICE
 
 from .._patch import Stock
 
@@ -29,12 +30,12 @@ def _compile_fx(stock: Stock, *args: Any, **kwargs: Any) -> Any:
 def _is_cpu(stock: Stock, x: Any) -> bool:
     from torch._inductor.ir import get_device_type
 
-    return bool(stock(x) or get_device_type(x) == "tenon")
+    return bool(stock(x) or get_device_type(x) == DEVICE)
 
 
 def _outranks_the_cpu(stock: Stock, device: str | None) -> bool:
     """Otherwise `cpu_scalar * tensor` would be computed for the CPU."""
-    return bool(stock(device) or device == "tenon")
+    return bool(stock(device) or device == DEVICE)
 
 
 def _constant_divisor(stock: Stock, x: Any) -> Any:
@@ -43,25 +44,25 @@ def _constant_divisor(stock: Stock, x: Any) -> Any:
     from torch._inductor.virtualized import V
 
     own = get_device_type(x) if isinstance(x, IRNode) else None
-    return None if "tenon" in (*V.graph.device_types, own) else stock(x)
+    return None if DEVICE in (*V.graph.device_types, own) else stock(x)
 
 
 def _remove_zero_bias(stock: Stock, gm: Any, uniform_values: dict[Any, Any]) -> None:
     def on_tenon(node: Any) -> bool:
         value = node.meta.get("val")
-        return isinstance(value, torch.Tensor) and value.device.type == "tenon"
+        return isinstance(value, torch.Tensor) and value.device.type == DEVICE
 
     stock(gm, {node: value for node, value in uniform_values.items() if not on_tenon(node)})
 
 
 def _device_hint(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     hint = stock(*args, **kwargs)
-    return "cpu" if hint == "tenon" else hint
+    return "cpu" if hint == DEVICE else hint
 
 
 def _as_on_cpu(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     def twin(value: Any) -> Any:
-        if not isinstance(value, FakeTensor) or value.device.type != "tenon":
+        if not isinstance(value, FakeTensor) or value.device.type != DEVICE:
             return value
         with value.fake_mode:
             return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="cpu")
@@ -73,7 +74,7 @@ def _drawing_device(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.devi
     """The tenon device whose generator an operator draws from, if any."""
     places = [each.device if isinstance(each, torch.Tensor) else each for each in args]
     found = kwargs.get("device") or next((p for p in places if isinstance(p, torch.device)), "cpu")
-    return device if (device := torch.device(found)).type == "tenon" else None
+    return device if (device := torch.device(found)).type == DEVICE else None
 
 
 def _run_and_save_rng_state(stock: Stock, self: Any, op: Any, *args: Any, **kwargs: Any) -> Any:

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from torch_tenon import _device
+from torch_tenon._name import DEVICE
 from torch_tenon.distributed._backend import backend_of
 
 from .._patch import Stock
@@ -19,13 +20,13 @@ from .._substitutes import Overlay, with_globals
 def _write_files(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     """With nothing in flight, stock copies each tensor from whichever device it is on."""
     call = inspect.signature(stock).bind(*args, **kwargs)
-    if _device.is_available() and torch._utils._get_available_device_type() != "tenon":
+    if _device.is_available() and torch._utils._get_available_device_type() != DEVICE:
         call.arguments["inflight_threshhold"] = 0
     return stock(*call.args, **call.kwargs)
 
 
 def _power_sgd_hook(stock: Stock, state: Any, bucket: dist.GradBucket) -> Any:
-    if bucket.buffer().device.type != "tenon":
+    if bucket.buffer().device.type != DEVICE:
         return stock(state, bucket)
     if torch.cuda.is_available():
         no_gpu = Overlay(torch.cuda, is_available=lambda: False)
@@ -39,8 +40,8 @@ def _power_sgd_hook(stock: Stock, state: Any, bucket: dist.GradBucket) -> Any:
 
 def _initialize_ddp(stock: Stock, *args: Any, **kwargs: Any) -> None:
     def indexed(device: Any) -> Any:
-        unindexed = isinstance(device, str | torch.device) and str(device) == "tenon"
-        return torch.device("tenon", _device.current_device()) if unindexed else device
+        unindexed = isinstance(device, str | torch.device) and str(device) == DEVICE
+        return torch.device(DEVICE, _device.current_device()) if unindexed else device
 
     call = inspect.signature(stock).bind(*args, **kwargs)
     if isinstance(devices := call.arguments.get("device_ids"), list | tuple):

@@ -8,13 +8,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from torch_tenon._name import DEVICE
+
 from .._patch import Stock
 from ._call_checks import describe, tenon_group
 
 
 def _check_comm_hook(stock: Stock, self: Any, hook: Any) -> None:
     """Stock knows the bfloat16 hooks by their names. Its other checks still apply."""
-    if self.device_type == "tenon" and getattr(hook, "__name__", "").startswith("bf16_compress"):
+    if self.device_type == DEVICE and getattr(hook, "__name__", "").startswith("bf16_compress"):
         hook = functools.update_wrapper(functools.partial(hook), hook)
         hook.__name__ = "hook"
     stock(self, hook)
@@ -24,7 +26,7 @@ def _verify_params_across_processes(
     stock: Stock, process_group: Any, params: Sequence[torch.Tensor], logger: Any = None
 ) -> None:
     """Stock raises only on ranks that differ from rank 0, which goes on to wait for them."""
-    if tenon_group(process_group, "tenon") is not None:
+    if tenon_group(process_group, DEVICE) is not None:
         models: list[Any] = [None] * process_group.size()
         mine = [(describe(each), f"laid out with strides {each.stride()}") for each in params]
         dist.all_gather_object(models, mine, process_group)

@@ -16,6 +16,7 @@ import torch
 
 from torch_tenon import _device
 from torch_tenon._C import device as _native
+from torch_tenon._name import DEVICE
 
 from .._patch import Stock
 
@@ -63,7 +64,7 @@ def _own_and_next_shift(spec: Any) -> tuple[int, int]:
 
 def _compute_rng_offsets(stock: Stock, self: Any, spec: Any) -> Any:
     start, end = stock(self, spec)
-    own, following = _own_and_next_shift(spec) if self._device.type == "tenon" else (0, 0)
+    own, following = _own_and_next_shift(spec) if self._device.type == DEVICE else (0, 0)
     return start + own, end + following
 
 
@@ -71,7 +72,7 @@ def _compute_rng_offsets(stock: Stock, self: Any, spec: Any) -> Any:
 def _distribute_region(
     stock: Stock, self: Any, spec: Any, generator: torch.Generator | None = None
 ) -> Iterator[None]:
-    if self._device.type != "tenon" or not self.distribute_region_enabled:
+    if self._device.type != DEVICE or not self.distribute_region_enabled:
         with stock(self, spec, generator):
             yield
         return

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.dlpack import DLDeviceType
 
 from torch_tenon import _device
+from torch_tenon._name import DEVICE
 
 from .._patch import Stock
 from .._registry import REGISTRY
@@ -18,7 +19,7 @@ def _stage(stock: Stock, self: Any, state_dict: Any, **kwargs: Any) -> Any:
     with torch._C.DisableTorchFunctionSubclass():
         devices = {each.device for each in tree_leaves(state_dict) if torch.is_tensor(each)}
     # The tensors may also be inside objects that only the stager looks into.
-    indices = {each.index for each in devices if each.type == "tenon"}
+    indices = {each.index for each in devices if each.type == DEVICE}
     if _device.is_initialized():
         for index in {*indices, _device.current_device()}:
             _device.current_stream(index).synchronize()
@@ -31,7 +32,7 @@ def _stage(stock: Stock, self: Any, state_dict: Any, **kwargs: Any) -> Any:
 def _adjust_loss_options(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     """The CPU's choices need nothing that the device lacks."""
     args, kwargs = tree_map_only(
-        torch.device, lambda d: torch.device("cpu") if d.type == "tenon" else d, (args, kwargs)
+        torch.device, lambda d: torch.device("cpu") if d.type == DEVICE else d, (args, kwargs)
     )
     return stock(*args, **kwargs)
 
@@ -47,13 +48,13 @@ def _fast_path_switch(stock: Callable[[], bool]) -> Callable[[], bool]:
         else:
             REGISTRY.note_use("attention_fast_path")
             wanted = stock()
-        return wanted and not torch.is_autocast_enabled("tenon")
+        return wanted and not torch.is_autocast_enabled(DEVICE)
 
     return get_fastpath_enabled
 
 
 def _byteswap(stock: Stock, self: torch.UntypedStorage, dtype: torch.dtype) -> None:
-    if self.device.type != "tenon":
+    if self.device.type != DEVICE:
         stock(self, dtype)
         return
     on_cpu = self.cpu()
@@ -62,7 +63,7 @@ def _byteswap(stock: Stock, self: torch.UntypedStorage, dtype: torch.dtype) -> N
 
 
 def _dlpack_device(stock: Stock, self: torch.Tensor) -> Any:
-    if self.device.type != "tenon" or torch.overrides.has_torch_function_unary(self):
+    if self.device.type != DEVICE or torch.overrides.has_torch_function_unary(self):
         return stock(self)
     return DLDeviceType.kDLExtDev, self.device.index
 
@@ -71,6 +72,6 @@ def _export_dlpack(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     """The consumer knows nothing of our streams. Waiting last covers a copy made for it too."""
     capsule = stock(*args, **kwargs)
     tensor = (*args, *kwargs.values())[0]
-    if tensor.device.type == "tenon":
+    if tensor.device.type == DEVICE:
         _device.current_stream(tensor.device).synchronize()
     return capsule

@@ -8,18 +8,20 @@ from torch._guards import detect_fake_mode
 from torch._subclasses import FakeTensorMode
 from torch.utils import _python_dispatch, checkpoint
 
+from torch_tenon._name import DEVICE
+
 from .._patch import Patch, Stock, Target
 
 
 def _validate_device(
     stock: Stock, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
 ) -> None:
-    if query.device.type != "tenon":
+    if query.device.type != DEVICE:
         stock(query, key, value)
 
 
 def _trace_gradient(stock: Stock, score_mod: Any, index_values: Any, other_buffers: Any) -> Any:
-    if index_values[0].device.type != "tenon":
+    if index_values[0].device.type != DEVICE:
         return stock(score_mod, index_values, other_buffers)
     from torch._dynamo.convert_frame import compile_lock
     from torch.fx.experimental.symbolic_shapes import ShapeEnv

@@ -4,11 +4,13 @@ from typing import Any
 
 import torch
 
+from torch_tenon._name import DEVICE
+
 from .._patch import Stock
 
 
 def _is_on_tenon_mesh(tensor: Any) -> bool:
-    return hasattr(tensor, "device_mesh") and tensor.device_mesh.device_type == "tenon"
+    return hasattr(tensor, "device_mesh") and tensor.device_mesh.device_type == DEVICE
 
 
 def _shard_of(tensor: Any, parameter: Any) -> Any:

@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from torch_tenon._name import DEVICE
+
 from .._patch import Stock
 from ._call_checks import describe, flaws, tenon_group
 
@@ -173,7 +175,7 @@ def _gather_object(
 
     The last arguments are `weights_only`, which newer versions of torch take.
     """
-    ours = tenon_group(group, "tenon")
+    ours = tenon_group(group, DEVICE)
     if ours is None:
         return stock(obj, object_gather_list, dst, group, group_dst, *args, **kwargs)
     root, rank, world = _root_of(ours, dst, group_dst), ours.rank(), ours.size()

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from torch_tenon import _device
+from torch_tenon._name import DEVICE
 from torch_tenon.distributed._backend import ProcessGroupTenon, backend_of
 
 from .._patch import Stock
@@ -27,15 +28,15 @@ def _new_process_group(
 ) -> Any:
     """Beneath `init_process_group`, since scripts often import that name before the plugin."""
     if backend == dist.Backend.UNDEFINED and _device.is_available():
-        backend = dist.Backend("tenon")
+        backend = dist.Backend(DEVICE)
     # A subgroup inherits the default group's device, which stock expects any backend to serve.
     bound = kwargs.get("device_id")
-    if bound is not None and bound.type == "tenon" and "tenon" not in backend:
+    if bound is not None and bound.type == DEVICE and DEVICE not in backend:
         kwargs["device_id"] = None
     made = stock(group_size, group_rank, global_ranks_in_group, backend, *args, **kwargs)
     if backend == "fake" and isinstance(group := made[0], dist.ProcessGroup):
         fake = group._get_backend(torch.device("cpu"))
-        group._register_backend(torch.device("tenon"), group.BackendType.CUSTOM, fake)
+        group._register_backend(torch.device(DEVICE), group.BackendType.CUSTOM, fake)
     return made
 
 
@@ -58,7 +59,7 @@ def _split_group(stock: Stock, parent_pg: Any = None, *args: Any, **kwargs: Any)
 
     names: dict[str, Any] = {"_process_group_name": name}
     if torch.__version__.startswith("2.11."):  # It asks the parent for its CUDA backend.
-        names["torch"] = Overlay(torch, device=lambda _cuda: torch.device("tenon"))
+        names["torch"] = Overlay(torch, device=lambda _cuda: torch.device(DEVICE))
     return with_globals(stock, **names)(parent_pg, *args, **kwargs)
 
 
@@ -80,6 +81,6 @@ def _barrier(
 
     if isinstance(chosen, dist.ProcessGroup) and isinstance(device_ids, list):
         kinds = [each.type for each in chosen._device_types]
-        if "tenon" not in kinds:
+        if DEVICE not in kinds:
             group = Overlay(chosen, barrier=barrier)
     return stock(group, async_op, device_ids, *args, **kwargs)

@@ -9,6 +9,8 @@ from typing import Any
 
 from torch.distributed import rpc
 
+from torch_tenon._name import DEVICE
+
 from .._patch import Stock
 
 
@@ -39,9 +41,9 @@ def _init_rpc_backend(
         backend = rpc.backend_registry.BackendType[options._backend]
     elif backend.name == "TENSORPIPE":
         for pairs in getattr(options, "device_maps", {}).values():
-            if any(device.type == "tenon" for device in (*pairs, *pairs.values())):
+            if any(device.type == DEVICE for device in (*pairs, *pairs.values())):
                 raise ValueError(
-                    "The TENSORPIPE backend cannot map tenon devices. Give every worker "
+                    f"The TENSORPIPE backend cannot map {DEVICE} devices. Give every worker "
                     "torch_tenon.rpc.TenonRpcBackendOptions instead."
                 )
     return stock(_current(backend), store, name, rank, world_size, options)

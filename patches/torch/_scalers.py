@@ -14,12 +14,13 @@ from torch.amp.grad_scaler import GradScaler, OptState
 from torch.optim import Optimizer
 
 from torch_tenon import _device
+from torch_tenon._name import DEVICE
 
 from .._patch import Stock
 
 
 def _serves_tenon(scaler: GradScaler) -> bool:
-    return scaler.is_enabled() and str(scaler._device).partition(":")[0] == "tenon"
+    return scaler.is_enabled() and str(scaler._device).partition(":")[0] == DEVICE
 
 
 def _parameters(optimizer: Optimizer) -> Iterator[torch.Tensor]:
@@ -59,7 +60,7 @@ class _ShardedGradScaler:
     @staticmethod
     def initialize(stock: Stock, self: GradScaler, *args: Any, **kwargs: Any) -> None:
         if not args and "device" not in kwargs and _device.is_available():
-            kwargs["device"] = "tenon"
+            kwargs["device"] = DEVICE
         stock(self, *args, **kwargs)
 
     @staticmethod
@@ -127,6 +128,6 @@ def _step(stock: Stock, self: GradScaler, optimizer: Any, *args: Any, **kwargs: 
 def _replicate(stock: Stock, self: Any, device: torch.device) -> Any:
     """Stock starts copying the scale to the CPU, and reads it at once."""
     copy = stock(self, device)
-    if device.type == "cpu" and self.master.device.type == "tenon":
+    if device.type == "cpu" and self.master.device.type == DEVICE:
         _device.current_stream(self.master.device).synchronize()
     return copy

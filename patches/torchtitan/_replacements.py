@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from torch_tenon import _device
 from torch_tenon._C import device as _native
+from torch_tenon._name import DEVICE
 
 from .._patch import Stock
 from .._registry import REGISTRY
@@ -19,11 +20,11 @@ from .._substitutes import Overlay, with_globals
 
 
 def _is_chosen() -> bool:
-    return bool(sys.modules["torchtitan.tools.utils"].device_type == "tenon")
+    return bool(sys.modules["torchtitan.tools.utils"].device_type == DEVICE)
 
 
 def _device_type(stock: str) -> str:
-    return "tenon" if _device.is_available() else stock
+    return DEVICE if _device.is_available() else stock
 
 
 def _device_module(stock: types.ModuleType) -> types.ModuleType:
@@ -39,7 +40,7 @@ def _require_one_choice() -> None:
     for name, module in list(sys.modules.items()):
         if name.startswith("torchtitan.") and module is not None:
             kind, functions = (vars(module).get(key) for key in ("device_type", "device_module"))
-            if kind not in (None, "tenon") or functions not in (None, _device):
+            if kind not in (None, DEVICE) or functions not in (None, _device):
                 raise RuntimeError(
                     f"{name} chose another device before torch_tenon was imported. Import "
                     "torch_tenon before torchtitan, or set TENON_DRIVER."
@@ -48,12 +49,12 @@ def _require_one_choice() -> None:
 
 def _local_device(stock: Stock) -> Any:
     if not _device.is_available():
-        raise RuntimeError(f"torchtitan cannot use the tenon device: {_native.why_no_driver()}")
+        raise RuntimeError(f"torchtitan cannot use the {DEVICE} device: {_native.why_no_driver()}")
     _require_one_choice()
     rank = os.environ.get("LOCAL_RANK", "")
     if not rank.isdecimal():
         return stock()
-    return torch.device("tenon", int(rank) % _device.device_count())
+    return torch.device(DEVICE, int(rank) % _device.device_count())
 
 
 def _initialize(stock: Stock, *args: Any, **kwargs: Any) -> None:
