@@ -3,6 +3,7 @@
 // in front of Python's.
 #include "device/python_interrupt.h"
 
+#include <c10/core/DeviceType.h>
 #include <c10/util/Exception.h>
 #include <pybind11/pybind11.h>
 #include <unistd.h>
@@ -61,7 +62,7 @@ std::exception_ptr CheckSignals(uint32_t ctrl_cs, bool run_handlers) {
     }
     // A program with a handler of its own, say to save and stop, wants the step to finish. A second
     // Ctrl-C says that it will not.
-    TORCH_CHECK(has_own_handler && ctrl_cs < 2, "A wait for the ", kTenon,
+    TORCH_CHECK(has_own_handler && ctrl_cs < 2, "A wait for the ", c10::kPrivateUse1,
                 " device was interrupted by Ctrl-C.");
   } catch (const std::exception&) {
     return std::current_exception();

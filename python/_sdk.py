@@ -7,7 +7,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from torch_tenon import _drivers
+from torch_tenon import _drivers, _name
 
 _ROOT = Path(__file__).parent / "sdk"
 _PLACEHOLDER = "mychip"
@@ -57,13 +57,25 @@ def _check_name(name: str) -> None:
             f"sdk new: {name!r} cannot name a driver. Use lower-case letters, digits and inner "
             "underscores, and start with a letter."
         )
-    if name in {"host", "sim", "cuda", "opencl", "aten", "prim", "prims", "c10d"}:
+    if name in {
+        "host",
+        "sim",
+        "cuda",
+        "opencl",
+        "aten",
+        "prim",
+        "prims",
+        "c10d",
+        "tenon",
+        "tenon_vendor",
+    }:
         sys.exit(f"sdk new: Tenon or torch already uses the name {name!r}. Choose another.")
 
 
 def _template(*, with_compiler: bool) -> dict[str, str]:
     folder = _ROOT / "template"
-    files = {path.name: path.read_text() for path in folder.iterdir() if path.is_file()}
+    paths = [*filter(Path.is_file, folder.iterdir()), *folder.glob("python/*/*.py")]
+    files = {str(path.relative_to(folder)): path.read_text() for path in paths}
     if with_compiler:
         files["compiler.c"] = (folder / "compiler/compiler.c").read_text()
         for name, old, new in _COMPILER_EDITS:
@@ -82,14 +94,23 @@ def _new_project(args: argparse.Namespace) -> int:
         sys.exit(f"sdk new: ./{project} already exists. Remove it, or choose another name.")
     except OSError as error:
         sys.exit(f"sdk new: cannot make ./{project}: {error.strerror}")
+    flaw = _name.flaw_of(args.name)
+    device = _name.DEFAULT if flaw else args.name
     for name, text in _template(with_compiler=args.compiler).items():
         path = project / name.replace(_PLACEHOLDER, args.name)
-        path.write_text(text.replace(_PLACEHOLDER, args.name))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        named = text.replace(f'device="{_PLACEHOLDER}"', f'device="{device}"')
+        path.write_text(named.replace(_PLACEHOLDER, args.name))
     for folder in _COPIED:
         shutil.copytree(
             _ROOT / folder, project / "tenon-sdk" / folder, copy_function=shutil.copyfile
         )
     print(f"Wrote ./{project}. Its README.md says how to build, check and install the driver.")
+    if flaw:
+        print(
+            f"The device cannot be called {args.name!r}: {flaw}. It is called {device!r} until you "
+            f"choose a name in ./{project}/python/torch_{args.name}/__init__.py."
+        )
     return 0
 
 

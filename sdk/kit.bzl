@@ -5,11 +5,13 @@ _FOLDERS = {
     "//sdk:bazel_files": "",
     "//sdk:cmake_files": "/share/cmake/Tenon",
     "//sdk:compiler_template": "/template/compiler",
+    "//sdk:driver_package_template": "/template/python/tenon_driver_mychip",
     "//sdk:examples": "/examples",
     "//sdk:extension_headers": "/include/tenon/ext",
     "//sdk:include/tenon/driver.h": "/include/tenon",
     "//sdk:kit/tenon.pc": "/share/pkgconfig",
     "//sdk:template": "/template",
+    "//sdk:torch_package_template": "/template/python/torch_mychip",
     "//sdk/conformance:tenon-conformance": "/bin",
 }
 

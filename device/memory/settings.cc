@@ -97,7 +97,7 @@ const MemorySettings& UseMemorySettings() {
     const std::vector<const char*> names = VariablesSet();
     if (!reading.unused_keys.empty()) {
       TORCH_WARN("These keys of ", names.empty() ? "the allocator's settings" : names[0],
-                 " have no effect on the ", kTenon,
+                 " have no effect on the ", c10::kPrivateUse1,
                  " device: ", ValidUtf8(c10::Join(", ", reading.unused_keys)), ".");
     }
     const std::string in_force = AcceleratorAllocatorConfig::last_allocator_settings();

@@ -280,7 +280,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> EfficientBackward(
     const Tensor& offset, double dropout_p, std::array<bool, 4> wanted, bool causal,
     std::optional<double> scale) {
   TORCH_CHECK_NOT_IMPLEMENTED(!wanted[3], "Fused attention gives no gradient for its bias on the ",
-                              kTenon,
+                              c10::kPrivateUse1,
                               " device. Use torch.nn.functional.scaled_dot_product_attention.");
   return std::tuple_cat(
       AttendBackward(grad_out, query, key, value, bias, out, logsumexp.slice(2, 0, query.size(2)),

@@ -48,7 +48,7 @@ class Arguments {
       const bool unset = value.isNone() || (value.isBool() && !value.toBool()) ||
                          (value.isTensor() && !value.toTensor().defined());
       TORCH_CHECK_NOT_IMPLEMENTED(unset || read_.contains(name), schema_.name(), " does not take ",
-                                  name, " on the ", kTenon, " device.");
+                                  name, " on the ", c10::kPrivateUse1, " device.");
     }
   }
 

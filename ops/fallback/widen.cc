@@ -156,7 +156,7 @@ std::optional<Widening> WideningOf16Bits(const c10::OperatorHandle& op, const Si
   if (floats.has_wider) return {};
   if (is_foreign && std::ranges::count(signature.results, -1) != 0) {
     TORCH_WARN_ONCE(
-        signature.name, " has no ", kTenon,
+        signature.name, " has no ", c10::kPrivateUse1,
         " kernel, so its CPU kernel gets float32 copies of 16-bit ",
         "tensors. It has no fake kernel either, so its float32 results are taken to be ",
         *floats.narrow, " ones. If that is wrong, register one of the two.");

@@ -7,6 +7,7 @@ from .._registry import REGISTRY
 from . import (
     _attention,
     _batch_isend_irecv,
+    _checkpoints,
     _compile,
     _cuda_assumptions,
     _ddp,
@@ -497,4 +498,5 @@ ROWS = (
         ),
     ),
     *_attention.ROWS,
+    *_checkpoints.ROWS,
 )

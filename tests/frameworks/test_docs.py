@@ -9,7 +9,7 @@ from tests.support import once
 pytestmark = [once, pytest.mark.sweep]
 
 
-@pytest.mark.parametrize(("index", "framework"), enumerate(["deepspeed", "lightning"]))
+@pytest.mark.parametrize(("index", "framework"), [(0, "deepspeed"), (1, "lightning")])
 def test_the_example_trains_on_the_device(tmp_path, index, framework):
     (tmp_path / "train.py").write_text(blocks("frameworks.md", "python")[index])
     launch = "torchrun --standalone --nproc-per-node 2 train.py"

@@ -19,6 +19,7 @@ HEADER = "# The public API. Record a change with `./dev python -m tests.python.a
 def public_modules():
     """By the names that users write."""
     modules = {"torch_tenon": torch_tenon, "torch.tenon": torch.tenon}
+    modules["torch_tenon_vendor"] = importlib.import_module("torch_tenon_vendor")
     for found in pkgutil.iter_modules(torch_tenon.__path__):
         if not found.name.startswith("_") and found.name != "drivers":
             name = f"torch_tenon.{found.name}"

@@ -48,11 +48,15 @@ def test_sdk_prints_its_folders():
 
 
 def test_sdk_new_writes_one_short_c_file_under_the_given_name(tmp_path):
-    tenon("sdk", "new", "acme_2", cwd=tmp_path)
+    said = tenon("sdk", "new", "acme_2", cwd=tmp_path).stdout
     (source,) = tmp_path.rglob("*.c")
     assert source == tmp_path / "acme_2/acme_2.c"
     assert len(source.read_text().splitlines()) <= 300
     assert 'acme_2 = "tenon_driver_acme_2"' in (source.parent / "pyproject.toml").read_text()
+    # torch takes no digit in a device's name.
+    assert "The device cannot be called 'acme_2'" in said
+    package = (source.parent / "python/torch_acme_2/__init__.py").read_text()
+    assert 'device="tenon", driver="acme_2"' in package
     for path in tmp_path.rglob("*"):
         assert path.stat().st_mode & 0o200
         assert not path.is_symlink()

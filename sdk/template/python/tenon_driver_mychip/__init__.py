@@ -1,0 +1,1 @@
+"""Holds the driver's library. Importing it registers nothing."""
