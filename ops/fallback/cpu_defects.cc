@@ -215,6 +215,16 @@ void ScaledByFrequency(const Signature& signature, Stack& stack, c10::function_r
   grad.div_(indices.reshape(-1).bincount({}, grad.size(0)).clamp_min_(1).unsqueeze(1));
 }
 
+// The kernel rounds a number to 16 bits if it comes first, as it does in `_foreach_mul_`.
+void WithTheNumberSecond(const Signature& signature, Stack& stack, c10::function_ref<void()> run) {
+  const std::span<c10::IValue> given = signature.ArgumentsOn(stack);
+  if (given[1].isTensor() && given[0].toTensor().dim() == 0 &&
+      at::isReducedFloatingType(given[1].toTensor().scalar_type())) {
+    given[0].swap(given[1]);
+  }
+  run();
+}
+
 // Along an expanded dimension, the kernel gives some lines the median of others.
 void WithoutExpansion(const Signature& signature, Stack& stack, c10::function_ref<void()> run) {
   c10::IValue& self = signature.ArgumentsOn(stack)[0];
@@ -266,6 +276,7 @@ constexpr WorkaroundRow kWorkarounds[] = {
     {"aten::vdot", BlockwiseDot},
     {"aten::_embedding_bag_backward", ScaledByFrequency},
     {"aten::_embedding_bag_dense_backward", ScaledByFrequency},
+    {"aten::mul", WithTheNumberSecond},
     {"aten::nansum", ComplexNansum},
     {"aten::median", WithoutExpansion},
     {"aten::nanmedian", WithoutExpansion},

@@ -119,6 +119,26 @@ bool HasBfloat16Convolution(const Signature& signature, std::span<const c10::IVa
          backend == at::native::ConvBackend::MkldnnTranspose;
 }
 
+// The kernels round a single number to the other operands' dtype first, where CUDA's do not. Only
+// a divisor is spared, and a factor, which cpu_defects.cc puts second.
+bool RoundsANumber(const Signature& signature, std::span<const c10::IValue> arguments) {
+  if (signature.family == "mul") return false;
+  const auto narrow = std::ranges::find_if(arguments, [](const c10::IValue& value) {
+    return value.isTensor() && at::isReducedFloatingType(value.toTensor().scalar_type());
+  });
+  if (narrow == arguments.end()) return false;
+  const bool is_half = narrow->toTensor().dtype() == at::kHalf;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (!arguments[i].isTensor() || signature.parameters[i].written) continue;
+    const at::Tensor& each = arguments[i].toTensor();
+    if (each.numel() != 1 || !each.is_cpu() || each.is_complex()) continue;
+    if (signature.family == "div" && i == 1) continue;
+    const auto number = static_cast<float>(each.item().toDouble());
+    if (number != (is_half ? float{at::Half(number)} : float{at::BFloat16(number)})) return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 WidenRule::WidenRule(const Signature& signature)
@@ -164,7 +184,8 @@ bool WidenRule::Keeps16Bits(const Signature& signature,
   if (std::ranges::any_of(arguments, is_unusual)) return false;
   if (kind_ == Kind::kExact) return accumulate_ < 0 || !arguments[accumulate_].toBool();
   // With a factor, the kernels of add and sub round twice.
-  return alpha_ < 0 || arguments[alpha_].toScalar().equal(1);
+  if (alpha_ >= 0 && !arguments[alpha_].toScalar().equal(1)) return false;
+  return !RoundsANumber(signature, arguments);
 }
 
 }  // namespace tenon

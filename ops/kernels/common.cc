@@ -13,12 +13,13 @@
 namespace tenon {
 namespace {
 
-// With a 16-bit common dtype ATen rounds each operand to it, except for these.
+// With a 16-bit common dtype each operand is rounded to it, except for a condition and, as on CUDA,
+// a number in arithmetic.
 bool StaysWide(int op, size_t position, const Input& input) {
   const bool single = input.constant.has_value() || input.tensor.numel() == 1;
-  return ((op == TENON_MUL || op == TENON_DIV) && position == 1 && single) ||
-         (op == TENON_LERP && position == 2 && input.constant.has_value()) ||
-         (op == TENON_WHERE && position == 0);
+  const bool arithmetic = op == TENON_ADD || op == TENON_MUL || op == TENON_DIV ||
+                          op == TENON_LERP || op == TENON_ADDCMUL || op == TENON_ADDCDIV;
+  return (arithmetic && single) || (op == TENON_WHERE && position == 0);
 }
 
 Input Prepared(Input input, const Tensor& out, std::optional<ScalarType> rounding) {

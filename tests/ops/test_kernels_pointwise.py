@@ -21,7 +21,8 @@ pytestmark = [needs_kernels, pytest.mark.filterwarnings("ignore::UserWarning")]
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 DTYPES = [*FLOATS, torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64, torch.complex64]
 SPECIALS = [0.0, -0.0, 1.0, math.inf, -math.inf, math.nan]
-NUMBERS = [0, 1, 2, -3, 300, True, 0.5, -0.5, 0.1, 1e5, math.nan]
+TOO_LARGE = 1e5
+NUMBERS = [0, 1, 2, -3, 300, True, 0.5, -0.5, 0.1, TOO_LARGE, math.nan]
 
 # Each operand is a tensor (t), a Python number (n), either (e) or a mask (m).
 OPERATORS = {
@@ -89,6 +90,8 @@ def test_an_operator_agrees_with_the_cpu_or_fails_like_it(name):
         args = [
             draw_operand(rng, k, dtype, specials, i == 0) for i, k in enumerate(OPERATORS[name])
         ]
+        if name in ("add", "sub", "rsub") and dtype == torch.float16 and args[1] is TOO_LARGE:
+            continue  # The CPU rounds it to infinity first, where the device and CUDA do not.
         call, kwargs = function, {}
         if name in ("add", "sub") and rng.random() < 0.4:
             kwargs["alpha"] = rng.choice([2, -1, 0.5, 300])
@@ -135,7 +138,7 @@ def test_activations_and_their_gradients(function, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_scalars_are_rounded_to_16_bits_only_where_the_cpu_rounds_them(dtype):
+def test_scalars_are_rounded_to_16_bits_in_comparisons_and_not_in_arithmetic(dtype):
     x, scale = torch.tensor([0.1, 2**-10, 3], dtype=dtype), torch.tensor(2.0**17)
     with only_on_the_driver():
         assert (put(x) == 0.1).tolist() == [True, False, False]

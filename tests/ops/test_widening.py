@@ -54,6 +54,16 @@ def test_an_operator_that_keeps_16_bits_rounds_once(name, dtype):
     [
         lambda x, y, z: x * 0.123,
         lambda x, y, z: x / 0.123,
+        lambda x, y, z: x + 0.123,
+        lambda x, y, z: x.clone().sub_(0.123),
+        lambda x, y, z: 0.123 - x,
+        lambda x, y, z: torch.mul(0.123, x),
+        lambda x, y, z: torch.div(0.123, x),
+        lambda x, y, z: aten.mul_.Scalar(x.clone(), 0.123),
+        lambda x, y, z: x + torch.tensor(0.123),
+        lambda x, y, z: torch.tensor(0.123, device=x.device) * x,
+        lambda x, y, z: x.lerp(y, torch.tensor(0.123)),
+        lambda x, y, z: x.addcmul(y, torch.tensor(0.123)),
         lambda x, y, z: x.add(y, alpha=0.123),
         lambda x, y, z: x.clone().sub_(y, alpha=3),
         lambda x, y, z: x.addcmul(y, z, value=0.123),
@@ -66,6 +76,21 @@ def test_an_operator_that_keeps_16_bits_rounds_once(name, dtype):
 )
 def test_factors_and_intermediate_results_are_not_rounded(function, dtype):
     assert_rounded_once(function, dtype)
+
+
+def test_a_number_that_float16_cannot_hold_is_not_infinite():
+    x = put(torch.tensor([-math.inf, -60000, 0], dtype=torch.float16))
+    assert (x + 1e5).tolist() == [-math.inf, 40000, math.inf]
+
+
+@in_16_bits
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "div"])
+def test_a_list_of_tensors_gets_the_results_of_each_tensor(name, dtype):
+    """An optimizer must not depend on `foreach`, as it would if 0.999 were rounded first."""
+    one, listed = put(x := torch.randn(1000).to(dtype)), put(x)
+    getattr(one, f"{name}_")(0.999)
+    getattr(torch, f"_foreach_{name}_")([listed], 0.999)
+    assert torch.equal(one, listed)
 
 
 @in_16_bits
