@@ -2,6 +2,7 @@
 
 import faulthandler
 import functools
+import gc
 import os
 from collections.abc import Generator
 from pathlib import Path
@@ -89,6 +90,12 @@ def pytest_report_header(config: pytest.Config) -> list[str]:
     if not hasattr(config.option, "numprocesses"):
         lines.append("torch_tenon.testing: without pytest-xdist, a crash or a hang ends the run")
     return lines
+
+
+def pytest_collection_finish() -> None:
+    # Some tests collect garbage at every step, and would visit each of these objects every time.
+    gc.collect()
+    gc.freeze()
 
 
 class _Watchdog:
