@@ -56,6 +56,15 @@ void LaunchPortable(const PortableKernel& kernel, c10::DeviceIndex device, int64
   kernel.Launch(device, groups, outputs, inputs, numbers);
 }
 
+// Bytes, since a driver may have cut its log within a character.
+std::optional<py::bytes> ErrorsOf(const PortableKernel& kernel, c10::DeviceIndex device) {
+  const std::optional<std::string> log = [&] {
+    const py::gil_scoped_release no_gil;
+    return kernel.Errors(device);
+  }();
+  return log ? std::optional(py::bytes(*log)) : std::nullopt;
+}
+
 std::optional<std::map<std::string, int64_t>> DescribeTarget(c10::DeviceIndex device) {
   const TenonTarget* target = PortableTarget(device);
   if (target == nullptr) return {};
@@ -78,6 +87,7 @@ void BindCompile(py::module_ module) {
                           [](const PortableKernel& kernel, c10::DeviceIndex device) {
                             return kernel.Compile(device);
                           }))
+      .def("errors", torch::wrap_pybind_function(ErrorsOf))
       .def("__call__", torch::wrap_pybind_function(LaunchPortable));
 }
 

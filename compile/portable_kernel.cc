@@ -10,6 +10,7 @@
 #include "ops/kernel_call.h"
 #include "ops/tensors.h"
 #include "portable/runtime/call.h"
+#include "portable/runtime/diagnostics.h"
 #include "portable/runtime/programs.h"
 
 namespace tenon {
@@ -47,6 +48,19 @@ bool PortableKernel::Compile(c10::DeviceIndex device) const {
              portable::DeclineUnless(portable::ProgramFor(launch, text_) != nullptr);
            });
          });
+}
+
+std::optional<std::string> PortableKernel::Errors(c10::DeviceIndex device) const {
+  TORCH_INTERNAL_ASSERT(PortableTarget(device) != nullptr);
+  std::optional<std::string> log;
+  const LaunchLabel label(counter_.name());
+  KernelCall(c10::Device(kTenon, device)).Launch([&](const TenonLaunch& launch) {
+    const TenonStatus status = portable::Call::Run(
+        launch, [&](portable::Call&) { log = portable::ErrorsOf(launch, text_); });
+    // Nothing was queued, so the profiler should show nothing.
+    return status == TENON_OK ? TENON_DECLINED : status;
+  });
+  return log;
 }
 
 void PortableKernel::Launch(c10::DeviceIndex device, int64_t groups,
@@ -91,8 +105,8 @@ void PortableKernel::Launch(c10::DeviceIndex device, int64_t groups,
   const TracedWork traced(Stream::Current(device), counter_.name(), WorkKind::kGenerated);
   const bool queued = KernelCall(place).Launch(
       [&](const TenonLaunch& launch) { return portable::Call::Run(launch, plan); });
-  TORCH_CHECK(queued, counter_.name(), " cannot run on ", place, ": it was written for another ",
-              "kind of device, or its ", groups, " groups are more than one launch can have.");
+  TORCH_CHECK(queued, counter_.name(), " cannot run on ", place, ": its ", groups, " groups are ",
+              "more than one launch can have, or it was written for another kind of device.");
   counter_.Count(Route::kPortable, start);
 }
 

@@ -1,4 +1,4 @@
-// A kernel that torch.compile has written in the portable dialect.
+// A kernel that torch.compile, or a user, has written in the portable dialect.
 #ifndef TENON_COMPILE_PORTABLE_KERNEL_H_
 #define TENON_COMPILE_PORTABLE_KERNEL_H_
 
@@ -6,6 +6,7 @@
 #include <tenon/ext/compile.h>
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <utility>
@@ -30,6 +31,8 @@ class PortableKernel {
 
   // False, after a warning with the compiler's log, if the driver rejects the text.
   bool Compile(c10::DeviceIndex device) const;
+  // The same for a device that has a target, but it gives that log in place of a warning.
+  std::optional<std::string> Errors(c10::DeviceIndex device) const;
   // The kernel gets a pointer for each of `written`, for each of `read`, and then for the record of
   // its faults if it has any. Its words are their offsets, that record's stamp, and then `words`.
   void Launch(c10::DeviceIndex device, int64_t groups, std::span<const at::TensorBase> written,

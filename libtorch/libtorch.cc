@@ -5,6 +5,7 @@
 
 #include <atomic>
 
+#include "custom/access.h"
 #include "device/autograd_threads.h"
 #include "device/driver/loader.h"
 #include "device/registration.h"
@@ -23,6 +24,7 @@ void Initialize(const std::string& driver_path) {
               "devices only once. Call it at the start of the program.");
   RegisterDevice(driver_path, ReadStagingSetting());
   RegisterOperators();
+  RegisterHandles();
   if (UseDriver().host_addressable) {
     WrapCpuAllocator();
     // Borrowed kernels run on the calling thread, so autograd's device thread would only add a

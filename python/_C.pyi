@@ -2,6 +2,7 @@ from typing import Any
 
 compile: Any
 cuda_scripts: Any
+custom: Any
 device: Any
 distributed: Any
 ops: Any

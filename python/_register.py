@@ -5,12 +5,13 @@ import sys
 
 import torch
 
-from torch_tenon import _device, _ops, amp, distributed, patches  # noqa: F401
+from torch_tenon import _custom, _device, _ops, amp, distributed, patches  # noqa: F401
 from torch_tenon._compile import flex
 from torch_tenon._name import DEVICE
 from torch_tenon.patches._cuda_scripts import _start
 
 _ADDED = {"amp": amp, "op_stats": _ops.op_stats, "reset_op_stats": _ops.reset_op_stats}
+_ADDED |= {name: getattr(_custom, name) for name in _custom.__all__}
 vars(_device).update(_ADDED)
 _device.__all__ += _ADDED
 

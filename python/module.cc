@@ -10,6 +10,7 @@ namespace tenon {
 // Each is in the bindings.cc of its subject's folder.
 void BindCompile(pybind11::module_ module);
 void BindCudaScripts(pybind11::module_ module);
+void BindCustom(pybind11::module_ module);
 void BindDevice(pybind11::module_ module);
 void BindDistributed(pybind11::module_ module);
 void BindOps(pybind11::module_ module);
@@ -22,6 +23,7 @@ PYBIND11_MODULE(_C, module) {
   tenon::BindOps(module.def_submodule("ops"));
   tenon::BindDistributed(module.def_submodule("distributed"));
   tenon::BindCompile(module.def_submodule("compile"));
+  tenon::BindCustom(module.def_submodule("custom"));
   tenon::BindRpc(module.def_submodule("rpc"));
   tenon::BindCudaScripts(module.def_submodule("cuda_scripts"));
   // Bytes, since it quotes the environment.

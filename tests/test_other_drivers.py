@@ -37,7 +37,7 @@ FILES = [
 PATHS = [f"tests/{file}" for file in FILES]
 PORTABLE_PATHS = [
     f"tests/portable/{file}" for file in ("ops", "test_kernels.py", "test_training.py")
-]
+] + ["tests/custom/test_kernels.py"]
 COMPILE_PATHS = ["tests/compile/portable"]
 
 # The reasons for which a test may be skipped, as patterns. First, what each driver lacks:

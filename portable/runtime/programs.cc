@@ -15,6 +15,7 @@
 #include <utility>
 
 #include "drivers/common/error.h"
+#include "portable/runtime/diagnostics.h"
 #include "portable/runtime/disk_cache.h"
 #include "portable/runtime/library.h"
 
@@ -37,6 +38,7 @@ constexpr std::chrono::seconds kPatience(10);
 struct Entry {
   int builders = 0;
   std::optional<TenonProgram*> program;
+  std::string log;  // Why the program is null.
 };
 
 struct Device {
@@ -107,7 +109,7 @@ void Keep(const std::string& key, const std::string& binary) {
   }
 }
 
-TenonProgram* Build(const TenonLaunch& launch, const std::string& text) {
+TenonProgram* Build(const TenonLaunch& launch, const std::string& text, std::string& log) {
   const Host& host = TheHost();
   const TenonTarget& target = *TargetOf(launch.device);
   const std::string source = Expanded(target, text);
@@ -145,11 +147,40 @@ TenonProgram* Build(const TenonLaunch& launch, const std::string& text) {
   }
   // These are no fault of the source, so a later call tries again.
   if (status == TENON_INTERRUPTED || status == TENON_OUT_OF_MEMORY) drivers::CheckCore(status);
-  Warn(Join(launch.label, ": a portable kernel did not compile, so calls that need it take the ",
-            "next route. The driver reports: ", host.take_failure()));
-  const std::scoped_lock lock(counts_mutex);
-  ++counts.failed;
+  log = host.take_failure();
   return nullptr;
+}
+
+struct Built {
+  TenonProgram* program;
+  std::string log;
+  bool by_this_call;
+};
+
+Built FindOrBuild(const TenonLaunch& launch, const std::string& text) {
+  Device& device = DeviceAt(launch.device);
+  std::unique_lock lock(device.mutex);
+  Entry& entry = device.programs[text];
+  if (!entry.program) {
+    device.built.wait_for(lock, kPatience, [&] { return entry.program || entry.builders == 0; });
+  }
+  if (entry.program) return {*entry.program, entry.log, false};
+  ++entry.builders;
+  lock.unlock();
+  Built built{nullptr, "", true};
+  std::exception_ptr error;
+  try {
+    built.program = Build(launch, text, built.log);
+  } catch (...) {
+    error = std::current_exception();
+  }
+  lock.lock();
+  --entry.builders;
+  device.built.notify_all();
+  if (error) std::rethrow_exception(error);
+  entry.program = built.program;
+  entry.log = built.log;
+  return built;
 }
 
 }  // namespace
@@ -176,27 +207,18 @@ const TenonTarget* TargetOf(int32_t device) {
 }
 
 TenonProgram* ProgramFor(const TenonLaunch& launch, const std::string& text) {
-  Device& device = DeviceAt(launch.device);
-  std::unique_lock lock(device.mutex);
-  Entry& entry = device.programs[text];
-  if (entry.program) return *entry.program;
-  device.built.wait_for(lock, kPatience, [&] { return entry.program || entry.builders == 0; });
-  if (entry.program) return *entry.program;
-  ++entry.builders;
-  lock.unlock();
-  TenonProgram* program = nullptr;
-  std::exception_ptr error;
-  try {
-    program = Build(launch, text);
-  } catch (...) {
-    error = std::current_exception();
-  }
-  lock.lock();
-  --entry.builders;
-  device.built.notify_all();
-  if (error) std::rethrow_exception(error);
-  entry.program = program;
-  return program;
+  const Built built = FindOrBuild(launch, text);
+  if (built.program != nullptr || !built.by_this_call) return built.program;
+  Warn(Join(launch.label, ": a portable kernel did not compile, so calls that need it take the ",
+            "next route. The driver reports: ", built.log));
+  const std::scoped_lock lock(counts_mutex);
+  ++counts.failed;
+  return nullptr;
+}
+
+std::optional<std::string> ErrorsOf(const TenonLaunch& launch, const std::string& text) {
+  const Built built = FindOrBuild(launch, text);
+  return built.program == nullptr ? std::optional(built.log) : std::nullopt;
 }
 
 void CountLaunch() {

@@ -40,13 +40,14 @@ def settings():
     [
         (["tests/portable/ops", "tests/portable/test_kernels.py"], "not sweep"),
         (["tests/compile/portable/test_kernels.py"], "not sweep"),
+        pytest.param(["tests/custom/test_kernels.py"], "", marks=pytest.mark.sweep),
         pytest.param(
             ["tests/portable/test_training.py", "tests/compile/portable"],
             "",
             marks=pytest.mark.sweep,
         ),
     ],
-    ids=["portable", "inductor", "models and samples"],
+    ids=["portable", "inductor", "users", "models and samples"],
 )
 def test_it_compiles_the_kernels_of(paths, marks, settings, request):
     environment = child_environment(**settings)

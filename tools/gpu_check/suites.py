@@ -15,6 +15,7 @@ _OF_THE_DEVICE = ["tests/device", "tests/ops", "tests/amp", "tests/patches/test_
 _OF_PORTABLE_KERNELS = [
     *(f"tests/portable/{name}" for name in ("test_kernels.py", "test_training.py", "ops")),
     "tests/compile/portable",
+    "tests/custom/test_kernels.py",
 ]
 
 
