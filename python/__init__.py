@@ -2,10 +2,9 @@
 
 from torch_tenon import _loader
 from torch_tenon._version import __version__
-from torch_tenon_vendor import _started_as_command
 
 __all__ = ["__version__"]
 
 # `python -m torch_tenon` imports this package first, and its doctor has to run when loading fails.
-if not _started_as_command(__name__):
+if not _loader.started_as_command():
     _loader.load()

@@ -7,6 +7,7 @@ is broken.
 import functools
 import importlib.metadata
 import os
+import sys
 import warnings
 from typing import Any
 
@@ -15,6 +16,14 @@ from torch_tenon._drivers import NoSuchDriverError, advice_on_installed, find_dr
 from torch_tenon._name import DEVICE, flaw_of
 
 _OPERATORS_GROUP = "torch_tenon.operators"
+
+
+def started_as_command() -> bool:
+    """True while `python -m torch_tenon` is still looking for its `__main__`."""
+    arguments = getattr(sys, "argv", [])
+    if arguments[:1] != ["-m"]:
+        return False
+    return sys.orig_argv[-len(arguments)].removeprefix("-m") == "torch_tenon"
 
 
 def chosen_driver() -> str:

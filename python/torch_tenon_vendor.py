@@ -16,14 +16,6 @@ __all__ = ["main", "register"]
 _settings: dict[str, str] = {}
 
 
-def _started_as_command(package: str) -> bool:
-    """True while `python -m PACKAGE` is still looking for its `__main__`."""
-    arguments = getattr(sys, "argv", [])
-    if arguments[:1] != ["-m"]:
-        return False
-    return sys.orig_argv[-len(arguments)].removeprefix("-m") == package
-
-
 def _load() -> str:
     """The variables are put back, since they would load Tenon into every child that uses torch."""
     before = {name: os.environ.get(name) for name in _settings}
@@ -46,8 +38,8 @@ def register(package: str, *, device: str, driver: str) -> None:
     _settings.update(
         TENON_DEVICE_NAME=device, TENON_DRIVER=os.environ.get("TENON_DRIVER") or driver
     )
-    # The doctor has to run when loading fails.
-    if _started_as_command(package):
+    # `python -m PACKAGE` imports the package first, and its doctor has to run when loading fails.
+    if sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)].removeprefix("-m") == package:
         return
     chosen = _load()
     name = sys.modules["torch_tenon._name"].DEVICE

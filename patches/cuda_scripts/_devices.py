@@ -33,6 +33,8 @@ _PARSERS = (
     "torch.distributed.remote_device",
     "torch.export.passes",
     "torch_tenon._device",
+    "torch_tenon.patches._installation",
+    "torch_tenon.patches._torch._checkpoints",
 )
 # By index, the objects that stand for what the script asked for as "cuda".
 _asked_as_cuda: dict[int | None, torch.device] = {}
