@@ -30,7 +30,7 @@ def blocks(language):
     [
         ("c", ["sdk/template/mychip.c", "sdk/examples/kernels.c"]),
         ("cpp", ["drivers/sim/collectives/collectives.cc", "drivers/sim/driver.cc"]),
-        ("python", ["sdk/examples/train.py"]),
+        ("python", ["sdk/examples/train.py", "sdk/template/python/torch_mychip/__init__.py"]),
         ("toml", ["sdk/template/pyproject.toml"]),
     ],
 )
