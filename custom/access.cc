@@ -61,7 +61,7 @@ class OpenWork : public detail::Work {
 
 detail::Work* Begin(const char* name, c10::Device device) {
   TORCH_CHECK_VALUE(name != nullptr && *name != '\0', "External work needs a name.");
-  TORCH_CHECK_VALUE(device.type() == kTenon, name, " must run on a ",
+  TORCH_CHECK_VALUE(device.type() == kTenon, name, " must run on the ",
                     c10::get_privateuse1_backend(), " device, but got ", device, ".");
   return new OpenWork(name, Stream::Current(device.index()));
 }
@@ -98,7 +98,7 @@ std::string WhyNoBuffer(const at::TensorBase& tensor) {
            "Unwrap it, or make the call inside a custom operator";
   }
   if (!OnTenon(tensor)) {
-    return c10::str("is on ", tensor.device(), ", and not on a ", c10::get_privateuse1_backend(),
+    return c10::str("is on ", tensor.device(), ", and not on the ", c10::get_privateuse1_backend(),
                     " device");
   }
   if (tensor.layout() != c10::kStrided || tensor.is_nested()) {

@@ -55,7 +55,7 @@ def test_a_lazy_copy_gets_memory_that_it_keeps(write):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda x: x.cpu(), "is on cpu, and not on a tenon device"),
+        (lambda x: x.cpu(), "is on cpu, and not on the tenon device"),
         (lambda x: x.to("meta"), "is on meta"),
         (lambda x: FakeTensorMode().from_tensor(x), "only stands for another"),
         (torch._to_functional_tensor, "only stands for another"),
