@@ -1,4 +1,4 @@
-// A second derivative for attention with dropout, as for a gradient penalty.
+// A second derivative for attention with dropout or in float64, as for a gradient penalty.
 //
 // The fused kernels stand in for torch's math backend there, and that has one. So a backward pass
 // that records its graph is composed of other operators, and holds all the scores.
@@ -41,7 +41,8 @@ void Backward(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/,
   };
   const Tensor grad_out = arguments[0].toTensor(), query = given("query").toTensor();
   const double probability = given("dropout_p").toDouble();
-  if (!at::GradMode::is_enabled() || probability == 0 || !grad_out.defined() ||
+  const bool replaces_math = probability != 0 || query.scalar_type() == at::kDouble;
+  if (!at::GradMode::is_enabled() || !replaces_math || !grad_out.defined() ||
       query.key_set().has(c10::DispatchKey::Python)) {
     op.callBoxedForDispatchKey(c10::DispatchKey::Autograd, *stack);
     return;
@@ -64,14 +65,17 @@ void Backward(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/,
     const Tensor hidden = all.triu(1 + (flash ? k.size(2) - q.size(2) : 0));
     scores = scores.masked_fill(hidden, -std::numeric_limits<double>::infinity());
   }
-  static const auto kept = c10::Dispatcher::singleton()
-                               .findSchemaOrThrow("tenon::_kept_weights", "")
-                               .typed<decltype(Kept)>();
-  const auto offset = flash ? std::nullopt : std::optional(given("philox_offset").toTensor());
-  const Tensor mask =
-      kept.call(given("philox_seed").toTensor(), offset, probability, scores.sizes());
   const Tensor weights = at::_safe_softmax(scores, 3);
-  const Tensor dropped = weights.mul(mask).div(1 - probability);
+  Tensor dropped = weights;
+  if (probability != 0) {
+    static const auto kept = c10::Dispatcher::singleton()
+                                 .findSchemaOrThrow("tenon::_kept_weights", "")
+                                 .typed<decltype(Kept)>();
+    const auto offset = flash ? std::nullopt : std::optional(given("philox_offset").toTensor());
+    const Tensor mask =
+        kept.call(given("philox_seed").toTensor(), offset, probability, scores.sizes());
+    dropped = weights.mul(mask).div(1 - probability);
+  }
   const Tensor moves = grad.matmul(v.mT()).mul(dropped);
   const Tensor slopes = moves.sub(weights.mul(moves.sum(3, true))).mul(scale);
   const auto of_keys = [&](const Tensor& left, const Tensor& right) {

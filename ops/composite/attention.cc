@@ -72,19 +72,23 @@ bool HasEagerSubclass(at::TensorList tensors) {
 
 bool HasOneRow(const Tensor& mask) { return TORCH_GUARD_OR_FALSE(mask.sym_size(-2).sym_eq(1)); }
 
+// Whether torch.func or forward-mode autograd is at work. An inner transform hides an outer one's
+// tensors, so they cannot be told apart.
+bool IsTransformed(at::TensorList tensors) {
+  const auto has_tangent = [](const Tensor& tensor) { return tensor._fw_grad(0).defined(); };
+  return c10::impl::tls_is_dispatch_key_included(
+             c10::DispatchKey::FuncTorchDynamicLayerFrontMode) ||
+         std::ranges::any_of(tensors, has_tangent);
+}
+
 // Whether the fused backend can stand in for the math one's dropout.
 bool CanDrop(double probability, SDPBackend backend, at::TensorList tensors,
              const std::optional<Tensor>& mask) {
   // A row that a finite number hides wholly has a logsumexp too coarse to give its gradient.
   if (mask.has_value() && mask->is_floating_point() && !HasOneRow(*mask)) return false;
-  // vmap must see the draw, and an inner transform hides vmap's tensors.
-  if (c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode)) {
-    return false;
-  }
-  const auto has_tangent = [](const Tensor& tensor) { return tensor._fw_grad(0).defined(); };
+  // vmap must see the draw.
   return 0 < probability && probability < 1 && backend == SDPBackend::overrideable &&
-         std::ranges::none_of(tensors, has_tangent) &&
-         (!HasEagerSubclass(tensors) || attention::CanAttendSubclass());
+         !IsTransformed(tensors) && (!HasEagerSubclass(tensors) || attention::CanAttendSubclass());
 }
 
 // The CPU's chooser looks only at shapes and strides. But a script may allow nothing except one of
@@ -99,6 +103,10 @@ int64_t ChooseAttention(const Tensor& query, const Tensor& key, const Tensor& va
     if (cpus != SDPBackend::flash_attention) return static_cast<int64_t>(cpus);
     const std::array tensors{query, key, value, mask.value_or(query)};
     const SDPBackend fused = FusedBackendFor(tensors);
+    // CUDA gives float64 to the math backend, which alone has a forward-mode derivative.
+    if (query.scalar_type() == at::kDouble && context.userEnabledMathSDP() &&
+        IsTransformed(tensors))
+      return static_cast<int64_t>(SDPBackend::math);
     // What the driver declines of a call with dropout is composed on the device.
     const bool by_math =
         dropout_p != 0

@@ -1,12 +1,14 @@
 """The ways into fused attention, against its definition in float64."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.ops.attention import KINDS, attend, attention_inputs
@@ -48,6 +50,29 @@ def test_results_and_gradients_are_right_and_laid_out_as_traced(kind, layout):
     assert [each.shape for each in got] == [each.shape for each in traced]
     if kind != "grouped with a mask":  # Which is traced as other operators.
         assert [each.stride() for each in got] == [each.stride() for each in traced]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_float64_has_the_derivatives_of_the_math_backend_as_on_cuda(kind):
+    inputs, options = attention_inputs(kind)
+    if (mask := options.get("attn_mask")) is not None and mask.is_floating_point():
+        options["attn_mask"] = mask.double()
+
+    def derivatives(function, inputs):
+        leaves = [each.double().requires_grad_() for each in inputs]
+        first = torch.autograd.grad(function(*leaves).square().sum(), leaves, create_graph=True)
+        second = torch.autograd.grad(sum(each.square().sum() for each in first), leaves)
+        plain = tuple(each.detach() for each in leaves)
+        with forward_ad.dual_level():
+            dual = function(forward_ad.make_dual(plain[0], plain[0].cos()), *plain[1:])
+            tangent = forward_ad.unpack_dual(dual).tangent
+        gradient = torch.func.grad(lambda *x: function(*x).square().sum())
+        return *first, *second, tangent, torch.func.jvp(gradient, plain, plain)[1]
+
+    ours = partial(F.scaled_dot_product_attention, **on_device(options))
+    got, want = derivatives(ours, map(put, inputs)), derivatives(partial(attend, **options), inputs)
+    for found, exact in zip(got, want, strict=True):
+        assert_matches(found, exact)
 
 
 @pytest.mark.parametrize("kind", ["plain", "boolean mask"])
