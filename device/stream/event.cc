@@ -136,8 +136,10 @@ double Event::MillisecondsUntil(const Event& end) const {
                     "elapsed_time needs both events to be made with enable_timing=True.");
   const auto first = latest(), last = end.latest();
   const auto here = stream(), there = end.stream();
-  TORCH_CHECK_VALUE(first && last && here && there && here->device() == there->device(),
-                    "elapsed_time needs both events to be recorded, on one device.");
+  TORCH_CHECK_VALUE(first && last && here && there,
+                    "elapsed_time needs both events to be recorded.");
+  TORCH_CHECK(here->device() == there->device(),
+              "elapsed_time needs both events to be recorded on one device.");
   TORCH_CHECK(AwaitEvent(*first, {}) && AwaitEvent(*last, {}),
               "elapsed_time needs both events to be completed. Synchronize them first.");
   double milliseconds = 0;

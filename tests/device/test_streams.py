@@ -72,6 +72,14 @@ def test_timing_needs_timed_and_recorded_events():
         fresh.elapsed_time(fresh)
 
 
+def test_timing_across_devices_is_a_runtime_error_as_on_cuda():
+    events = [torch.tenon.Event(enable_timing=True) for _ in range(2)]
+    for index, event in enumerate(events):
+        torch.tenon.current_stream(index).record_event(event).synchronize()
+    with pytest.raises(RuntimeError, match="recorded on one device"):
+        events[0].elapsed_time(events[1])
+
+
 def test_backward_runs_on_the_forward_stream():
     seen = []
     side = torch.tenon.Stream()
