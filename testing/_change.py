@@ -1,7 +1,6 @@
 """A row of the table by which the plugin changes torch's test helpers."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -27,7 +26,9 @@ class Change:
 
     def apply(self, module: ModuleType) -> None:
         *path, name = self.target.partition(":")[2].split(".")
-        owner = functools.reduce(lambda held, part: getattr(held, part, None), path, module)
+        owner: object = module
+        for part in path:
+            owner = getattr(owner, part, None)
         if owner is not None and (self.adds or hasattr(owner, name)):
             setattr(owner, name, self.replace(getattr(owner, name, None)))
         elif not self.optional:

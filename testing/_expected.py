@@ -1,6 +1,7 @@
 """Reads the lists of expected failures. docs/pytorch-tests.md gives their format."""
 
 import dataclasses
+import functools
 import re
 import tomllib
 from collections.abc import Iterable, Iterator
@@ -9,11 +10,17 @@ from typing import Any
 
 import torch
 
+from torch_tenon import _device
+
 BUILT_IN = tuple(
     Path(__file__).with_name(f"{name}.toml") for name in ("expected", "expected_distributed")
 )
 
-_FIELDS = {"reason": str, "tests": list, "error": str, "run": bool, "checkout": str, "torch": str}
+_FIELDS = {
+    **dict.fromkeys(("reason", "error", "checkout", "torch"), str),
+    **dict.fromkeys(("sometimes", "synchronous", "run"), bool),
+    "tests": list,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +30,8 @@ class Entry:
     tests: re.Pattern[str]
     error: re.Pattern[str] | None
     """What the failure must say, so that no other hides behind it. None if the test is not run."""
+    sometimes: bool
+    """Whether it may pass, with another driver or with other random numbers."""
 
 
 def _minor(version: str) -> str:
@@ -55,8 +64,9 @@ def _check(fields: Any) -> None:
 def _entry(file: Path, fields: dict[str, Any]) -> Entry:
     # Not fnmatch, to which the brackets of a test's parameters mean something else.
     tests = "|".join(re.escape(test).replace(r"\*", ".*") for test in fields["tests"])
-    error = re.compile(fields["error"]) if fields.get("run", True) else None
-    return Entry(file, " ".join(fields["reason"].split()), re.compile(tests), error)
+    error = re.compile(fields["error"], re.DOTALL) if fields.get("run", True) else None
+    reason = " ".join(fields["reason"].split())
+    return Entry(file, reason, re.compile(tests), error, fields.get("sometimes", False))
 
 
 def _read(file: Path) -> Iterator[tuple[Entry, dict[str, Any]]]:
@@ -74,19 +84,32 @@ def _read(file: Path) -> Iterator[tuple[Entry, dict[str, Any]]]:
         raise ValueError(f"cannot use the expected failures of {where}: {error}") from None
 
 
+@functools.cache
+def _is_synchronous() -> bool:
+    """Whether work is done when its call returns. A busy machine can make one try look so."""
+    for _ in range(5):
+        _device._sleep(50_000_000)
+        is_done = _device.current_stream().query()
+        _device.synchronize()
+        if not is_done:
+            return False
+    return True
+
+
+def _applies(fields: dict[str, Any], checkout: str | None) -> bool:
+    versions = {"checkout": checkout, "torch": _minor(str(torch.__version__))}
+    if any(_minor(fields[key]) != version for key, version in versions.items() if key in fields):
+        return False
+    return "synchronous" not in fields or fields["synchronous"] == _is_synchronous()
+
+
 class ExpectedFailures:
     def __init__(self, files: Iterable[Path]) -> None:
         """Of two entries for one test, that of the earlier file holds."""
-        installed = _minor(str(torch.__version__))
-        self._entries = [
-            (entry, fields.get("checkout"))
-            for file in files
-            for entry, fields in _read(file)
-            if _minor(fields.get("torch", installed)) == installed
-        ]
+        self._entries = [each for file in files for each in _read(file)]
 
     def find(self, test: str, checkout: str | None) -> Entry | None:
-        for entry, version in self._entries:
-            if (version is None or _minor(version) == checkout) and entry.tests.fullmatch(test):
+        for entry, fields in self._entries:
+            if entry.tests.fullmatch(test) and _applies(fields, checkout):
                 return entry
         return None

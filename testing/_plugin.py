@@ -1,7 +1,6 @@
-"""The hooks: the options, the worker that runs the tests, and the verdict on each test."""
+"""The hooks: the options, and the worker that runs the tests."""
 
 import faulthandler
-import functools
 import gc
 import os
 from collections.abc import Generator
@@ -10,14 +9,9 @@ from pathlib import Path
 import pluggy
 import pytest
 
-from torch_tenon import _device
 from torch_tenon._name import DEVICE
 
-from . import _device_use, _expected, _summary, _table
-
-_UNUSED = "It passed without using the device."
-_ENTRY = pytest.StashKey[_expected.Entry]()
-_USE = pytest.StashKey[_device_use.Use]()
+from . import _expected, _summary, _table, _verdicts
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -76,7 +70,7 @@ def pytest_configure(config: pytest.Config) -> None:
         _table.turn_on()
     except (ValueError, RuntimeError) as error:
         raise pytest.UsageError(f"torch_tenon.testing: {error}") from None
-    config.pluginmanager.register(_Verdicts(expected))
+    config.pluginmanager.register(_verdicts.Verdicts(expected))
     if _is_worker(config):
         if config.option.hang_timeout > 0:
             config.pluginmanager.register(_Watchdog(config.option.hang_timeout))
@@ -113,57 +107,3 @@ class _Watchdog:
             return (yield)
         finally:
             faulthandler.cancel_dump_traceback_later()
-
-
-def _wait_for_devices() -> None:
-    for index in range(_device.device_count() if _device.is_initialized() else 0):
-        _device.synchronize(index)
-
-
-class _Verdicts:
-    def __init__(self, expected: _expected.ExpectedFailures) -> None:
-        self._expected = expected
-
-    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        locate = functools.cache(_expected.locate)
-        for item in items:
-            file, checkout = locate(item.path)
-            name = f"{file}::{item.nodeid.partition('::')[2]}"
-            if entry := self._expected.find(name, checkout):
-                item.stash[_ENTRY] = entry
-                if entry.error is None:
-                    item.add_marker(pytest.mark.skip(reason=f"Not run: {entry.reason}"))
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
-        started = _device_use.start()
-        try:
-            yield
-        finally:
-            item.stash[_USE] = _device_use.finish(started)
-            # A failure of queued work belongs to the test that queued it.
-            _wait_for_devices()
-
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(
-        self, item: pytest.Item, call: pytest.CallInfo[None]
-    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        report = yield
-        entry, use = item.stash.get(_ENTRY, None), item.stash.get(_USE, None)
-        if report.failed and entry and entry.error:
-            if entry.error.search(str(call.excinfo.exconly() if call.excinfo else report.longrepr)):
-                report.outcome, report.wasxfail = "skipped", entry.reason
-            else:
-                said = f"{entry.file} expects another failure: {entry.error.pattern!r}"
-                report.sections.append(("expected failure", said))
-        elif report.passed and report.when == "call" and use:
-            if entry:
-                report.outcome = "failed"
-                report.longrepr = f"{_summary.UNEXPECTED_PASS}{entry.file} says: {entry.reason}"
-            elif not use.used:
-                report.outcome = "skipped"
-                report.longrepr = (str(item.path), item.location[1] or 0, f"Skipped: {_UNUSED}")
-            elif use.off_device:
-                operators = " ".join(sorted(use.off_device))
-                report.user_properties.append((_summary.OFF_DEVICE, operators))
-        return report

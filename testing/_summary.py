@@ -7,22 +7,31 @@ from collections.abc import Iterator
 import pytest
 
 OFF_DEVICE = "operators on the CPU's kernels"
+MAY_FAIL = "listed as failing sometimes"
 UNEXPECTED_PASS = "[XPASS(strict)] "
 
 _KINDS = ("passed", "failed", "passed unexpectedly", "failed as expected", "skipped")
+_HEADINGS = {
+    "skipped": "Skipped:",
+    "failed as expected": "Failed as expected:",
+    "passed": f"Passed, although {MAY_FAIL}:",
+}
 
 
 def _classify(report: pytest.TestReport | pytest.CollectReport) -> tuple[str, str]:
     """The kind of a result, and its reason if it has one."""
     if report.failed:
-        passed = report.longreprtext.startswith(UNEXPECTED_PASS)
+        # The second is for a test that PyTorch itself expects to fail.
+        passed = any(
+            sign in report.longreprtext for sign in (UNEXPECTED_PASS, "Unexpected success")
+        )
         return "passed unexpectedly" if passed else "failed", ""
     if report.passed:
-        return "passed", ""
+        return "passed", str(dict(getattr(report, "user_properties", ())).get(MAY_FAIL, ""))
     if hasattr(report, "wasxfail"):
         return "failed as expected", report.wasxfail or "PyTorch expects it to fail on CUDA."
     reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
-    return "skipped", re.sub(r"^Skipped: ", "", reason).partition("\n")[0]
+    return "skipped", re.sub(r"^Skipped: ", "", reason).partition("\n")[0] or "No reason is given."
 
 
 class Summary:
@@ -45,10 +54,12 @@ class Summary:
             self._off_device[report.nodeid] = str(operators).split()
 
     def _lines(self) -> Iterator[str]:
-        for kind in ("skipped", "failed as expected"):
-            reasons = collections.Counter(why for k, why in self._results.values() if k == kind)
+        for kind, heading in _HEADINGS.items():
+            reasons = collections.Counter(
+                why for each, why in self._results.values() if each == kind and why
+            )
             if reasons:
-                yield f"{kind.capitalize()}:"
+                yield heading
                 yield from (f"{count:7}  {why}" for why, count in reasons.most_common())
         helped = [ops for t, ops in self._off_device.items() if self._results[t][0] == "passed"]
         if helped:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch_tenon import _loader
+from torch_tenon._name import DEVICE
 from torch_tenon.patches._cuda_scripts import _start
 from torch_tenon.patches._import_hook import ImportHook
 
@@ -51,7 +52,9 @@ def turn_on() -> None:
     _start.turn_on()
     os.environ.update(
         {
-            "TENON_DRIVER": _loader.chosen_driver(),
+            # A vendor's package chooses these two without leaving them set.
+            "TENON_DRIVER": _loader.load(),
+            "TENON_DEVICE_NAME": DEVICE,
             _start.INHERITED: "1",
             "PYTORCH_TESTING_DEVICE_ONLY_FOR": "cuda",
         }
