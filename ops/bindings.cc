@@ -1,9 +1,11 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
 
 #include "ops/adapter.h"
 #include "ops/fallback/borrowed_memory.h"
 #include "ops/kernel_call.h"
+#include "ops/named/registration.h"
 #include "ops/portable/table.h"
 #include "ops/registration.h"
 #include "ops/sleep.h"
@@ -13,6 +15,13 @@ namespace tenon {
 
 void BindOps(pybind11::module_ module) {
   module.def("register", RegisterOperators);
+  module.def("trace_named_kernels", [] {
+    return TraceNamedKernels([] {
+      const pybind11::gil_scoped_acquire gil;
+      const auto fakes = pybind11::module_::import("torch_tenon._ops._fakes");
+      return fakes.attr("new_size")().cast<c10::SymInt>();
+    });
+  });
   module.def("wrap_cpu_allocator", WrapCpuAllocator);
   module.def("adapters", [] {
     std::map<std::string, std::string> kernels;

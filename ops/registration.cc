@@ -108,6 +108,13 @@ void Fallback(const c10::OperatorHandle& op, Stack* stack) {
   Router(op, cpu_key).Run(op, *stack);
 }
 
+// What the dispatcher chooses for an operator that has no kernel for the device.
+void CompositeOrFallback(const c10::OperatorHandle& op, Stack* stack) {
+  const std::optional<DispatchKey> composite = CompositeKey(op);
+  if (composite.has_value()) return op.callBoxedForDispatchKey(*composite, *stack);
+  Fallback<DispatchKey::CPU>(op, stack);
+}
+
 template <DispatchKey cpu_key>
 void CpuKernelAsItIs(const c10::OperatorHandle& op, Stack* stack) {
   // A new sparse tensor's parts are made on the current device.
@@ -255,7 +262,7 @@ void RegisterOperators() {
   RegisterLayout<DispatchKey::SparsePrivateUse1, DispatchKey::SparseCPU>(kSparseBookkeeping);
   RegisterLayout<DispatchKey::NestedTensorPrivateUse1, DispatchKey::NestedTensorCPU>(
       kNestedBookkeeping);
-  RegisterNamedKernels();
+  RegisterNamedKernels(CompositeOrFallback);
 }
 
 }  // namespace tenon

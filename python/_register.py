@@ -8,6 +8,7 @@ import torch
 from torch_tenon import _custom, _device, _ops, amp, distributed, patches  # noqa: F401
 from torch_tenon._compile import flex
 from torch_tenon._name import DEVICE
+from torch_tenon._ops import _fakes
 from torch_tenon.patches._cuda_scripts import _start
 
 _ADDED = {"amp": amp, "op_stats": _ops.op_stats, "reset_op_stats": _ops.reset_op_stats}
@@ -22,6 +23,7 @@ sys.modules.update(
 )
 torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
 flex.register()
+_fakes.register()
 
 patches.apply()
 if os.environ.get(_start.INHERITED):

@@ -20,10 +20,10 @@ _COMPILER_EDITS = (
     ("mychip.c", "<tenon/driver.h>\n", "<tenon/driver.h>\n#include <tenon/ext/compile.h>\n"),
     (
         "mychip.c",
-        "static char* first_byte(",
+        "char* first_byte(",
         "/* For compiler.c. */\n"
         "char* memory_data(const TenonMemory* memory) { return memory->data; }\n\n"
-        "static char* first_byte(",
+        "char* first_byte(",
     ),
     (
         "mychip.c",

@@ -1,23 +1,27 @@
 #include "ops/named/call.h"
 
 #include <ATen/MemoryOverlap.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
 
 #include "device/core_services.h"
-#include "device/driver/dtypes.h"
 #include "device/driver/errors.h"
 #include "device/generator.h"
+#include "device/memory/segments.h"
+#include "device/memory/transfer.h"
 #include "device/stream/trace.h"
 #include "ops/kernels/common.h"
+#include "ops/named/lent.h"
+#include "ops/named/shapes.h"
 
 namespace tenon {
 namespace {
 
-const c10::Type& WithoutOptional(const c10::Type& type) {
-  return type.kind() == c10::TypeKind::OptionalType ? *type.containedTypes()[0] : type;
-}
+// The random positions that are set aside for results whose size is not known yet.
+constexpr int64_t kPositionsForUnknown = int64_t{1} << 32;
 
 bool Overlap(const Tensor& a, const Tensor& b) {
   // Spans that meet may still be interleaved views, as those of one flat buffer are.
@@ -27,85 +31,185 @@ bool Overlap(const Tensor& a, const Tensor& b) {
          status == at::MemOverlapStatus::Partial;
 }
 
-// The descriptors of a call's arguments. Add returns false for one that the ABI cannot describe.
-class Descriptors {
+class Call final : public ArgumentList {
  public:
-  Descriptors(c10::Device device, const std::vector<Tensor>& written)
-      : device_(device), written_(written), call_(device) {
-    for (const Tensor& tensor : written) call_.Out(tensor);
-  }
+  Call(const NamedKernelEntry& kernel, Arguments arguments, Stack& results, c10::Device device,
+       const char* label)
+      : kernel_(kernel),
+        arguments_(arguments),
+        results_(results),
+        stream_(Stream::Current(device.index())),
+        label_(label),
+        call_(device) {}
 
-  bool Add(const c10::Type& declared, const c10::IValue& value, bool written) {
-    const c10::Type& type = WithoutOptional(declared);
-    if (type.kind() == c10::TypeKind::GeneratorType) return AddPositions(value);
-    if (value.isNone()) return Append({});
-    if (value.isTensor()) return AddTensor(value.toTensor(), written);
-    if (value.isString()) return Append({.string = value.toStringRef().c_str()});
-    if (value.isList()) return AddList(*type.containedTypes()[0], value.toListRef(), written);
-    // torch's own numbers for these may change between its releases.
-    if (type.kind() == c10::TypeKind::LayoutType ||
-        type.kind() == c10::TypeKind::MemoryFormatType) {
-      return false;
+  const char* Run() {
+    if (kernel_.gives_shapes()) {
+      const auto later = [&] { return ++unknowns_, std::optional<c10::SymInt>(); };
+      if (const char* obstacle = AllocateKnown(later)) return obstacle;
     }
-    if (type.kind() == c10::TypeKind::ScalarTypeType) {
-      const std::optional<TenonDtype> dtype = ToDriverDtype(value.toScalarType());
-      return dtype.has_value() && Append({.scalar = call_.Constant(*dtype)});
+    written_ = WrittenTensors(kernel_.schema, arguments_);
+    for (const Tensor& tensor : fresh_) positions_ += tensor.defined() ? tensor.numel() : 0;
+    for (const c10::IValue& result : kernel_.gives_shapes() ? Arguments() : results_) {
+      ForEachTensor(result, [&](const Tensor& tensor) { written_.push_back(tensor); });
     }
-    return (value.isInt() || value.isDouble() || value.isBool() || value.isComplexDouble()) &&
-           Append({.scalar = call_.Constant(value.toScalar())});
-  }
+    for (const Tensor& tensor : written_) positions_ += tensor.numel();
+    if (unknowns_ > 0) positions_ += kPositionsForUnknown;
+    if (positions_ == 0) return nullptr;
 
-  const std::vector<const TenonArgument*>& list() const { return list_; }
+    for (auto tensor = written_.begin(); tensor != written_.end(); ++tensor) {
+      if (tensor->numel() == 0) {
+        if (kernel_.plain != nullptr) return "a tensor that it writes has no elements";
+        continue;
+      }
+      const auto overlaps = [&](const Tensor& other) { return Overlap(*tensor, other); };
+      if (!Writable(*tensor) || std::any_of(written_.begin(), tensor, overlaps)) {
+        return "elements that it writes share memory";
+      }
+    }
+    for (const Tensor& tensor : written_) call_.Out(tensor);
+    DescribeResults();
+    if (!call_.describable() || !AddAll(kernel_.schema, arguments_)) return kUndescribable;
+    return Launch() ? nullptr : kDeclined;
+  }
 
  private:
-  bool Append(TenonArgument argument) {
-    argument.size = sizeof(argument);
-    list_.push_back(call_.Keep(argument));
+  using Self = Lent<TenonOperatorCall, Call>;
+
+  // Keeps a Launch, which cannot be moved, in an optional.
+  struct OpenLaunch {
+    OpenLaunch(Stream stream, const char* label) : launch(KernelLaunch(stream, label)) {}
+    tenon::Launch launch;
+  };
+
+  bool Launch() {
+    const Self lent(
+        {.size = sizeof(TenonOperatorCall),
+         .user_data = kernel_.extended.user_data,
+         .arguments = data(),
+         .results = described_.data(),
+         .count = count(),
+         .result_count = static_cast<int32_t>(described_.size()),
+         .allocate =
+             [](const TenonOperatorCall* self, const int64_t* sizes, int32_t count) {
+               return Self::Answer(self, [&](Call& call) { call.Allocate(sizes, count); });
+             },
+         .read =
+             [](const TenonOperatorCall* self, void* to, const TenonBuffer* from, uint64_t bytes) {
+               return Self::Answer(self, [&](Call& call) { call.Read(to, from, bytes); });
+             }},
+        this);
+    const ScratchScope scratch(stream_);
+    TracedWork traced(stream_, label_, WorkKind::kDriver);
+    TenonContext* context = UseDriver().context;
+    const TenonLaunch launch = *open_.emplace(stream_, label_).launch.get();
+    const TenonStatus status = kernel_.plain != nullptr
+                                   ? kernel_.plain(context, &launch, data(), count())
+                                   : kernel_.extended.run(context, &launch, &lent);
+    open_.reset();
+    if (status != TENON_OK) traced.Drop();
+    lent.ThrowIfFailed();
+    if (status == TENON_DECLINED) return false;
+    Check(status, label_);
+    TORCH_CHECK(unknowns_ == 0, label_, ": the driver's kernel has results of unknown size, but ",
+                "returned without calling `allocate`.");
     return true;
   }
 
-  bool AddTensor(Tensor tensor, bool written) {
-    if (!tensor.defined()) return Append({});
-    if (tensor.layout() != at::kStrided || tensor.dim() > TENON_MAX_RANK) return false;
-    if (tensor.is_cpu()) {
-      tensor = copies_.emplace_back(tensor.to(device_, /*non_blocking=*/!tensor.is_pinned()));
-    } else if (!written && !std::ranges::all_of(
-                               written_, [&](const Tensor& out) { return Apart(out, tensor); })) {
+  // Asks for the shapes, and allocates those results that are known and do not exist yet.
+  const char* AllocateKnown(c10::function_ref<std::optional<c10::SymInt>()> unknown) {
+    Shapes shapes;
+    if (const char* obstacle = AskShapes(kernel_, arguments_, unknown, shapes)) return obstacle;
+    size_t next = 0;
+    results_ = MakeResults(kernel_.schema, shapes, [&](const Shape& shape) {
+      if (next == fresh_.size()) fresh_.emplace_back();
+      Tensor& tensor = fresh_[next++];
+      if (!tensor.defined() && shape.sizes.has_value()) {
+        tensor = at::empty_symint(*shape.sizes, at::dtype(shape.dtype).device(stream_.device()));
+      }
+      return tensor;
+    });
+    return nullptr;
+  }
+
+  // The second time, in place: the kernel holds the list.
+  void DescribeResults() {
+    std::vector<const TenonTensor*> described;
+    const auto describe = [&](const c10::IValue& value) {
+      described.push_back(value.isTensor() ? call_.Out(value.toTensor()) : nullptr);
+    };
+    for (const c10::IValue& result : results_) {
+      std::ranges::for_each(result.isList() ? result.toListRef() : c10::ArrayRef(result), describe);
+    }
+    TORCH_CHECK(described_.empty() || described_.size() == described.size(), label_,
+                ": the driver's function of shapes gave two answers for one call.");
+    described_.resize(described.size());
+    std::ranges::copy(described, described_.begin());
+  }
+
+  void Allocate(const int64_t* sizes, int32_t count) {
+    TORCH_CHECK(unknowns_ > 0 && count == unknowns_ && sizes != nullptr, label_,
+                ": the driver's kernel gave `allocate` ", count, " sizes, but ", unknowns_,
+                " are unknown.");
+    const auto given = [&]() -> std::optional<c10::SymInt> {
+      if (--unknowns_ < 0) return std::nullopt;
+      TORCH_CHECK(*sizes >= 0, label_, ": the driver's kernel gave `allocate` the size ", *sizes);
+      return *sizes++;
+    };
+    TORCH_CHECK(AllocateKnown(given) == nullptr && unknowns_ == 0, label_,
+                ": the driver's function of shapes gave two answers for one call.");
+    DescribeResults();
+  }
+
+  void Read(void* to, const TenonBuffer* from, uint64_t bytes) {
+    if (bytes == 0) return;
+    TORCH_CHECK(
+        to != nullptr && from != nullptr && from->memory != nullptr, label_,
+        ": the driver's kernel must give `read` a place on the host and one on the device.");
+    // What the kernel has queued so far is a launch of its own, which the wait then covers.
+    open_.reset();
+    const Driver& driver = UseDriver();
+    const TenonBuffer target = Locate(c10::kCPU, to, bytes);
+    CopyAndWait(stream_, [&] {
+      const tenon::Launch launch(stream_, label_);
+      Check(driver.runtime.copy(driver.context, launch.get(), &target, from, bytes), label_);
+    });
+    open_.emplace(stream_, label_);
+  }
+
+  bool AddTensor(const Tensor& given, bool written) override {
+    Tensor tensor = given;
+    const auto apart = [&](const Tensor& out) { return Apart(out, given); };
+    if (given.is_cpu()) {
+      tensor =
+          copies_.emplace_back(given.to(stream_.device(), /*non_blocking=*/!given.is_pinned()));
+    } else if (!written && !std::ranges::all_of(written_, apart)) {
       // Nothing says in what order the kernel reads and writes.
-      tensor = copies_.emplace_back(tensor.clone());
+      tensor = copies_.emplace_back(given.clone());
     }
     const TenonTensor* described = call_.In(tensor);
     return described->size != 0 && Append({.tensor = described});
   }
 
-  bool AddList(const c10::Type& type, c10::ArrayRef<c10::IValue> values, bool written) {
-    const auto count = static_cast<int64_t>(values.size());
-    if (type.kind() == c10::TypeKind::IntType || type.kind() == c10::TypeKind::SymIntType ||
-        type.kind() == c10::TypeKind::BoolType) {
-      auto* integers = call_.Keep<int64_t>(0, count + 1);
-      std::ranges::transform(values, integers,
-                             [](const c10::IValue& each) { return each.toScalar().toLong(); });
-      return Append({.integers = integers, .integer_count = count});
-    }
-    Append({.scalar = call_.Constant(count)});
-    return std::ranges::all_of(values, [&](const auto& each) { return Add(type, each, written); });
-  }
-
-  bool AddPositions(const c10::IValue& generator) {
-    int64_t count = 0;
-    for (const Tensor& tensor : written_) count += tensor.numel();
+  bool AddGenerator(const c10::IValue& generator) override {
     const RandomState state =
-        DrawPositions(generator.toOptional<at::Generator>(), device_.index(), count);
-    auto* pair = call_.Keep(static_cast<int64_t>(state.seed), 2);
+        DrawPositions(generator.toOptional<at::Generator>(), stream_.device_index(), positions_);
+    auto* pair = Keep(static_cast<int64_t>(state.seed), 2);
     pair[1] = static_cast<int64_t>(state.offset);
     return Append({.integers = pair, .integer_count = 2});
   }
 
-  c10::Device device_;
-  const std::vector<Tensor>& written_;
+  const NamedKernelEntry& kernel_;
+  Arguments arguments_;
+  Stack& results_;
+  Stream stream_;
+  const char* label_;
   KernelCall call_;
-  std::vector<Tensor> copies_;
-  std::vector<const TenonArgument*> list_;
+  std::vector<Tensor> written_, copies_;
+  std::vector<Tensor> fresh_;  // The results that the kernel gives shapes for, if they exist yet.
+  std::vector<const TenonTensor*> described_;
+  int64_t positions_ = 0;  // The elements that it writes.
+  int32_t unknowns_ = 0;
+  std::optional<OpenLaunch> open_;
 };
 
 }  // namespace
@@ -137,48 +241,42 @@ void BumpVersions(const c10::FunctionSchema& schema, Arguments arguments) {
   }
 }
 
-void ReturnWritten(const Signature& signature, Stack& stack) {
+void Return(const Signature& signature, Stack& stack, Stack results) {
   const std::span<c10::IValue> arguments = signature.ArgumentsOn(stack);
-  Stack results;
-  for (const int argument : signature.results) results.push_back(arguments[argument]);
+  for (const int argument : signature.results) {
+    if (argument >= 0) results.push_back(arguments[argument]);
+  }
   stack.resize(stack.size() - arguments.size());
   std::ranges::move(results, std::back_inserter(stack));
 }
 
-void RequireWrittenResults(const c10::FunctionSchema& schema) {
-  TORCH_CHECK(std::ranges::any_of(schema.arguments(), Writes) &&
-                  std::ranges::count(Signature(schema).results, -1) == 0,
-              "a named kernel must write its results to arguments, marked as in `Tensor(a!) out`, "
-              "and return only those");
+bool ReturnsNew(const c10::FunctionSchema& schema) {
+  const auto is_new = [](const c10::Argument& result) {
+    return !result.alias_info() && (*result.type() == *c10::TensorType::get() ||
+                                    *result.type() == *c10::OptionalType::ofTensor() ||
+                                    *result.type() == *c10::ListType::ofTensors());
+  };
+  return !schema.returns().empty() && std::ranges::all_of(schema.returns(), is_new);
 }
 
-const char* NamedKernelEntry::Run(Arguments arguments, c10::Device device,
+bool ReturnsWritten(const c10::FunctionSchema& schema) {
+  return std::ranges::any_of(schema.arguments(), Writes) &&
+         std::ranges::count(Signature(schema).results, -1) == 0;
+}
+
+Stack AllocateLike(const Stack& models, c10::Device device) {
+  Stack results;
+  for (const c10::IValue& each : models) {
+    results.push_back(MapTensors(each, [&](const Tensor& model) {
+      return at::empty_strided(model.sizes(), model.strides(), model.options().device(device));
+    }));
+  }
+  return results;
+}
+
+const char* NamedKernelEntry::Run(Arguments arguments, Stack& results, c10::Device device,
                                   const char* label) const {
-  const std::vector<Tensor> written = WrittenTensors(schema, arguments);
-  for (auto tensor = written.begin(); tensor != written.end(); ++tensor) {
-    if (tensor->numel() == 0) return "a tensor that it writes has no elements";
-    const auto overlaps = [&](const Tensor& other) { return Overlap(*tensor, other); };
-    if (!Writable(*tensor) || std::any_of(written.begin(), tensor, overlaps)) {
-      return "elements that it writes share memory";
-    }
-  }
-  Descriptors descriptors(device, written);
-  for (size_t i = 0; i < arguments.size(); ++i) {
-    const c10::Argument& argument = schema.arguments()[i];
-    if (!descriptors.Add(*argument.real_type(), arguments[i], Writes(argument))) {
-      return "the driver ABI cannot describe an argument's type, dtype or rank";
-    }
-  }
-  const Stream stream = Stream::Current(device.index());
-  const ScratchScope scratch(stream);
-  TracedWork traced(stream, label, WorkKind::kDriver);
-  const TenonStatus status =
-      function(UseDriver().context, KernelLaunch(stream, label).get(), descriptors.list().data(),
-               static_cast<int32_t>(descriptors.list().size()));
-  if (status != TENON_OK) traced.Drop();
-  if (status == TENON_DECLINED) return "the driver declined these arguments";
-  Check(status, label);
-  return nullptr;
+  return Call(*this, arguments, results, device, label).Run();
 }
 
 }  // namespace tenon

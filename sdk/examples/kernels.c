@@ -4,10 +4,17 @@
 
 /* CHIP: each loop here is a launch on launch->stream. */
 
+extern const TenonCore* core;
+extern char* first_byte(const TenonBuffer* buffer);
+
+/* By handle and offset, since a driver need not give addresses. An empty tensor has no memory. */
+static float* floats(const TenonTensor* tensor) {
+  return tensor->data->memory != NULL ? (float*)first_byte(tensor->data) : NULL;
+}
+
 static float* at(const TenonTensor* tensor, int64_t batch, int64_t row, int64_t column) {
   const int64_t* strides = tensor->strides;
-  return (float*)tensor->data->address + batch * strides[0] + row * strides[1] +
-         column * strides[2];
+  return floats(tensor) + batch * strides[0] + row * strides[1] + column * strides[2];
 }
 
 static TenonStatus matmul(TenonContext* context, const TenonLaunch* launch, const TenonMatmul* m) {
@@ -41,8 +48,8 @@ static TenonStatus leaky_relu(TenonContext* context, const TenonLaunch* launch,
   const float slope = (float)arguments[1]->scalar->real;
   const int64_t length = dense_floats(self);
   if (length < 0 || dense_floats(out) < 0) return TENON_DECLINED;
-  const float* x = self->data->address;
-  float* y = out->data->address;
+  const float* x = floats(self);
+  float* y = floats(out);
   for (int64_t i = 0; i < length; ++i) y[i] = x[i] > 0 ? x[i] : slope * x[i];
   return TENON_OK;
 }
@@ -52,8 +59,6 @@ static const TenonNamedKernel leaky_relu_kernel = {
     "aten::leaky_relu.out(Tensor self, Scalar negative_slope, *, Tensor(a!) out) -> Tensor(a!)",
     leaky_relu};
 
-extern const TenonCore* core;
-
 static TenonStatus axpy(TenonContext* context, const TenonLaunch* launch,
                         const TenonArgument* const* arguments, int32_t count) {
   const TenonTensor *x = arguments[0]->tensor, *y = arguments[1]->tensor;
@@ -61,8 +66,8 @@ static TenonStatus axpy(TenonContext* context, const TenonLaunch* launch,
   if (length < 0 || dense_floats(x) != length) {
     return core->fail(TENON_INVALID, "x and y must be contiguous float32, and of one size");
   }
-  const float a = (float)arguments[2]->scalar->real, *from = x->data->address;
-  float* to = y->data->address;
+  const float a = (float)arguments[2]->scalar->real, *from = floats(x);
+  float* to = floats(y);
   for (int64_t i = 0; i < length; ++i) to[i] += a * from[i];
   return TENON_OK;
 }

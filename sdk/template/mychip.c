@@ -104,7 +104,7 @@ static TenonStatus release(TenonContext* context, int32_t device, TenonMemory* m
   return TENON_OK;
 }
 
-static char* first_byte(const TenonBuffer* buffer) {
+char* first_byte(const TenonBuffer* buffer) {
   if (buffer->device == TENON_HOST_DEVICE) return buffer->address;
   return buffer->memory->data + buffer->offset;
 }

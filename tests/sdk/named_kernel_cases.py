@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from tests.support import assert_matches, put
 
@@ -189,6 +190,62 @@ def test_an_operator_with_no_out_overload_gets_its_results_as_arguments():
     for source, target in [(x, "tenon:1"), (x, "cpu"), (x.cpu(), "tenon:0")]:
         ones = torch.full_like(source, 1, device=target)
         assert (ones.sum().item(), str(ones.device), latest_call()) == (6, target, [])
+
+
+VALUES = torch.tensor([[3, 0, 3, 1], [3, 0, 3, 1], [0, 0, 7, 7]])
+BOTH = {"return_inverse": True, "return_counts": True}
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        torch.nonzero,
+        torch.argwhere,
+        lambda x: (x / 4).nonzero(),
+        lambda x: x.masked_select(x[0] > 0),
+        lambda x: x[0].masked_select(x > 0),
+        lambda x: torch.masked_select(x, x > 0, out=x.new_empty(0)),
+        lambda x: x.view(-1).bincount(),
+        lambda x: x[0].bincount(x[0].float(), minlength=9),
+        lambda x: torch.repeat_interleave(x[0].int()),
+        functional.one_hot,
+        lambda x: x[x > 0],
+        lambda x: x[:, x[0] > 0],
+        lambda x: torch._unique(x, return_inverse=True),
+        lambda x: x.unique(**BOTH),
+        lambda x: torch.where(x > 0, x / 2, torch.nan).unique(),
+        lambda x: x.unique_consecutive(**BOTH),
+        lambda x: x.unique_consecutive(dim=-2, **BOTH),
+        lambda x: torch.ops.aten.unique_dim_consecutive(x, 1, True, True),
+    ],
+)
+def test_a_size_that_depends_on_the_data_is_found_first(call):
+    def layouts(results):
+        return [(each.dtype, each.shape) for each in tree_leaves(results)]
+
+    got = call(put(VALUES))
+    assert latest_call()
+    assert layouts(got) == layouts(call(VALUES))
+
+
+def test_such_a_kernel_gets_no_empty_result_and_no_wrong_argument():
+    x = put(VALUES)
+    assert x.nonzero().stride() == VALUES.nonzero().stride()
+    assert [len(each) for each in torch._unique2(x)] == [4, 0, 0]
+    latest_call()
+    assert (0 * x).nonzero().shape == (0, 2)
+    assert x.masked_select(x < 0).shape == (0,)
+    assert routes().get("aten::nonzero") == routes().get("aten::masked_select") == "driver"
+    for call, message in [
+        (lambda: (-x[0]).bincount(), "non-negative"),
+        (lambda: x.bincount(), "1-d"),
+        (lambda: x.masked_select(x), "BoolTensor"),
+        (lambda: x.masked_select(x.t() > 0), "must match the size"),
+        (lambda: torch.repeat_interleave(-x[0]), "negative"),
+    ]:
+        with pytest.raises(RuntimeError, match=message):
+            call()
+    assert latest_call() == []
 
 
 def test_a_kernel_for_the_in_place_operator_comes_first():

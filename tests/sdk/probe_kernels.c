@@ -83,6 +83,21 @@ static const char* const kSchemas[] = {
     "aten::full_like(Tensor self, Scalar fill_value, *, ScalarType? dtype, Tensor(a!) result) -> "
     "()",
     "aten::eye(SymInt n, *, ScalarType? dtype, Tensor(a!) result) -> ()",
+    /* Operators whose results have sizes that depend on the data. */
+    "aten::nonzero.out(Tensor self, *, Tensor(a!) out) -> Tensor(a!)",
+    "aten::argwhere(Tensor self, Tensor(a!) result) -> ()",
+    "aten::masked_select.out(Tensor self, Tensor mask, *, Tensor(a!) out) -> Tensor(a!)",
+    "aten::bincount(Tensor self, Tensor? weights, SymInt minlength, Tensor(a!) result) -> ()",
+    "aten::repeat_interleave.Tensor(Tensor repeats, Tensor(a!) result) -> ()",
+    "aten::one_hot(Tensor self, int num_classes, Tensor(a!) result) -> ()",
+    "aten::index.Tensor_out(Tensor self, Tensor?[] indices, *, Tensor(a!) out) -> Tensor(a!)",
+    "aten::_unique(Tensor self, bool return_inverse, Tensor(a!) a, Tensor(b!) b) -> ()",
+    "aten::_unique2(Tensor self, bool return_inverse, bool return_counts, Tensor(a!) a, "
+    "Tensor(b!) b, Tensor(c!) c) -> ()",
+    "aten::unique_consecutive(Tensor self, bool return_inverse, bool return_counts, int? dim, "
+    "Tensor(a!) a, Tensor(b!) b, Tensor(c!) c) -> ()",
+    "aten::unique_dim_consecutive(Tensor self, int dim, bool return_inverse, bool return_counts, "
+    "Tensor(a!) a, Tensor(b!) b, Tensor(c!) c) -> ()",
     /* Named before its out= overload, and still tried first. */
     "aten::ceil_(Tensor(a!) self) -> Tensor(a!)",
     "aten::ceil.out(Tensor self, *, Tensor(a!) out) -> Tensor(a!)",
@@ -94,6 +109,7 @@ static const char* const kSchemas[] = {
     "aten::hypot.out(Tensor self, *, Tensor(a!) out) -> Tensor(a!)",
     "aten::copy_(Tensor(a!) self, Tensor src) -> Tensor(a!)",
     "aten::sort(Tensor self, Tensor(a!) values) -> ()",
+    "aten::unique_dim(Tensor self, int dim, Tensor(a!) a, Tensor(b!) b, Tensor(c!) c) -> ()",
     "allocates(Tensor x) -> Tensor",
     "malformed(Tensor(a!) x",
 };

@@ -34,8 +34,7 @@ enum {
 
 /* What a function of shapes is lent. It, and every TenonSize, is valid until that function returns,
  * on its thread. A misuse of these functions fails the operator's call once it has returned. */
-typedef struct TenonShapes TenonShapes;
-struct TenonShapes {
+typedef struct TenonShapes {
   size_t size;
   void* user_data;
   /* As `run` will get them, but for what `sizes` gives instead. A tensor has only its dtype and its
@@ -47,25 +46,25 @@ struct TenonShapes {
 
   /* Describes the schema's result number `index`, which will be contiguous. Call it once for a
    * Tensor, at most once for a Tensor?, and once for each element of a Tensor[]. */
-  TenonStatus (*result)(const TenonShapes* shapes, int32_t index, TenonDtype dtype, int32_t rank,
-                        const TenonSize* shape);
-  TenonSize (*constant)(const TenonShapes* shapes, int64_t value);
-  TenonSize (*compute)(const TenonShapes* shapes, int32_t operation, TenonSize a, TenonSize b);
+  TenonStatus (*result)(const struct TenonShapes* shapes, int32_t index, TenonDtype dtype,
+                        int32_t rank, const TenonSize* shape);
+  TenonSize (*constant)(const struct TenonShapes* shapes, int64_t value);
+  TenonSize (*compute)(const struct TenonShapes* shapes, int32_t operation, TenonSize a,
+                       TenonSize b);
   /* A size that only `run` can find. Each call makes another. */
-  TenonSize (*unknown)(const TenonShapes* shapes);
+  TenonSize (*unknown)(const struct TenonShapes* shapes);
   /* -1, 0 or 1 as a is less than, equal to or greater than b. A graph is compiled for each answer.
    * Neither this nor `value` takes a size that is made from an unknown one. */
-  int32_t (*compare)(const TenonShapes* shapes, TenonSize a, TenonSize b);
+  int32_t (*compare)(const struct TenonShapes* shapes, TenonSize a, TenonSize b);
   /* A graph is compiled for each value. */
-  int64_t (*value)(const TenonShapes* shapes, TenonSize size);
+  int64_t (*value)(const struct TenonShapes* shapes, TenonSize size);
   /* TenonCore.fail, for a driver that has not started. */
   TenonStatus (*fail)(TenonStatus status, const char* printf_format, ...);
-};
+} TenonShapes;
 
 /* What a kernel is lent, until it returns and on its thread. Return a failure of these functions
  * unchanged. The kernel may still decline after it has called them. */
-typedef struct TenonOperatorCall TenonOperatorCall;
-struct TenonOperatorCall {
+typedef struct TenonOperatorCall {
   size_t size;
   void* user_data;
   const TenonArgument* const* arguments; /* As a TenonNamedKernel's. */
@@ -77,13 +76,14 @@ struct TenonOperatorCall {
 
   /* Gives a value to each unknown size, in the order in which `shapes` made them, and fills in the
    * rest of `results`. A kernel with unknown sizes calls it once before it returns TENON_OK. */
-  TenonStatus (*allocate)(const TenonOperatorCall* call, const int64_t* sizes, int32_t count);
+  TenonStatus (*allocate)(const struct TenonOperatorCall* call, const int64_t* sizes,
+                          int32_t count);
   /* Waits for the work on the launch's stream, and copies bytes of the device to the host. Call it
    * with no lock held. Never wait for the stream in another way: only this wait is ended by Ctrl-C,
    * and takes the failures of earlier work to the threads that are owed them. */
-  TenonStatus (*read)(const TenonOperatorCall* call, void* to, const TenonBuffer* from,
+  TenonStatus (*read)(const struct TenonOperatorCall* call, void* to, const TenonBuffer* from,
                       uint64_t bytes);
-};
+} TenonOperatorCall;
 
 typedef struct TenonOperator {
   size_t size;
