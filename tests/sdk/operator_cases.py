@@ -197,13 +197,13 @@ def test_autocast_comes_from_python():
 def test_one_graph_trains_at_every_size(backend):
     def loss(x):
         values, positions, _ = chip.above(chip.twice(x + 1), 0.0)
-        return (values * positions).sum() + chip.twice(x).mean()
+        return (chip.twice(values) * positions).sum() + chip.twice(x).mean()
 
     counter = CompileCounterWithBackend(backend)
     compiled = torch.compile(loss, backend=counter, fullgraph=True, dynamic=True)
     for x in (torch.randn(5), torch.randn(40), -2 - torch.rand(9)):
         there, exact = put(x).requires_grad_(), x.double().requires_grad_()
-        want = (2 * (exact + 1).relu() * torch.arange(len(x))).sum() + 2 * exact.mean()
+        want = (4 * (exact + 1).relu() * torch.arange(len(x))).sum() + 2 * exact.mean()
         got = compiled(there)
         torch.autograd.backward([got, want])
         assert_matches(got, want.float())
