@@ -40,14 +40,21 @@ bool Index(const Tensor& self, const IndexList& indices, Tensor out) {
   return true;
 }
 
-// ATen would copy such indices itself, and wait for the stream to do so.
-std::optional<Tensor> IndexFromCpu(const Tensor& self, const IndexList& indices) {
+// ATen would copy indices from the CPU itself, and wait for the stream to do so. It would also warn
+// of a mask of bytes twice, here and in the `out` overload.
+std::optional<Tensor> IndexByPlainer(const Tensor& self, const IndexList& indices) {
   if (self.is_cpu()) return {};
   IndexList moved;
   bool any = false;
   for (std::optional<Tensor> index : indices) {
     if (index && index->defined() && index->is_cpu() && IsIndex(*index)) {
       index = index->to(self.device(), /*non_blocking=*/!index->is_pinned());
+      any = true;
+    } else if (index && index->defined() && index->dtype() == at::kByte) {
+      TORCH_WARN(
+          "indexing with dtype torch.uint8 is now deprecated, please use a dtype torch.bool "
+          "instead.");
+      index = index->ne(0);
       any = true;
     }
     moved.push_back(index);
@@ -58,7 +65,7 @@ std::optional<Tensor> IndexFromCpu(const Tensor& self, const IndexList& indices)
 const AdapterTable kGather(TENON_KERNEL(gather), {
                                                      {"gather.out", Typed(GatherInto)},
                                                      {"index_select", Typed(IndexSelect)},
-                                                     {"index.Tensor", Typed(IndexFromCpu)},
+                                                     {"index.Tensor", Typed(IndexByPlainer)},
                                                      {"index.Tensor_out", Typed(Index)},
                                                  });
 

@@ -4,6 +4,7 @@
 
 #include <ATen/ExpandUtils.h>
 
+#include <algorithm>
 #include <numeric>
 #include <optional>
 #include <vector>
@@ -79,16 +80,27 @@ struct Selection {
     return selection;
   }
 
-  // Looking each index up in a ramp wraps it, scales it, and checks it against its own dimension.
+  // Looking each index up in a ramp wraps it, scales it, and checks it against its dimension. A
+  // long ramp would cost more than the tensor, so there the lookup is in one number, and only
+  // checks.
+  static Tensor Scaled(const Tensor& index, int64_t size, int64_t step) {
+    constexpr int64_t kLongestRamp = 1 << 20;
+    const bool only_checks = size > std::max(kLongestRamp, index.numel());
+    const Tensor ramp = Ramp(index, only_checks ? 1 : size, 0, step);
+    const Tensor term = NewTensor(index, index.sizes(), at::kLong);
+    if (!ramp.defined() ||
+        !Gather(ramp.expand(size), 0, index.reshape(-1), term.view(-1), Negatives::kWrap)) {
+      return {};
+    }
+    return only_checks ? term.add_(index.lt(0), size).add_(index).mul_(step) : term;
+  }
+
   static Tensor Combined(const Tensor& self, const Integers& dims,
                          const std::vector<Tensor>& indices) {
     Tensor sum;
     for (int64_t i = std::ssize(dims) - 1, step = 1; i >= 0; step *= self.size(dims[i--])) {
-      const Tensor ramp = Ramp(self, self.size(dims[i]), 0, step);
-      const Tensor term = NewTensor(self, indices[i].sizes(), at::kLong);
-      if (!ramp.defined() ||
-          !Gather(ramp, 0, indices[i].reshape(-1), term.view(-1), Negatives::kWrap))
-        return {};
+      const Tensor term = Scaled(indices[i], self.size(dims[i]), step);
+      if (!term.defined()) return {};
       sum = sum.defined() ? sum.add(term) : term;
     }
     return sum;

@@ -1,6 +1,7 @@
 """Each kernel's operators give the CPU's values, strides and gradients with no staging."""
 
 import math
+import warnings
 
 import pytest
 import torch
@@ -194,3 +195,29 @@ def test_unscaling_reports_what_is_not_finite(bad):
     unscale = torch._amp_foreach_non_finite_check_and_unscale_
     with only_on_the_driver():
         assert assert_like_cpu(unscale, grads, I(0.0), I(0.25))
+
+
+def test_indices_of_a_long_dimension_need_no_memory_in_proportion_to_it():
+    size = 2**21 + 5
+    x = put(torch.zeros(3, size, dtype=torch.int8))
+    rows, columns = put(I([0, -1, 0, 1, 0])), put(I([-2, -1, 0, 1, -2], dtype=torch.int32))
+    torch.tenon.reset_peak_memory_stats()
+    before = torch.tenon.memory_allocated()
+    with only_on_the_driver():
+        x[rows[:4], columns[:4]] = put(I([1, 2, 3, 4], dtype=torch.int8))
+        picked = x[rows, columns]
+    assert torch.tenon.max_memory_allocated() - before < 2**20
+    assert picked.tolist() == [1, 2, 3, 4, 1]
+    assert x.cpu().nonzero().tolist() == [[0, 0], [0, size - 2], [1, 1], [2, size - 1]]
+    # Each of these would be in range if the tensor were one line.
+    for column in (size, -size - 1):
+        with pytest.raises(IndexError):
+            x[put(I([1])), put(I([column]))].cpu()
+
+
+def test_a_mask_of_bytes_selects_with_one_warning():
+    x, mask = put(I([1, 2, 3])), put(I([2, 0, 1], dtype=torch.uint8))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert x[mask].tolist() == [1, 3]
+    assert sum("uint8 is now deprecated" in str(each.message) for each in caught) == 1
