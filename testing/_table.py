@@ -59,6 +59,8 @@ def turn_on() -> None:
             "PYTORCH_TESTING_DEVICE_ONLY_FOR": "cuda",
         }
     )
+    # For the workers. Some tests count warnings, and the summary tells what was staged.
+    os.environ.setdefault("TENON_STAGING", "quiet")
     hook = ImportHook(_change)
     hook.modules.update(row.module for row in TABLE)
     hook.install()
