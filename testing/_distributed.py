@@ -6,6 +6,7 @@ keep them from skipping, falling back to the CPU, or waiting for ever.
 
 import contextlib
 import functools
+import re
 import sys
 import threading
 import unittest
@@ -13,6 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch_tenon import _device, patches
+from torch_tenon._name import DEVICE
 from torch_tenon.patches._substitutes import Overlay
 
 from . import _ranks
@@ -61,6 +63,15 @@ def _leaving(stock: _Function) -> _Function:
     return leave
 
 
+def _taking_either_name(stock: _Function) -> _Function:
+    def assertRaisesRegex(self: Any, kind: Any, regex: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(regex, str):
+            regex = re.sub(r"\bcuda\b", f"(?:cuda|{DEVICE})", regex)
+        return stock(self, kind, regex, *args, **kwargs)
+
+    return assertRaisesRegex
+
+
 def _renamed(module: str, name: str) -> Callable[[Any], Any]:
     return lambda stock: getattr(sys.modules[module], name)
 
@@ -88,6 +99,14 @@ CHANGES = (
         f"{HELPERS}.distributed.multi_threaded_pg:Collective",
         _ranks.in_stream_order,
         "Before torch 2.16, the collectives of threads ignore the streams of all ranks but one.",
+    ),
+    *(
+        Change(
+            f"{_COMMON}:{name}.assertRaisesRegex",
+            _taking_either_name,
+            "torch's messages give the device's own name, and the rest of the test would not run.",
+        )
+        for name in ("MultiProcessTestCase", "MultiProcContinuousTest", "MultiThreadedTestCase")
     ),
     Change(
         f"{_COMMON}:skip_if_lt_x_gpu",

@@ -117,6 +117,8 @@ class TestThreads(fsdp.FSDPTestMultiThread):
                 dist.all_reduce(x)
                 self.assertEqual(x.tolist(), [3.0 + 2 * late] * 3)
         self.assertEqual(x.device, torch.device(NAME, 0))
+        with self.assertRaisesRegex(TypeError, "can't convert cuda:0 device type"):
+            x.numpy()
 
 
 class TestDTensor(dtensor.DTensorTestBase):
