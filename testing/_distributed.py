@@ -10,8 +10,12 @@ import re
 import sys
 import threading
 import unittest
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from torch_tenon import _device, patches
 from torch_tenon._name import DEVICE
@@ -26,6 +30,10 @@ _COMMON = f"{HELPERS}.common_distributed"
 _FSDP = f"{HELPERS}.common_fsdp"
 _DTENSOR = f"{HELPERS}.distributed._tensor.common_dtensor"
 _USE = "The test's process cannot see whether its ranks used the device."
+_STOCK_OPERATORS = {
+    "allgather_into_tensor_coalesced_": "_allgather_base_",
+    "reduce_scatter_tensor_coalesced_": "_reduce_scatter_base_",
+}
 
 
 def _skipping_early(stock: _Function) -> _Function:
@@ -45,22 +53,22 @@ def _with_stock_collectives(stock: _Function) -> _Function:
     return intercept
 
 
-def _entering(stock: _Function) -> _Function:
-    def enter(mode: Any) -> Any:
-        block = contextlib.ExitStack()
-        block.enter_context(patches.disabled("fsdp_copies"))
-        vars(mode).setdefault("_blocks", []).append(block)
-        return stock(mode)
+def _counted_as_stock(stock: _Function) -> _Function:
+    def as_batch(call: Callable[[], Any]) -> Any:
+        modes: list[Any] = _get_current_dispatch_mode_stack()
+        tallies = [
+            (m.comm_counts, Counter(m.comm_counts)) for m in modes if hasattr(m, "comm_counts")
+        ]
+        work = stock(call)
+        for counts, before in tallies:
+            for op, calls in (Counter(counts) - before).items():
+                counts[op] -= calls
+                counts[getattr(torch.ops.c10d, _STOCK_OPERATORS[op.__name__])] += calls
+                if not counts[op]:
+                    del counts[op]
+        return work
 
-    return enter
-
-
-def _leaving(stock: _Function) -> _Function:
-    def leave(mode: Any, *failure: Any) -> Any:
-        with mode._blocks.pop():
-            return stock(mode, *failure)
-
-    return leave
+    return as_batch
 
 
 def _taking_either_name(stock: _Function) -> _Function:
@@ -150,16 +158,16 @@ CHANGES = (
     ),
     *(
         Change(
-            target,
-            replace,
-            "FSDP's batches are other calls than those which the test would check, delay or count.",
+            f"{_FSDP}:{name}",
+            _with_stock_collectives,
+            "FSDP's batches would bypass the function with which the test checks or delays a call.",
         )
-        for target, replace in (
-            (f"{_FSDP}:patch_all_gather", _with_stock_collectives),
-            (f"{_FSDP}:patch_reduce_scatter", _with_stock_collectives),
-            ("torch.distributed.tensor.debug._comm_mode:CommDebugMode.__enter__", _entering),
-            ("torch.distributed.tensor.debug._comm_mode:CommDebugMode.__exit__", _leaving),
-        )
+        for name in ("patch_all_gather", "patch_reduce_scatter")
+    ),
+    Change(
+        "torch_tenon._C:distributed.as_batch",
+        _counted_as_stock,
+        "CommDebugMode would count FSDP's batches under other names than the test looks for.",
     ),
     *(
         Change(target, constant(value), "Inductor compiles for the device without Triton.")

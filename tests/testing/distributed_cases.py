@@ -79,8 +79,9 @@ class TestSpawned(fsdp.FSDPTest):
             model(x).sum().backward()
         self.assertEqual(len(calls), 2)
         with CommDebugMode() as mode:
-            model(x)
-        self.assertEqual(dict(mode.get_comm_counts()), {torch.ops.c10d._allgather_base_: 2})
+            model(x).sum().backward()
+        counts = {op.__name__: calls for op, calls in mode.get_comm_counts().items()}
+        self.assertEqual(counts, {"_allgather_base_": 4, "_reduce_scatter_base_": 2})
 
     def test_only_the_cpu(self):
         dist.all_reduce(torch.ones(1))
