@@ -3,6 +3,8 @@
 Like those, this file never names the plugin's device, since it would then get other answers.
 """
 
+# ruff: noqa: PT009, PT027
+
 import copy
 import os
 import signal
