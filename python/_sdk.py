@@ -158,6 +158,6 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
         "options",
         nargs=argparse.REMAINDER,
         metavar="OPTIONS",
-        help="--only PATTERN, --list, --junit FILE, --timeout S, --strict; --help explains them",
+        help="--only PATTERN, --list, --rules, --time, --junit FILE and more; --help has them all",
     ).required = False
     conformance.set_defaults(run=_run_conformance, parser=conformance)

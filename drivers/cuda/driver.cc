@@ -40,6 +40,9 @@ int RequireGpusAndLibraries() {
 
 TenonStatus Start(const TenonCore* core, TenonContext** context, int32_t* device_count) {
   return drivers::Guarded(core, [&] {
+    if (core->abi_minor < 1) {
+      throw Error(TENON_INVALID, "this driver needs the portable kernels of a Tenon with ABI 1.1");
+    }
     // CUDA reads this as it starts. Streams that share one of its hardware queues, of which it has
     // 8 by default, may wait for each other, and a message may wait for its peer for any time.
     setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", /*overwrite=*/0);

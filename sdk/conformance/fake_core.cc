@@ -9,7 +9,6 @@
 #include <filesystem>
 #include <fstream>
 #include <iterator>
-#include <stdexcept>
 #include <utility>
 
 #include "sdk/library_file.h"
@@ -48,7 +47,7 @@ TenonStatus AllocateScratch(const TenonLaunch* launch, uint64_t bytes, TenonBuff
   try {
     *out = current_driver->Scratch(*launch, bytes);
     return TENON_OK;
-  } catch (const std::runtime_error& error) {
+  } catch (const Failure& error) {
     return RecordFailure(TENON_OUT_OF_MEMORY, "%s", error.what());
   }
 }
@@ -90,7 +89,7 @@ template <typename Table>
 void CopyTable(const Table* theirs, Table& ours, const std::string& name) {
   if (theirs == nullptr) return;
   if (theirs->size < sizeof(size_t) || theirs->size % sizeof(void*) != 0) {
-    throw std::runtime_error("the " + name + " table's `size` is not the size of its struct");
+    throw Failure("the " + name + " table's `size` is not the size of its struct", "growth.size");
   }
   std::memcpy(&ours, theirs, std::min(theirs->size, sizeof(ours)));
 }
@@ -126,17 +125,17 @@ std::string& LastError() {
 
 const TenonDriver& OpenDriver(const std::string& path) {
   if (const std::string why = WhyTruncated(path); !why.empty()) {
-    throw std::runtime_error(path + ": " + why);
+    throw Failure(path + ": " + why);
   }
   void* library = dlopen(std::filesystem::absolute(path).c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (library == nullptr) throw std::runtime_error(dlerror());
+  if (library == nullptr) throw Failure(dlerror());
   const auto entry = reinterpret_cast<decltype(&tenon_driver)>(FindEntryPoint(library));
-  if (entry == nullptr) throw std::runtime_error(path + " exports no tenon_driver()");
+  if (entry == nullptr) throw Failure(path + " exports no tenon_driver()");
   const TenonDriver* tables = entry();
-  if (tables == nullptr) throw std::runtime_error("tenon_driver() returned NULL");
+  if (tables == nullptr) throw Failure("tenon_driver() returned NULL");
   if (tables->abi_major != TENON_ABI_MAJOR) {
-    throw std::runtime_error("the driver is for ABI major " + std::to_string(tables->abi_major) +
-                             ", and this tool for " + std::to_string(TENON_ABI_MAJOR));
+    throw Failure("the driver is for ABI major " + std::to_string(tables->abi_major) +
+                  ", and this tool for " + std::to_string(TENON_ABI_MAJOR));
   }
   return *tables;
 }
@@ -152,15 +151,17 @@ std::string Describe(TenonStatus status) {
 }
 
 void Require(TenonStatus status, std::string_view call) {
-  if (status != TENON_OK) throw std::runtime_error(std::string(call) + " gave " + Describe(status));
+  if (status != TENON_OK) throw Failure(std::string(call) + " gave " + Describe(status));
 }
 
-Driver::Driver(const TenonDriver& tables) : tables(tables) {
+Driver::Driver(const TenonDriver& tables, const TenonCore* core) : tables(tables) {
   CopyTable(tables.runtime, runtime_, "runtime");
   CopyTable(tables.kernels, kernels_, "kernels");
   CopyTable(tables.collectives, collectives_, "collectives");
-  if (runtime->start == nullptr) throw std::runtime_error("the runtime table has no `start`");
-  Require(runtime->start(FakeCore(), &context, &device_count), "start");
+  if (runtime->start == nullptr)
+    throw Failure("the runtime table has no `start`", "driver.required");
+  const TenonStatus status = runtime->start(core, &context, &device_count);
+  if (status != TENON_OK) throw Failure("start gave " + Describe(status), "driver.start");
   current_driver = this;
 }
 
@@ -193,7 +194,7 @@ TenonBuffer Driver::Allocate(uint64_t bytes, int32_t device) {
   Require(runtime->allocate(context, device, std::max<uint64_t>(bytes, 1), &buffer.memory,
                             &buffer.address),
           "allocate");
-  if (buffer.memory == nullptr) throw std::runtime_error("allocate gave a NULL handle");
+  if (buffer.memory == nullptr) throw Failure("allocate gave a NULL handle", "handles.not_null");
   const std::lock_guard lock(mutex_);
   return buffers_.emplace_back(buffer);
 }
@@ -211,7 +212,8 @@ TenonLaunch Driver::NewLaunch(int32_t device, int32_t priority) {
   uintptr_t native = 0;
   Require(runtime->stream_create(context, device, priority, &launch.stream, &native),
           "stream_create");
-  if (launch.stream == nullptr) throw std::runtime_error("stream_create gave a NULL handle");
+  if (launch.stream == nullptr)
+    throw Failure("stream_create gave a NULL handle", "handles.not_null");
   const std::lock_guard lock(mutex_);
   return launches_.emplace_back(launch);
 }
@@ -219,7 +221,7 @@ TenonLaunch Driver::NewLaunch(int32_t device, int32_t priority) {
 TenonEvent* Driver::NewEvent(bool timed, int32_t device) {
   TenonEvent* event = nullptr;
   Require(runtime->event_create(context, device, timed, &event), "event_create");
-  if (event == nullptr) throw std::runtime_error("event_create gave a NULL handle");
+  if (event == nullptr) throw Failure("event_create gave a NULL handle", "handles.not_null");
   const std::lock_guard lock(mutex_);
   return events_.emplace_back(event);
 }

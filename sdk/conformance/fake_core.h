@@ -1,12 +1,12 @@
 // A fake of the core, with no torch. It loads a driver and assumes nothing of it beyond the ABI:
-// device memory is reached only through copies. What must not fail throws std::runtime_error if it
-// does.
+// device memory is reached only through copies. What must not fail throws Failure if it does.
 #ifndef TENON_SDK_CONFORMANCE_FAKE_CORE_H_
 #define TENON_SDK_CONFORMANCE_FAKE_CORE_H_
 
 #include <atomic>
 #include <cstdint>
 #include <mutex>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 #include <thread>
@@ -24,6 +24,12 @@ struct TenonStore {
 
 namespace tenon::conformance {
 
+struct Failure : std::runtime_error {
+  explicit Failure(const std::string& what, const char* rule = nullptr)
+      : std::runtime_error(what), rule(rule) {}
+  const char* rule;  // One of rules.h, if the failure shows which was broken.
+};
+
 const TenonCore* FakeCore();
 // The message of this thread's latest failure.
 std::string& LastError();
@@ -39,7 +45,7 @@ void Require(TenonStatus status, std::string_view call);
 // A started driver. One may exist at a time. It releases what was made through it.
 class Driver {
  public:
-  explicit Driver(const TenonDriver& tables);
+  explicit Driver(const TenonDriver& tables, const TenonCore* core = FakeCore());
   ~Driver();
 
   TenonDeviceInfo Info(int32_t device = 0) const;

@@ -41,8 +41,12 @@ void LendPortableKernels(Driver& driver, const std::string& cache) {
   static Driver& borrower = driver;
   static const std::string folder = cache;
   lend_kernels = []() -> const TenonKernels* {
-    static const bool started = StartLibrary(borrower, folder);
-    return started ? &portable::LentKernels() : nullptr;
+    try {
+      static const bool started = StartLibrary(borrower, folder);
+      return started ? &portable::LentKernels() : nullptr;
+    } catch (const drivers::Error& error) {
+      throw Failure(error.what());
+    }
   };
 }
 

@@ -10,7 +10,9 @@
 
 #include "sdk/conformance/check.h"
 #include "sdk/conformance/junit.h"
+#include "sdk/conformance/rules.h"
 #include "sdk/conformance/suites.h"
+#include "sdk/conformance/timing/timing.h"
 
 namespace tenon::conformance {
 namespace {
@@ -19,9 +21,12 @@ constexpr char kUsage[] = R"(usage: tenon-conformance [OPTIONS] DRIVER.so
 Checks each level that a Tenon driver offers against reference results.
   --only PATTERN   run the checks whose names match, as 'kernel.*' does; may be repeated
   --list           print the checks' names
+  --rules          print the rules that a failure can name
+  --time           time copies, kernels and collectives instead, the costliest kernels first;
+                   --only and --list then take the names of those rows
   --junit FILE     also write the results as JUnit XML
-  --timeout S      count a check as hung after S seconds (default 60), and one that compiles
-                   the portable kernels after five times that
+  --timeout S      count a check as hung after S seconds (default 60), and one that may
+                   compile many kernels after five times that
   --cache FOLDER   keep compiled kernels there for the next run; by default none is kept
   --rank-env N=V   set the variable N to V in each rank's process, with {} in V replaced by the
                    rank; may be repeated
@@ -30,13 +35,18 @@ Checks each level that a Tenon driver offers against reference results.
 Exits with 1 if a check failed, and with 2 on a bad command line.
 )";
 
-Checks Select(const std::vector<std::string>& patterns) {
+Checks AllChecks() {
   Checks all;
   for (const auto suite : kSuites) {
     std::ranges::move(suite(), std::back_inserter(all));
   }
   std::ranges::move(CompileChecks(), std::back_inserter(all));
   std::ranges::move(PortableChecks(all), std::back_inserter(all));
+  return all;
+}
+
+// The first of `all` is always chosen.
+Checks Select(const Checks& all, const std::vector<std::string>& patterns) {
   const auto matches = [](const std::string& pattern, const Check& check) {
     return fnmatch(pattern.c_str(), check.name.c_str(), 0) == 0;
   };
@@ -83,24 +93,37 @@ std::pair<std::string, std::string> Assignment(const std::string& text) {
 }
 
 int Main(int argc, char** argv) {
-  constexpr option kFlags[] = {
-      {"only", 1, nullptr, 'o'},     {"list", 0, nullptr, 'l'},    {"junit", 1, nullptr, 'j'},
-      {"strict", 0, nullptr, 's'},   {"timeout", 1, nullptr, 't'}, {"cache", 1, nullptr, 'c'},
-      {"rank-env", 1, nullptr, 'e'}, {"help", 0, nullptr, 'h'},    {}};
+  constexpr option kFlags[] = {{"only", 1, nullptr, 'o'},
+                               {"list", 0, nullptr, 'l'},
+                               {"junit", 1, nullptr, 'j'},
+                               {"strict", 0, nullptr, 's'},
+                               {"timeout", 1, nullptr, 't'},
+                               {"cache", 1, nullptr, 'c'},
+                               {"rank-env", 1, nullptr, 'e'},
+                               {"help", 0, nullptr, 'h'},
+                               {"rules", 0, nullptr, 'r'},
+                               {"time", 0, nullptr, 'm'},
+                               {}};
   Options options;
   std::vector<std::string> patterns;
   std::string junit_path;
-  bool list = false;
+  bool list = false, time = false;
   for (int flag = 0; (flag = getopt_long(argc, argv, "h", kFlags, nullptr)) != -1;) {
     if (flag == 'h' || flag == '?') {
       std::fputs(kUsage, flag == 'h' ? stdout : stderr);
       return flag == 'h' ? 0 : 2;
+    }
+    if (flag == 'r') {
+      for (const Rule& rule : Rules())
+        std::printf("%-30s%-22s%s\n", rule.name, HeaderOf(rule).c_str(), rule.text);
+      return 0;
     }
     if (flag == 'o') patterns.emplace_back(optarg);
     if (flag == 'j') junit_path = optarg;
     if (flag == 'c') options.cache = optarg;
     if (flag == 'e') options.rank_environment.push_back(Assignment(optarg));
     list |= flag == 'l';
+    time |= flag == 'm';
     options.strict |= flag == 's';
     if (flag != 't') continue;
     char* end = nullptr;
@@ -109,7 +132,9 @@ int Main(int argc, char** argv) {
       throw std::runtime_error(Join("--timeout takes seconds above 0, not '", optarg, "'"));
     }
   }
-  const Checks checks = Select(patterns);
+  if (time && !junit_path.empty()) throw std::runtime_error("--time writes no JUnit XML");
+  const Checks checks = Select(time ? Timings() : AllChecks(), patterns);
+  for (const Check& check : checks) RuleOf((time ? "time." : "") + check.name);  // Each has one.
   if (list) {
     for (const Check& check : checks) std::puts(check.name.c_str());
     return 0;
@@ -124,6 +149,7 @@ int Main(int argc, char** argv) {
 
   const TenonStore temporary;  // The checks of one run share their kernels.
   if (options.cache.empty()) options.cache = temporary.folder;
+  if (time) return ReportTimings(checks, options) ? 0 : 1;
   const std::vector<Outcome> outcomes = RunAll(checks, options);
   if (!junit_path.empty()) {
     junit.open(junit_path);

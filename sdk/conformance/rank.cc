@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <cstring>
 #include <string>
 #include <utility>
 
@@ -64,13 +65,21 @@ void Rank::Leave() {
 }
 
 TenonStatus Rank::Start(const Request& request, const TenonLaunch* on) {
-  const TenonCall call{sizeof(TenonCall), request.name, ++sequence, request.detail, may_block};
-  const TenonCollective collective{
-      sizeof(TenonCollective), &call,         &request.out,      &request.in,
-      request.count,           request.dtype, request.reduction, request.root,
-      request.premultiplier};
-  return (driver.collectives->*request.function)(driver.context, comm, on ? on : &launch,
-                                                 &collective);
+  struct {
+    TenonLaunch launch;
+    TenonCall call;
+    TenonBuffer out, in;
+    TenonCollective collective;
+  } lent = {on ? *on : launch,
+            {sizeof(TenonCall), request.name, ++sequence, request.detail, may_block},
+            request.out,
+            request.in,
+            {sizeof(TenonCollective), &lent.call, &lent.out, &lent.in, request.count, request.dtype,
+             request.reduction, request.root, request.premultiplier}};
+  const TenonStatus status =
+      (driver.collectives->*request.function)(driver.context, comm, &lent.launch, &lent.collective);
+  explicit_bzero(&lent, sizeof(lent));
+  return status;
 }
 
 TenonStatus Rank::Start(const std::vector<Transfer>& transfers, const TenonLaunch* on,

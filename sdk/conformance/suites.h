@@ -13,6 +13,7 @@ Checks MemoryChecks();
 Checks CopyChecks();
 Checks StreamChecks();
 Checks ThreadChecks();
+Checks ProcessChecks();
 
 // Level 2, in kernels/.
 Checks CastChecks();
@@ -33,9 +34,19 @@ Checks LossChecks();
 Checks OptimizerStepChecks();
 Checks UnscaleChecks();
 
+// The rules that hold for every kernel, in calls/.
+Checks LaunchChecks();
+Checks GrowthChecks();
+Checks LateFailureChecks();
+
+// The operators extension, in operators/.
+Checks OperatorChecks();
+
 // The compile extension, in compile/. The second repeats the `kernel.` checks among `others`.
 Checks CompileChecks();
 Checks PortableChecks(const Checks& others);
+// Puts the portable kernels in the place of the driver's, or ends the check as absent.
+void StartPortable(Session& session);
 
 // Level 3, in collectives/.
 Checks ReductionChecks();
@@ -47,12 +58,13 @@ Checks ExchangeChecks();
 
 // In the order in which they run. The very first check is that the driver starts at all.
 inline constexpr Checks (*kSuites[])() = {
-    DriverChecks,       ExtensionChecks,     MemoryChecks,    CopyChecks,      StreamChecks,
-    ThreadChecks,       CastChecks,          FillChecks,      RandomChecks,    ElementwiseChecks,
-    ReduceChecks,       ScanChecks,          SoftmaxChecks,   NormChecks,      MatmulChecks,
-    ScaledMatmulChecks, ConvolutionChecks,   AttentionChecks, GatherChecks,    ScatterChecks,
-    LossChecks,         OptimizerStepChecks, UnscaleChecks,   ReductionChecks, MovementChecks,
-    BatchChecks,        OrderingChecks,      FailureChecks,   ExchangeChecks};
+    DriverChecks,      ExtensionChecks,    MemoryChecks,        CopyChecks,      StreamChecks,
+    ThreadChecks,      ProcessChecks,      CastChecks,          FillChecks,      RandomChecks,
+    ElementwiseChecks, ReduceChecks,       ScanChecks,          SoftmaxChecks,   NormChecks,
+    MatmulChecks,      ScaledMatmulChecks, ConvolutionChecks,   AttentionChecks, GatherChecks,
+    ScatterChecks,     LossChecks,         OptimizerStepChecks, UnscaleChecks,   LaunchChecks,
+    GrowthChecks,      LateFailureChecks,  OperatorChecks,      ReductionChecks, MovementChecks,
+    BatchChecks,       OrderingChecks,     FailureChecks,       ExchangeChecks};
 
 }  // namespace tenon::conformance
 

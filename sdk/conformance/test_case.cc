@@ -45,8 +45,13 @@ Values From(Reals values) {
   return [values = std::move(values)](int64_t i) { return values[i]; };
 }
 
-TestCase::TestCase(Session& session, const TenonLaunch& launch, int number)
-    : session(session), number(number), launch_(launch), random_(number), before_(kMargin, kJunk) {
+TestCase::TestCase(Session& session, const TenonLaunch& launch, int number, const Body& body)
+    : session(session),
+      number(number),
+      body_(body),
+      launch_(launch),
+      random_(number),
+      before_(kMargin, kJunk) {
   launch_.label = kLabel;
   if (number % 8 == 7) launch_.flags = TENON_LAUNCH_DETERMINISTIC;
   plain = OneIn(3);
@@ -118,6 +123,12 @@ const Tensor* TestCase::Add(const char* name, const Shape& shape, TenonDtype dty
     tensor.strides[dim] = shares ? Pick({0, 0, 1}) : step;
     if (!shares) step = step * std::max<int64_t>(shape[dim], 1) + (odd && OneIn(4) ? 3 : 0);
     last += tensor.strides[dim] * std::max<int64_t>(shape[dim] - 1, 0);
+  }
+  if (fail_as_first_) {
+    step = 1;
+    for (int dim = rank; dim-- > 0; step *= std::max<int64_t>(shape[dim], 1))
+      tensor.strides[dim] = step;
+    last = step - 1;
   }
   const int64_t size = SizeOf(dtype);
   tensor.begin = before_.size() + (plain ? 0 : Between(0, 3) * size);
@@ -193,13 +204,15 @@ bool TestCase::Download(TenonStatus status, TenonStatus expected) {
   std::ranges::fill(operands_, TenonOperand{});
   after_.resize(before_.size());
   declined = status == TENON_DECLINED;
+  bad_index_ = expected == TENON_BAD_INDEX;
   if (answer_.has_value() && *answer_ != (declined ? TENON_DECLINED : TENON_OK)) {
-    Fail(Join("`takes` gave ", Describe(*answer_), ", but the kernel gave ", Describe(status)));
+    Fail(Join("`takes` gave ", Describe(*answer_), ", but the kernel gave ", Describe(status)),
+         "support.answers");
   }
   if (status == TENON_OK && expected != TENON_OK) {
     status = session.Wait(launch_);
     if (status == expected && LastError().find(kLabel) == std::string::npos) {
-      Fail("a late failure does not give its launch's label: " + LastError());
+      Fail("a late failure does not give its launch's label: " + LastError(), "late.label");
     }
   }
   if (!declined && expected != TENON_OK) ExpectFailure(status, expected, "a bad index");
@@ -207,7 +220,8 @@ bool TestCase::Download(TenonStatus status, TenonStatus expected) {
   const TenonBuffer host = HostBuffer(after_.data());
   status = session.runtime->copy(session.context, &launch_, &host, &memory_, after_.size());
   if (status == TENON_OK) status = session.Wait(launch_);
-  if (status != TENON_OK) Fail("the stream gave " + Describe(status));
+  if (status != TENON_OK)
+    Fail("the stream gave " + Describe(status), bad_index_ ? "late.once" : nullptr);
   session.Release(memory_);
   return !declined;
 }
@@ -221,7 +235,8 @@ void TestCase::Expect(const Tensor* tensor, const Values& exact, Tolerance toler
   for (int64_t i = 0; i < std::ssize(tensor->places); ++i) {
     if (Matches(Found(tensor, i), exact(i), tensor->dtype, tolerance)) continue;
     Fail(Join(tensor->name, Listed(Coordinates(i, tensor->sizes)), " is ", Text(Found(tensor, i)),
-              ", and should be ", Text(Rounded(exact(i), tensor->dtype))));
+              ", and should be ", Text(Rounded(exact(i), tensor->dtype))),
+         nullptr, Suspect(tensor->dtype, Found(tensor, i), exact(i)));
   }
   Ignore(tensor);
 }
@@ -249,16 +264,35 @@ void TestCase::ExpectNothingElseChanged() const {
   const Tensor* nearest = &tensors_.front();
   for (const Tensor& tensor : tensors_) nearest = tensor.begin <= at ? &tensor : nearest;
   Fail(Join(declined ? "the kernel declined, but wrote" : "the kernel wrote outside its results,",
-            " at byte ", at - nearest->begin, " from the start of ", nearest->name));
+            " at byte ", at - nearest->begin, " from the start of ", nearest->name),
+       declined     ? "kernel.decline"
+       : bad_index_ ? "kernel.bad_index_writes"
+                    : "kernel.writes");
 }
 
-void TestCase::Fail(const std::string& complaint) const {
+const char* TestCase::Suspect(TenonDtype dtype, Number found, Number exact) const {
+  if (std::ranges::any_of(tensors_, [](const Tensor& each) { return each.places.empty(); })) {
+    return "kernel.empty";
+  }
+  if (IsHalf(dtype) && Matches(found, exact, dtype, {dtype, 2})) return "kernel.rounding";
+  if (dtype == TENON_FLOAT32 && Matches(found, exact, dtype, {TENON_FLOAT16, 2}))
+    return "kernel.precision";
+  return nullptr;
+}
+
+void TestCase::Fail(const std::string& complaint, const char* rule, const char* suspect) const {
+  if (fail_as_first_) fail_as_first_();
   std::string text = Join(complaint, "\n        trial ", number, notes_);
   for (const Tensor& tensor : tensors_) {
     text += Join("\n        ", tensor.name, ": ", NameOf(tensor.dtype), Listed(tensor.sizes),
                  ", strides ", Listed(tensor.strides));
   }
-  Conclude(Verdict::kFailed, text);
+  if (rule != nullptr || suspect != nullptr || plain) Breach(rule, text, suspect);
+  TestCase dense(session, launch_, number, body_);
+  dense.fail_as_first_ = [&] { Breach(nullptr, text); };
+  body_(dense);
+  if (dense.declined) Breach(nullptr, text);
+  Breach(nullptr, text + "\n        The same call passes with dense tensors.", "kernel.strides");
 }
 
 Check KernelCheck(const std::string& name, int count, const std::function<void(TestCase&)>& body) {
@@ -268,7 +302,7 @@ Check KernelCheck(const std::string& name, int count, const std::function<void(T
         const auto share = [&](int first) {
           const TenonLaunch launch = session.NewLaunch(first % session.device_count);
           for (int number = first; number < count; number += 2) {
-            TestCase test(session, launch, number);
+            TestCase test(session, launch, number, body);
             body(test);
             test.ExpectNothingElseChanged();
             declined += test.declined ? 1 : 0;

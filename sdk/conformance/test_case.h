@@ -41,7 +41,8 @@ struct Tensor : TenonTensor {
 
 class TestCase {
  public:
-  TestCase(Session& session, const TenonLaunch& launch, int number);
+  using Body = std::function<void(TestCase&)>;
+  TestCase(Session& session, const TenonLaunch& launch, int number, const Body& body);
 
   int64_t Between(int64_t low, int64_t high) { return low + random_() % (high - low + 1); }
   bool OneIn(int64_t n) { return random_() % n == 0; }
@@ -119,8 +120,15 @@ class TestCase {
   TenonKernels PrepareQuestion();
   void Upload();
   bool Download(TenonStatus status, TenonStatus expected);
-  [[noreturn]] void Fail(const std::string& complaint) const;
+  [[noreturn]] void Fail(const std::string& complaint, const char* rule = nullptr,
+                         const char* suspect = nullptr) const;
+  // The rule for all kernels that a wrong value points to, or null.
+  const char* Suspect(TenonDtype dtype, Number found, Number exact) const;
 
+  const Body& body_;
+  // Set in the repeat of a failed case with dense tensors. Ends the check with that case's failure.
+  std::function<void()> fail_as_first_;
+  bool bad_index_ = false;
   TenonLaunch launch_;
   std::mt19937_64 random_;
   std::deque<Tensor> tensors_;

@@ -3,7 +3,6 @@
 #define TENON_ABI_MINOR 1
 
 #include <dlfcn.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <tenon/ext/compile.h>
@@ -27,14 +26,6 @@ static TenonStatus Start(const TenonCore* lent, TenonContext** context, int32_t*
 
 static TenonStatus Target(TenonContext* context, int32_t device, TenonTarget* target) {
   const TenonStatus status = real->target(context, device, target);
-  const char* added = Is("barrier_does_nothing") ? "#undef TENON_BARRIER\n#define TENON_BARRIER()"
-                      : Is("groups_have_16_bits")
-                          ? "#undef TENON_GROUP\n#define TENON_GROUP (ushort)get_group_id(0)"
-                      : Is("sums_are_reordered") ? "#pragma float_control(precise, off)"
-                                                 : "";
-  char* prelude = NULL;
-  if (asprintf(&prelude, "%s\n%s\n", target->prelude, added) < 0) abort();
-  target->prelude = prelude;
   if (Is("group_size_is_odd")) target->group_size = 48;
   if (Is("is_another_device")) target->identity = "another";
   if (Is("has_the_least_limits")) target->shared_bytes = 16384, target->argument_bytes = 1024;
@@ -50,8 +41,7 @@ static TenonStatus Compile(TenonContext* context, int32_t device, const char* so
   while (Is("compilation_awaits_another") && begun < 2) usleep(1000);
   const char* refused = getenv("REFUSED");
   if (refused != NULL && strstr(source, refused) != NULL) source = "int planted_mistake = ;";
-  const TenonStatus status = real->compile(context, device, source, emit, sink);
-  return status != TENON_OK && Is("log_is_lost") ? core->fail(status, "it failed") : status;
+  return real->compile(context, device, source, emit, sink);
 }
 
 static TenonStatus Load(TenonContext* context, int32_t device, const void* binary, size_t bytes,
@@ -62,16 +52,10 @@ static TenonStatus Load(TenonContext* context, int32_t device, const void* binar
 }
 
 static TenonStatus Launch(TenonContext* context, const TenonLaunch* launch,
-                          const TenonDispatch* given) {
-  static int64_t words[2];
+                          const TenonDispatch* dispatch) {
   static int launches;
   if (Is("second_launch_fails") && ++launches == 2) return core->fail(TENON_OUT_OF_MEMORY, "full");
-  TenonDispatch dispatch = *given;
-  if (Is("threads_share_arguments")) {
-    dispatch.words = memcpy(words, given->words, sizeof(words));
-    usleep(20);
-  }
-  return real->launch(context, launch, &dispatch);
+  return real->launch(context, launch, dispatch);
 }
 
 const TenonDriver* tenon_driver(void) {

@@ -1,7 +1,6 @@
-"""The portable kernels conform at every group size, and the tool finds a faulty compiler."""
+"""The portable kernels conform at every group size."""
 
 import os
-import re
 from pathlib import Path
 
 import pytest
@@ -40,24 +39,3 @@ def test_a_sample_conforms(group_size):
 def test_they_all_conform(group_size, float64):
     settings = {"TENON_OPENCL_GROUP_SIZE": group_size, "TENON_OPENCL_FLOAT64": float64}
     assert len(run_checks(["compile.*", "portable.*"], **settings)) > 80
-
-
-# For each of altered_compiler.c's faults, a check that must find it, and what that must say.
-FAULTS = {
-    "group_size_is_odd": ("compile.describes_targets", "power of two"),
-    "groups_have_16_bits": ("compile.numbers_items", "do not number each item once"),
-    "barrier_does_nothing": ("compile.shares_and_waits", r"TENON_BARRIER\(\) does not wait"),
-    "sums_are_reordered": ("compile.keeps_ieee_rules", "reorders sums"),
-    "log_is_lost": ("compile.reports_errors", "does not give the compiler's log"),
-    "threads_share_arguments": ("compile.launches_from_threads", "each other's arguments"),
-    "none": ("portable.scan", "did not compile"),
-}
-
-
-@pytest.mark.parametrize("fault", FAULTS)
-def test_a_faulty_compiler_fails(altered_compiler, fault):
-    check, complaint = FAULTS[fault]
-    settings = {"ALTERATION": fault, "REFUSED": "#define SCAN", "TENON_OPENCL_GROUP_SIZE": "64"}
-    done = conformance("--only", check, altered_compiler, check=False, **settings)
-    assert (done.returncode, verdicts(done.stdout)[check]) == (1, "FAILED"), done.stdout
-    assert re.search(complaint, done.stdout)

@@ -5,89 +5,124 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tests.sdk.vendor import SIM, compile_driver, conformance, tenon, verdicts
+from tests.portable.opencl import needs_pocl
+from tests.sdk.planted.faults import FAULTS
+from tests.sdk.vendor import HERE, SIM, compile_driver, conformance, tenon, verdicts
 from tests.support import once
 
 pytestmark = once
 
-# For each of altered_driver.c's faults, a check that must find it, and what that must say.
-FAULTS = {
-    "streams_skip_events": ("event.orders_streams", "ran ahead of the event"),
-    "event_wait_does_nothing": ("event.wait_covers_its_work", "before the recorded work was done"),
-    "event_wait_exits": ("event.unrecorded_is_done", "exited with status 0"),
-    "release_leaks": ("memory.release_gives_it_back", "allocate gave TENON_OUT_OF_MEMORY"),
-    "allocate_gives_no_reason": ("memory.refuses_too_much_and_says_why", "with no message"),
-    "addresses_repeat": ("memory.allocations_stay_apart", "two allocations share addresses"),
-    "offsets_have_32_bits": ("memory.past_4_gib", r"offset 2\^32"),
-    "pitched_copy_writes_gaps": ("copy.pitched", r"byte \d+ of \d+ is wrong"),
-    "copy_is_not_thread_safe": ("threads.share_a_stream", "four threads"),
-    "bad_index_is_swallowed": ("kernel.gather.reports_bad_index", "not TENON_BAD_INDEX"),
-    "cast_ignores_a_stride": ("kernel.cast", r"out\[.*\n +trial \d+\n +in: .* strides"),
-    "matmul_ignores_beta": ("kernel.matmul.small", r"should be .*\n.*beta [02]"),
-    "scales_ignore_the_depth": ("kernel.scaled_matmul.usual", r"should be .*\n.*blocks of 128"),
-    "random_ignores_offset": ("kernel.random.uniform", r"should be .*\n.*offset [1-9]"),
-    "empty_input_is_skipped": ("kernel.norm_backward", r"(?s)should be 0.*in: \w+\[0, "),
-    "fill_declines_after_writing": ("kernel.fill", "declined, but wrote"),
-    "fill_crashes": ("kernel.fill", "crashed: Aborted"),
-    "all_reduce_moves_nothing": ("collective.reduces_every_way.world_2", r"rank \d: .*should be"),
-    "broadcast_ignores_root": ("collective.moves_bytes.world_2", "broadcast: byte"),
-    "query_hides_failure": ("collective.abort_ends_stuck_work.world_2", "query after abort"),
-    "copy_is_missing": ("driver.starts", "copy are required"),
-    "takes_refuses_in_vain": ("kernel.fill", "`takes` gave TENON_DECLINED.*kernel gave TENON_OK"),
-    "takes_promises_in_vain": ("kernel.fill", "`takes` gave TENON_OK.*kernel gave TENON_DECLINED"),
-    "extension_is_listed_twice": ("driver.extensions", "listed twice: altered.unknown"),
-    "extension_has_no_version": ("driver.extensions", "altered.unknown has version 0"),
-    "extension_has_no_owner": ("driver.extensions", "not of the form owner.subject: unknown"),
-    "extension_has_no_size": ("driver.extensions", "extension 0 lacks its size"),
-    "compiler_is_empty": ("driver.extensions", "tenon.compile needs target, compile"),
-    "support_is_cut_short": ("driver.extensions", "tenon.support needs `takes`"),
-    "extensions_in_minor_0": ("driver.extensions", "unless `abi_minor` is at least 1"),
-    "next_major": ("driver.starts", "for ABI major 2"),
+SOURCES = sorted((HERE / "planted").glob("*.c"))
+
+# The faults that run by default: one of each way in which a check can find one.
+SAMPLE = {
+    "allocate_throws",
+    "cast_ignores_a_stride",
+    "event_wait_drops_failures",
+    "event_wait_exits",
+    "fill_crashes",
+    "fill_keeps_its_arguments",
+    "entry_point_opens_the_chip",
+    "matmul_shares_arguments",
+    "next_major",
+    "query_hides_failure",
+    "scratch_is_kept",
+    "shapes_forget_a_result",
+    "stream_poll_blocks",
+    "threads_share_words",
 }
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-def test_a_broken_driver_fails(altered_driver, fault):
-    check, complaint = FAULTS[fault]
-    done = conformance("--only", check, altered_driver, check=False, ALTERATION=fault)
-    assert (done.returncode, verdicts(done.stdout)[check]) == (1, "FAILED"), done.stdout
-    assert re.search(complaint, done.stdout)
+def settings(driver="sim", fault=""):
+    library = SIM.with_name(f"libtenon_{driver}.so")
+    return {"PLANTED_IN": str(library), "PLANTED": fault, "TENON_OPENCL_GROUP_SIZE": "64"}
 
 
-def test_the_same_driver_passes_those_checks_when_whole(altered_driver):
-    checks = {check for check, _ in FAULTS.values()}
-    done = conformance(*(f"--only={check}" for check in checks), altered_driver)
-    assert verdicts(done.stdout) == dict.fromkeys(checks, "passed")
+@pytest.fixture(scope="module")
+def planted(tmp_path_factory):
+    path = tmp_path_factory.mktemp("planted") / "libplanted.so"
+    flags = ["-D_GNU_SOURCE", "-DTENON_ABI_MINOR=1", "-fvisibility=hidden", "-ldl", "-pthread"]
+    return compile_driver(path, *SOURCES, *flags)
 
 
-def test_a_hang_costs_one_check(altered_driver):
-    only = ["--only=event.unrecorded_is_done", "--only=kernel.gather.reports_bad_index"]
+def case(fault):
+    marks = [needs_pocl] * (fault.driver == "opencl") + [pytest.mark.sweep] * (
+        fault.name not in SAMPLE
+    )
+    return pytest.param(fault, marks=marks, id=f"{fault.name}-{fault.check}")
+
+
+@pytest.mark.parametrize("fault", [case(fault) for fault in FAULTS])
+def test_a_broken_driver_fails_by_the_rule_that_it_breaks(planted, fault):
+    # The check of a group's timeout takes 4 s on a correct driver.
+    seconds = 8 if fault.complaint == "hung" else 60
+    options = ["--strict", f"--timeout={seconds}", f"--only={fault.check}"]
+    done = conformance(*options, planted, check=False, **settings(fault.driver, fault.name))
+    assert (done.returncode, [*verdicts(done.stdout).values()][-1]) == (1, "FAILED"), done.stdout
+    assert re.search(rf"the rule {re.escape(fault.rule)}, of tenon/\S+\.h:\n +\w", done.stdout), (
+        done.stdout
+    )
+    assert re.search(fault.complaint, done.stdout), done.stdout
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("driver", ["sim", "host", pytest.param("opencl", marks=needs_pocl)])
+def test_the_same_driver_passes_those_checks_when_whole(planted, driver):
+    only = {f"--only={fault.check}" for fault in FAULTS if fault.driver == driver}
+    found = verdicts(conformance("--strict", *only, planted, **settings(driver)).stdout)
+    # Their faults are to claim what sim lacks.
+    lacking = {"memory.host_addressable", "fork.before_start"} if driver == "sim" else set()
+    assert {name for name, verdict in found.items() if verdict != "passed"} == lacking
+
+
+def test_every_rule_has_a_planted_fault():
+    rows = [line.split()[:2] for line in conformance("--rules").stdout.splitlines()]
+    assert sorted(rule for rule, _ in rows) == sorted({fault.rule for fault in FAULTS})
+    include = HERE.parents[1] / "sdk/include"
+    assert {header for _, header in rows} == {
+        str(h.relative_to(include)) for h in include.rglob("*.h")
+    }
+
+
+def test_every_planted_fault_is_tried():
+    in_sources = set(re.findall(r'Is\("(\w+)"\)', "".join(path.read_text() for path in SOURCES)))
+    assert (in_sources | SAMPLE) - {fault.name for fault in FAULTS} == {"refuses_a_child"}
+
+
+def test_a_hang_names_its_rule_and_costs_one_check(planted):
+    only = ["--only=fork.after_start", "--only=kernel.gather.reports_bad_index"]
     done = conformance(
-        "--timeout=3", *only, altered_driver, check=False, ALTERATION="event_wait_hangs"
+        "--timeout=2", *only, planted, check=False, **settings(fault="hangs_after_fork")
     )
     assert (done.returncode, [*verdicts(done.stdout).values()]) == (
         1,
         ["passed", "FAILED", "passed"],
     )
-    assert "hung: no result after 3 s" in done.stdout
+    assert "hung: no result after 2 s\n        breaks the rule fork.after_start" in done.stdout
 
 
-def test_junit_has_each_verdict(altered_driver, tmp_path):
-    only = ["--only=memory.pinned", "--only=kernel.fill", "--only=kernel.scan"]
+def test_a_driver_may_refuse_a_forked_child(planted):
+    done = conformance("--only=fork.after_start", planted, **settings(fault="refuses_a_child"))
+    assert re.search("passed  fork.after_start +it refuses the child: it was forked", done.stdout)
+
+
+def test_junit_has_each_verdict(planted, tmp_path):
+    only = ["--only=memory.host_addressable", "--only=kernel.fill", "--only=kernel.scan"]
     report = tmp_path / "report.xml"
-    arguments = ["conformance", altered_driver, "--junit", report, *only]
-    done = tenon(*arguments, check=False, ALTERATION="fill_declines_after_writing")
+    arguments = ["conformance", planted, "--junit", report, *only]
+    done = tenon(*arguments, check=False, **settings(fault="fill_declines_after_writing"))
     assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "2 passed, 1 failed, 1 absent")
     (suite,) = ElementTree.parse(report).getroot()
     assert [suite.get(count) for count in ("tests", "failures", "skipped")] == ["4", "1", "1"]
     found = {f"{c.get('classname')}.{c.get('name')}": [each.tag for each in c] for c in suite}
     assert found == {
         "driver.starts": [],
-        "memory.pinned": ["skipped"],
+        "memory.host_addressable": ["skipped"],
         "kernel.fill": ["failure"],
         "kernel.scan": [],
     }
     assert "\n        out: " in suite.find("*/failure").get("message")
+    assert "the rule kernel.decline" in suite.find("*/failure").get("message")
 
 
 def test_a_driver_is_named_as_in_tenon_driver():
@@ -117,6 +152,8 @@ def test_what_is_no_driver_fails_with_the_reason(tmp_path):
         ([], "name one driver"),
         (["--only=kernels.*", SIM], "no check matches 'kernels.*'"),
         (["--timeout=soon", SIM], "not 'soon'"),
+        (["--time", "--only=kernel.fill", SIM], "no check matches"),
+        (["--time", "--junit=report.xml", SIM], "writes no JUnit"),
         (["--rank-env=NAME", SIM], "takes NAME=VALUE"),
         (["--junit=/proc/absent/report.xml", SIM], "cannot write"),
     ],

@@ -17,6 +17,7 @@ from tools.gpu_check.speed import FALLBACK
 _BATCH = 4
 # These judge only numbers. The others time their work, or count the free memory.
 _SIDE_BY_SIDE = ("kernel", "compile", "portable")
+_PATIENT = ("portable", "launch", "growth")  # The tool gives these five times its timeout.
 _AMONG_RANKS = ("collective", "exchange")
 # The checks that may not be absent from any driver that is run here.
 _COMPILED = r"(compile|portable)\..*"
@@ -90,7 +91,7 @@ def stages(target: Target, is_cuda: bool) -> list[Stage]:
         if stage is ranked and not is_cuda:
             continue
         # A job must fit in a run, even if all its checks hang.
-        size = 1 if group == "portable" else 2 if stage is ranked else _BATCH
+        size = 1 if group in _PATIENT else 2 if stage is ranked else _BATCH
         for batch in (checks[first : first + size] for first in range(0, len(checks), size)):
             stage.actions[batch[0]] = functools.partial(_run, target, is_cuda, batch)
     return [together, alone, ranked]

@@ -74,6 +74,7 @@ double Value(int32_t rank, size_t entry, uint64_t index) {
 }
 
 void CheckSum(Peer& peer, const Counts& counts, TenonDtype dtype, TenonDtype in_dtype, bool pads) {
+  const Under optional(pads || dtype != in_dtype ? "batch.features" : nullptr);
   std::vector<Entry> entries;
   for (const uint64_t count : counts) {
     // Short by a whole part and more, or by one element.

@@ -35,7 +35,10 @@ void ExchangesWithEveryPeer(Peer& peer) {
         transfers.push_back({is_send, other, 0, peer.Upload(data), bytes});
       }
     }
-    Require(peer.Run(transfers), "exchange");
+    {
+      const Under progress("exchange.together");
+      Require(peer.Run(transfers), "exchange");
+    }
     for (const Transfer& each : transfers) {
       if (each.is_send) continue;
       ExpectBytes(peer.Read(each.data, bytes), RandomBytes(each.peer * 9 + peer.rank, bytes),

@@ -29,9 +29,24 @@ void AbortEndsStuckWork(Peer& peer) {
   Expect(std::chrono::steady_clock::now() - start < std::chrono::nanoseconds(kPatienceNs),
          "the group's timeout ended the call, and abort did not");
   watchdog.join();
+  const Under asking("collective.query");
   ExpectAnyFailure([&] { return table.query(peer.driver.context, peer.comm); },
                    "query after abort");
+  const Under later("collective.stays_failed");
   ExpectAnyFailure([&] { return peer.Run(sum); }, "a collective after abort");
+}
+
+void FailureReachesAnEvent(Peer& peer) {
+  if (peer.rank != 0) return;
+  Driver& driver = peer.driver;
+  const Request sum = peer.Sum(1);
+  TenonEvent* event = driver.NewEvent(false, peer.launch.device);
+  peer.may_block = false;
+  Require(peer.Start(sum), "all_reduce");
+  driver.Record(event, peer.launch);
+  Require(driver.collectives->abort(driver.context, peer.comm, "enough"), "abort");
+  ExpectAnyFailure([&] { return driver.runtime->event_wait(driver.context, event, TENON_FOREVER); },
+                   "event_wait behind an aborted collective");
 }
 
 void InterruptEndsABlockingCall(Peer& peer) {
@@ -64,6 +79,7 @@ Checks FailureChecks() {
   Checks checks;
   AddGroupChecks(checks, "collective.refuses_different_calls", RefusesDifferentCalls, {2});
   AddGroupChecks(checks, "collective.abort_ends_stuck_work", AbortEndsStuckWork, {2});
+  AddGroupChecks(checks, "collective.failure_reaches_an_event", FailureReachesAnEvent, {2});
   AddGroupChecks(checks, "collective.can_be_interrupted", InterruptEndsABlockingCall, {2});
   checks.push_back({"collective.times_out.world_2", TimesOut, 2});
   return checks;

@@ -16,6 +16,7 @@ void MovesBytes(Peer& peer) {
     const Bytes all = RandomBytes(count, world * count), mine = Part(all, peer.rank, count);
     const TenonBuffer apart = peer.Upload(mine);
     for (const bool in_place : {false, true}) {
+      const Under gathering("collective.all_gather");
       const TenonBuffer out = peer.Upload(Bytes(all.size()));
       const TenonBuffer in = in_place ? Offset(out, peer.rank * count) : apart;
       peer.driver.Write(peer.launch, in, mine.data(), count);
@@ -31,6 +32,7 @@ void MovesBytes(Peer& peer) {
     ExpectBytes(peer.Read(apart, count), Part(all, world - 1, count), "broadcast");
 
     if (peer.driver.collectives->all_to_all == nullptr) continue;
+    const Under trading("collective.all_to_all");
     const TenonBuffer in = peer.Upload(RandomBytes(peer.rank, all.size())),
                       out = peer.Upload(Bytes(all.size()));
     Require(peer.Run(Request{&TenonCollectives::all_to_all, out, in, count}), "all_to_all");

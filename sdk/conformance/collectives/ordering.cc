@@ -14,7 +14,10 @@ void QueuesWithoutWaiting(Peer& peer) {
   TenonEvent* event = driver.NewEvent(false, other.device);
   peer.may_block = false;
   if (peer.rank == 1) peer.Share();
-  for (int round = 0; round < 10; ++round) Require(peer.Start(sum), "all_reduce");
+  for (int round = 0; round < 10; ++round) {
+    const Under queueing("collective.never_waits");
+    Require(peer.Start(sum), "all_reduce");
+  }
   driver.Record(event, peer.launch);
   driver.QueueWait(other, event);
   if (peer.rank == 0) {
@@ -22,6 +25,8 @@ void QueuesWithoutWaiting(Peer& peer) {
                driver.Wait(other, peer.session.strict ? 1'000'000 : 0) == TENON_PENDING,
            "work behind a collective was done before the peer had called it");
     Require(driver.Wait(idle, 0), "stream_wait on an idle stream");
+    const Under asking("collective.query");
+    Require(driver.collectives->query(driver.context, peer.comm), "query with work pending");
     peer.Share();
   }
   Expect(driver.Download<int32_t>(other, sum.out, 1)[0] == 3 << 9,
@@ -63,6 +68,36 @@ void CollectivesPassAnExchange(Peer& peer) {
   peer.ExpectFirst(sum.out, 2);
 }
 
+void DestroysAlone(Peer& peer) {
+  Require(peer.Run(peer.Sum(1)), "all_reduce");
+  peer.Share();
+  if (peer.rank == 0) peer.Leave();
+}
+
+// Set once create has returned.
+std::atomic<bool> store_is_gone = false;
+
+void WatchTheStore(const TenonDriver&, TenonCore& core) {
+  core.store_set = [](TenonStore* store, const char* key, const void* value, size_t length) {
+    Expect(!store_is_gone, "store_set was called after create had returned, for the key ", key);
+    return FakeCore()->store_set(store, key, value, length);
+  };
+  core.store_get = [](TenonStore* store, const char* key, void* value, size_t capacity,
+                      size_t* length) {
+    Expect(!store_is_gone, "store_get was called after create had returned, for the key ", key);
+    return FakeCore()->store_get(store, key, value, capacity, length);
+  };
+}
+
+// A driver that connects its ranks at first need is tempted to keep the store.
+void LeavesTheStore(Peer& peer) {
+  store_is_gone = true;
+  const Request sum = peer.Sum(1);
+  Require(peer.Run(sum), "all_reduce");
+  peer.OpenRoutes();
+  Require(peer.Run({{peer.rank == 0, 1 - peer.rank, 0, sum.out, 4}}), "exchange");
+}
+
 // Ranks 2 and 0 form one group, in that order. Rank 1 is alone in another, and rank 3 is in none.
 void Splits(Peer& peer) {
   const auto table = FindExtension<TenonSplits>(ExtensionsOf(peer.session.tables), TENON_EXT_SPLIT);
@@ -87,6 +122,7 @@ void Splits(Peer& peer) {
     peer.ExpectFirst(first.out, 2 - color);
   };
   if (child) expect_first_rank();
+  const Under parting("split.independent");
   if (peer.rank == 1)
     Require(peer.driver.collectives->abort(peer.driver.context, child->comm, "enough"), "abort");
   const Request sum = peer.Sum(1);
@@ -107,6 +143,9 @@ Checks OrderingChecks() {
   AddGroupChecks(checks, "collective.ordered_across_streams", KeepsOrderAcrossStreams, {2});
   AddGroupChecks(checks, "collective.groups_progress_alone", GroupsProgressAlone, {2});
   AddGroupChecks(checks, "collective.passes_an_exchange", CollectivesPassAnExchange, {2});
+  AddGroupChecks(checks, "collective.destroys_alone", DestroysAlone, {2});
+  AddGroupChecks(checks, "collective.leaves_the_store", LeavesTheStore, {2});
+  checks.back().before_start = WatchTheStore;
   AddGroupChecks(checks, "collective.splits", Splits, {3, 4});
   return checks;
 }

@@ -2,6 +2,8 @@
 #ifndef TENON_SDK_CONFORMANCE_COLLECTIVES_PEER_H_
 #define TENON_SDK_CONFORMANCE_COLLECTIVES_PEER_H_
 
+#include <unistd.h>
+
 #include <functional>
 #include <initializer_list>
 #include <vector>
@@ -19,9 +21,17 @@ class Peer : public Rank {
   explicit Peer(Session& session, int store = 0, int64_t timeout_ns = kPatienceNs)
       : Rank(session, session.stores[store], session.rank, session.world, timeout_ns,
              session.rank % session.device_count),
-        session(session) {
-    Need(joined != TENON_DECLINED, "declined: " + LastError());
-    Require(joined, "create");
+        session(session),
+        store_(store) {
+    const Under creation("collective.create");
+    if (joined != TENON_DECLINED) Require(joined, "create");
+    const std::string why = LastError();
+    ExpectRule("errors.message", joined == TENON_OK || !why.empty(),
+               "create declined with no message");
+    // A rank that declines ends the check, but not before all have left create.
+    const std::vector<Bytes> outcomes = Share({static_cast<char>(joined)});
+    Need(joined != TENON_DECLINED, "declined: " + why);
+    while (std::ranges::count(outcomes, Bytes{TENON_DECLINED}) > 0) pause();
   }
 
   TenonBuffer Upload(const Bytes& bytes) { return driver.Upload(launch, bytes); }
@@ -37,7 +47,9 @@ class Peer : public Rank {
   // Gives every rank's bytes, without the driver. It is also a barrier.
   std::vector<Bytes> Share(const Bytes& mine = {}) {
     TenonStore* store = &session.stores[kStores - 1];
-    const auto key = [round = shares_++](int of) { return Join(round, ".", of); };
+    const auto key = [this, round = shares_++](int of) {
+      return Join(store_, ".", round, ".", of);
+    };
     Require(FakeCore()->store_set(store, key(rank).c_str(), mine.data(), mine.size()), "the store");
     std::vector<Bytes> all(world, mine);
     for (size_t of = 0, length = 0; of < all.size(); ++of) {
@@ -50,6 +62,7 @@ class Peer : public Rank {
   Session& session;
 
  private:
+  const int store_;
   int shares_ = 0;
 };
 

@@ -76,6 +76,8 @@ void ReducesEveryWay(Peer& peer) {
   for (TenonDtype dtype = TENON_UINT8; dtype <= TENON_FLOAT64; ++dtype) {
     for (int32_t reduction = TENON_SUM; reduction <= TENON_BXOR; ++reduction) {
       if (!Offers(peer, dtype, reduction)) continue;
+      const Under optional(dtype == TENON_INT16 || reduction > TENON_MAX ? "collective.features"
+                                                                         : nullptr);
       peer.may_block = (dtype + peer.rank) % 3 != 0;
       CheckReduction(peer, false, reduction % 2, 1091, dtype, reduction);
       CheckReduction(peer, true, dtype % 2, 67, dtype, reduction);

@@ -3,8 +3,12 @@
 
 #include <bit>
 #include <cmath>
+#include <cstring>
 #include <numeric>
 
+#include "sdk/conformance/calls/interleave.h"
+#include "sdk/conformance/numbers.h"
+#include "sdk/conformance/runtime/filler.h"
 #include "sdk/conformance/suites.h"
 #include "sdk/extensions.h"
 
@@ -21,11 +25,13 @@ class Compiler {
         FindExtension<TenonCompiler>(ExtensionsOf(session.tables), TENON_EXT_COMPILE);
     Need(found.has_value());
     table = *found;
-    Expect(table.target && table.compile && table.load && table.launch && table.unload,
-           "every function of the compile extension is required");
+    ExpectRule("driver.required",
+               table.target && table.compile && table.load && table.launch && table.unload,
+               "every function of the compile extension is required");
     Require(table.target(session.context, device, &target), "target");
-    Expect(target.identity != nullptr && *target.identity != '\0' && target.prelude != nullptr,
-           "the target lacks its identity or its prelude");
+    ExpectRule("compile.target",
+               target.identity != nullptr && *target.identity != '\0' && target.prelude != nullptr,
+               "the target lacks its identity or its prelude");
   }
 
   // `body` has the memories `first` and `second`, and `words.at`.
@@ -39,16 +45,27 @@ class Compiler {
              "TENON_KERNEL void tenon_main(TENON_GLOBAL char* first, TENON_GLOBAL char* second, ",
              "const Words words) {\n", body, "\n}\n");
     const auto emit = [](void* sink, const void* bytes, size_t count) {
-      static_cast<std::string*>(sink)->assign(static_cast<const char*>(bytes), count);
+      static_cast<std::vector<std::string>*>(sink)->emplace_back(static_cast<const char*>(bytes),
+                                                                 count);
     };
-    return table.compile(session_.context, launch.device, source.c_str(), emit, &binary);
+    const std::string identity = target.identity, prelude = target.prelude;
+    std::vector<std::string> emitted;
+    const TenonStatus status =
+        table.compile(session_.context, launch.device, source.c_str(), emit, &emitted);
+    ExpectRule("compile.target", identity == target.identity && prelude == target.prelude,
+               "the target's strings changed during a compilation");
+    if (status != TENON_OK) return status;
+    ExpectRule("compile.emit", emitted.size() == 1, "compile called emit ", emitted.size(),
+               " times");
+    binary = emitted[0];
+    return status;
   }
 
   TenonProgram* Load(std::string binary) const {
     TenonProgram* program = nullptr;
     Require(table.load(session_.context, launch.device, binary.data(), binary.size(), &program),
             "load");
-    Expect(program != nullptr, "load gave a NULL handle");
+    ExpectRule("handles.not_null", program != nullptr, "load gave a NULL handle");
     std::ranges::fill(binary, 0);  // It was only lent.
     return program;
   }
@@ -62,16 +79,21 @@ class Compiler {
   void Launch(const TenonLaunch& on, TenonProgram* program, const TenonBuffer& first,
               const TenonBuffer& second, Words words, int32_t groups) const {
     TenonMemory* memories[] = {first.memory, second.memory};
-    const TenonDispatch dispatch = {sizeof(dispatch),
-                                    program,
-                                    memories,
-                                    words.data(),
-                                    2,
-                                    static_cast<int32_t>(words.size()),
-                                    groups,
-                                    target.group_size};
-    Require(table.launch(session_.context, &on, &dispatch), "launch");
-    std::ranges::fill(words, -1);
+    TenonDispatch dispatch = {sizeof(dispatch),
+                              program,
+                              memories,
+                              words.data(),
+                              2,
+                              static_cast<int32_t>(words.size()),
+                              groups,
+                              target.group_size};
+    const TenonStatus status = table.launch(session_.context, &on, &dispatch);
+    ExpectRule("compile.launch", status != TENON_DECLINED, "launch declined ", groups, " groups");
+    Require(status, "launch");
+    // They were only lent.
+    explicit_bzero(words.data(), words.size() * sizeof(int64_t));
+    explicit_bzero(static_cast<void*>(memories), sizeof(memories));
+    explicit_bzero(&dispatch, sizeof(dispatch));
   }
 
   // What the program leaves in `count` longs of one memory, which it gets twice.
@@ -167,6 +189,65 @@ void KeepsIeeeRules(Session& session) {
   Expect(found[2] == 3, "exp has no overload for float");
 }
 
+// What the target offers beyond the required: double, and instructions for 16-bit floats.
+void KeepsItsOffers(Session& session) {
+  const Compiler compiler(session);
+  const bool wide = (compiler.target.flags & TENON_TARGET_FLOAT64) != 0;
+  const float values[] = {1 + 0x1p-11F, 1 + 0x3p-11F, 1 + 0x1p-8F, 1 + 0x3p-8F,
+                          -0.3F,        65520,        1e-6F};
+  constexpr size_t kCount = std::size(values);
+  Words words;
+  for (const float value : values) words.push_back(std::bit_cast<int32_t>(value));
+  const auto code = [&](size_t i, TenonDtype dtype) {
+    uint16_t bits = 0;
+    Store(values[i], dtype, reinterpret_cast<char*>(&bits));
+    return bits;
+  };
+  for (size_t i = 0; i < kCount; ++i) words.push_back(code(i, TENON_FLOAT16));
+  const std::string body = Join(
+      "if (place() == 0) for (int i = 0; i < ", kCount, "; ++i) {\n",
+      "  TENON_GLOBAL long* out = LONGS(first) + 4 * i;\n",
+      "  union { int bits; float value; } x;\n  x.bits = (int)words.at[i];\n",
+      "  out[0] = out[1] = out[2] = out[3] = -1;\n",
+      wide ? "  const double big = 1e10, sum = sqrt((double)x.value * x.value) + big;\n  out[3] = "
+             "(long)(sum - big + 0.5);\n"
+           : "",
+      "#ifdef TENON_TO_FLOAT16\n  out[0] = (unsigned short)TENON_TO_FLOAT16(x.value);\n#endif\n",
+      "#ifdef TENON_TO_BFLOAT16\n  out[1] = (unsigned short)TENON_TO_BFLOAT16(x.value);\n#endif\n",
+      "#ifdef TENON_FROM_FLOAT16\n  x.value = TENON_FROM_FLOAT16((unsigned short)words.at[", kCount,
+      " + i]);\n  out[2] = x.bits;\n#endif\n}");
+  const Words found = compiler.Run(compiler.Build(body, words.size()), 4 * kCount, words, 1);
+  for (size_t i = 0; i < kCount; ++i) {
+    const auto expect = [&](const char* macro, int64_t gave, int64_t exact) {
+      ExpectRule("compile.conversions", gave == -1 || gave == exact, macro, " gave the bits ",
+                 std::hex, gave, " and not ", exact, ", for ", values[i]);
+    };
+    const float widened = Rounded(values[i], TENON_FLOAT16).real();
+    expect("TENON_TO_FLOAT16", found[4 * i], code(i, TENON_FLOAT16));
+    expect("TENON_TO_BFLOAT16", found[4 * i + 1], code(i, TENON_BFLOAT16));
+    expect("TENON_FROM_FLOAT16", found[4 * i + 2], std::bit_cast<int32_t>(widened));
+    Expect(!wide || found[4 * i + 3] == std::lround(std::abs(values[i])),
+           "a double has too few bits");
+  }
+}
+
+void LoadsInAnotherProcess(Session& session) {
+  const Compiler compiler(session);
+  TenonStore* store = session.stores;
+  std::string binary;
+  if (session.rank == 0) {
+    Require(compiler.Compile("if (place() == 0) LONGS(first)[0] = 7;", 1, binary), "compile");
+    Require(FakeCore()->store_set(store, "binary", binary.data(), binary.size()), "the store");
+    return;
+  }
+  size_t length = 0;
+  while (FakeCore()->store_get(store, "binary", binary.data(), 0, &length) != TENON_OK) continue;
+  binary.resize(length);
+  Require(FakeCore()->store_get(store, "binary", binary.data(), length, &length), "the store");
+  Expect(compiler.Run(compiler.Load(binary), 1, {0}, 1)[0] == 7,
+         "another process's binary did not run");
+}
+
 void ReportsErrors(Session& session) {
   const Compiler compiler(session);
   std::string binary;
@@ -179,23 +260,41 @@ void ReportsErrors(Session& session) {
          "the compiler does not work after a failure");
 }
 
+constexpr char kAdd[] = "if (place() == 0) LONGS(first)[words.at[0]] += words.at[1];";
+
+void QueuesLaunches(Session& session) {
+  const Compiler compiler(session);
+  const TenonLaunch& launch = compiler.launch;
+  const Filler filler(session, launch);
+  TenonProgram* program = compiler.Build(kAdd, 2);
+  const TenonBuffer memory = session.Upload(launch, Words{0, 0, 10, 20});
+  compiler.Launch(launch, program, memory, memory, {0, 0}, 1);  // The first may be slow.
+  filler.Queue();
+  session.Copy(launch, memory, Offset(memory, 16), 16);
+  for (const int64_t i : {0, 1}) compiler.Launch(launch, program, memory, memory, {i, i + 1}, 1);
+  if (session.Download<int64_t>(launch, memory, 2) != Words{11, 22}) {
+    Breach(nullptr, "launches on a busy stream ran ahead of it, or read their arguments late");
+  }
+  Require(compiler.table.unload(session.context, program), "unload");
+}
+
 void LaunchesFromThreads(Session& session) {
   const Compiler compiler(session);
-  constexpr int64_t kLaunches = 500;
-  TenonProgram* program =
-      compiler.Build("if (place() == 0) LONGS(first)[words.at[0]] += words.at[1];", 2);
-  const auto launch_many = [&](int64_t start) {
-    const TenonLaunch launch = session.NewLaunch();
-    const TenonBuffer memory = session.Upload(launch, Words(kLaunches));
-    for (int64_t i = 0; i < kLaunches; ++i) {
-      compiler.Launch(launch, program, memory, memory, {i, start + i}, 1);
-    }
-    Expect(session.Download<int64_t>(launch, memory, kLaunches) == Ramp(kLaunches, start),
+  constexpr int kLaunches = 400;
+  TenonProgram* program = compiler.Build(kAdd, 2);
+  const TenonLaunch launches[] = {compiler.launch, session.NewLaunch()};
+  const TenonBuffer memories[] = {session.Upload(launches[0], Words(kLaunches)),
+                                  session.Upload(launches[1], Words(kLaunches))};
+  const auto counts = Interleave(session, launches, kLaunches, [&](int thread, int i) {
+    compiler.Launch(launches[thread], program, memories[thread], memories[thread],
+                    {i, 1000 * (thread + 1) + i}, 1);
+  });
+  for (const int thread : {0, 1}) {
+    Words expected = Ramp(counts[thread], 1000 * (thread + 1));
+    expected.resize(kLaunches);
+    Expect(session.Download<int64_t>(launches[thread], memories[thread], kLaunches) == expected,
            "threads that launch one program got each other's arguments");
-  };
-  std::vector<std::jthread> threads;
-  for (const int64_t start : {1000, 2000, 3000, 4000}) threads.emplace_back(launch_many, start);
-  threads.clear();
+  }
   Require(compiler.table.unload(session.context, program), "unload");
 }
 
@@ -208,7 +307,10 @@ Checks CompileChecks() {
       {"compile.passes_arguments", PassesArguments},
       {"compile.shares_and_waits", SharesAndWaits},
       {"compile.keeps_ieee_rules", KeepsIeeeRules},
+      {"compile.keeps_its_offers", KeepsItsOffers},
+      {"compile.loads_in_another_process", LoadsInAnotherProcess, /*world=*/2},
       {"compile.reports_errors", ReportsErrors},
+      {"compile.queues_launches", QueuesLaunches},
       {"compile.launches_from_threads", LaunchesFromThreads},
   };
 }

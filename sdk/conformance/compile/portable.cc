@@ -4,18 +4,14 @@
 #include "sdk/conformance/suites.h"
 
 namespace tenon::conformance {
-namespace {
-
 void StartPortable(Session& session) {
   Need(lend_kernels() != nullptr, "needs the compile extension");
-  session.ReplaceKernels(portable::Kernels(), [](TenonStream* stream) {
+  session.ReplaceKernels(portable::LentKernels(), [](TenonStream* stream) {
     // It would pass as a call that was declined.
     Expect(portable::CountsSoFar().failed == 0, "a kernel did not compile; its log is above");
     return portable::TakeFault(stream, UINT64_MAX);
   });
 }
-
-}  // namespace
 
 Checks PortableChecks(const Checks& others) {
   constexpr std::string_view kGroup = "kernel.";

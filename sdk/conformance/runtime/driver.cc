@@ -22,9 +22,11 @@ bool AllSet(Functions... functions) {
 
 void Starts(Session& session) {
   const TenonDriver& tables = session.tables;
-  Expect(tables.size >= offsetof(TenonDriver, collectives) + sizeof(void*),
-         "TenonDriver's `size` is too small: ", tables.size);
-  Expect(tables.name != nullptr && IsIdentifier(tables.name), "the name is not a C identifier");
+  ExpectRule("growth.size", tables.size >= offsetof(TenonDriver, collectives) + sizeof(void*),
+             "TenonDriver's `size` is too small: ", tables.size);
+  ExpectRule("driver.name", tables.name != nullptr && IsIdentifier(tables.name),
+             "the name is not a C identifier");
+  const Under required("driver.required");
   const TenonRuntime& r = *session.runtime;
   Expect(AllSet(r.stop, r.device_info, r.free_memory, r.allocate, r.release, r.copy),
          "stop, device_info, free_memory, allocate, release and copy are required");
@@ -38,7 +40,7 @@ void Starts(Session& session) {
   Expect(!AllSet(c.create) || AllSet(c.destroy, c.abort, c.query, c.all_reduce, c.all_gather,
                                      c.reduce_scatter, c.broadcast, c.exchange),
          "every function of level 3 but all_to_all is required");
-  Expect(session.device_count > 0, "start found no device");
+  ExpectRule("driver.start", session.device_count > 0, "start found no device");
   Remark(Join(tables.name, " ", tables.version != nullptr ? tables.version : "", ", ABI ",
               tables.abi_major, ".", tables.abi_minor, ", ", session.device_count, " device(s)"));
 }

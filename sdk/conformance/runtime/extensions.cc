@@ -15,6 +15,7 @@ namespace tenon::conformance {
 namespace {
 
 void KnownOnesAreWhole(const TenonExtension* const* list) {
+  const Under required("driver.required");
   if (const auto batches = FindExtension<TenonBatches>(list, TENON_EXT_BATCH)) {
     Expect(batches->all_gather != nullptr && batches->reduce_scatter != nullptr,
            TENON_EXT_BATCH " needs all_gather and reduce_scatter within its size");
@@ -40,8 +41,8 @@ void KnownOnesAreWhole(const TenonExtension* const* list) {
 void ListIsWellFormed(Session& session) {
   const TenonDriver& tables = session.tables;
   const bool has_fields = tables.size >= offsetof(TenonDriver, flags) + sizeof(tables.flags);
-  Expect(tables.abi_minor < 1 || has_fields,
-         "TenonDriver's `size` is too small for ABI 1.1: ", tables.size);
+  ExpectRule("growth.size", tables.abi_minor < 1 || has_fields,
+             "TenonDriver's `size` is too small for ABI 1.1: ", tables.size);
   Expect(
       tables.abi_minor >= 1 || !has_fields || (tables.extensions == nullptr && tables.flags == 0),
       "`extensions` and `flags` are ignored unless `abi_minor` is at least 1");

@@ -16,8 +16,8 @@ void KeepsAllocationsApart(Session& session) {
     for (const size_t size : sizes) {
       buffers.push_back(session.Allocate(size, device));
       const auto address = reinterpret_cast<uintptr_t>(buffers.back().address);
-      Expect(address % session.Info(device).alignment == 0,
-             "an address is not a multiple of the device's alignment");
+      ExpectRule("memory.alignment", address % session.Info(device).alignment == 0,
+                 "an address is not a multiple of the device's alignment");
       for (const auto& [other, length] : spans) {
         Expect(address >= other + length || other >= address + size,
                "two allocations share addresses; leave them NULL if each device has its own");

@@ -2,6 +2,7 @@
 #include <chrono>
 #include <numeric>
 
+#include "sdk/conformance/runtime/filler.h"
 #include "sdk/conformance/suites.h"
 
 namespace tenon::conformance {
@@ -9,21 +10,20 @@ namespace {
 
 constexpr int32_t kRounds = 4;
 
-// A stream that is kept busy with large copies, and then writes a number to a cell. Whatever fails
-// to wait for it finds the number before. It copies within the device, since a runtime may wait for
-// the stream when it copies from ordinary host memory.
+// A stream that is kept busy, and then writes a number to a cell. Whatever fails to wait for it
+// finds the number before.
 class Producer {
  public:
-  explicit Producer(Session& session) : launch(session.NewLaunch()), session_(session) {
+  explicit Producer(Session& session)
+      : launch(session.NewLaunch()), session_(session), filler_(session, launch) {
     std::vector<int32_t> numbers(kRounds + 1);
     std::iota(numbers.begin(), numbers.end(), 0);
     numbers_ = session.Upload(launch, numbers);
     cell = session.Upload<int32_t>(launch, {0});
-    filler_ = session.Allocate(2 * kFiller);
   }
 
   void WriteLate(int32_t number) {
-    for (int i = 0; i < 24; ++i) session_.Copy(launch, Offset(filler_, kFiller), filler_, kFiller);
+    filler_.Queue();
     session_.Copy(launch, cell, Offset(numbers_, number * sizeof(number)), sizeof(number));
   }
 
@@ -31,9 +31,9 @@ class Producer {
   TenonBuffer cell;
 
  private:
-  static constexpr uint64_t kFiller = 8 << 20;
   Session& session_;
-  TenonBuffer numbers_, filler_;
+  const Filler filler_;
+  TenonBuffer numbers_;
 };
 
 using Handover = std::function<void(const Producer&, const TenonLaunch& consumer)>;
@@ -130,6 +130,41 @@ void WaitsOutliveTheirEvent(Session& session) {
            });
 }
 
+// A call has waited if it took longer than queueing the work did, and the work was done after it.
+// Losing the processor looks the same, so only a call that does so every time fails.
+void CallsDoNotWait(Session& session) {
+  constexpr int kAttempts = 8;
+  const TenonLaunch launch = session.NewLaunch(), other = session.NewLaunch();
+  const Filler filler(session, launch);
+  TenonEvent* event = session.NewEvent();
+  const auto poll_stream = [&] { return session.Wait(launch, 0); };
+  const auto poll_event = [&] { return session.runtime->event_wait(session.context, event, 0); };
+  const struct {
+    const char *rule, *name;
+    std::function<void()> call;
+  } calls[] = {{"event.never_waits", "event_record", [&] { session.Record(event, launch); }},
+               {"event.never_waits", "stream_wait_event", [&] { session.QueueWait(other, event); }},
+               {"wait.poll", "event_wait with timeout 0", poll_event},
+               {"wait.poll", "stream_wait with timeout 0", poll_stream}};
+  // Once a call has waited, those after it have nothing to wait for. So they are judged in turn.
+  size_t cleared = 0;
+  for (int attempt = 0; attempt < kAttempts; ++attempt) {
+    auto start = Clock::now();
+    filler.Queue();
+    const double limit = std::max(SecondsSince(start), 0.002);
+    size_t prompt = 0;
+    for (; prompt < std::size(calls); ++prompt) {
+      start = Clock::now();
+      calls[prompt].call();
+      if (SecondsSince(start) > limit && poll_stream() != TENON_PENDING) break;
+    }
+    Require(session.Wait(launch), "stream_wait");
+    if (prompt == std::size(calls)) return;
+    if (prompt > cleared) cleared = prompt, attempt = 0;
+  }
+  Breach(calls[cleared].rule, Join(calls[cleared].name, " waited for the stream's work"));
+}
+
 void UnrecordedEventsAreDone(Session& session) {
   TenonEvent* event = session.NewEvent();
   const TenonLaunch launch = session.NewLaunch();
@@ -162,6 +197,7 @@ Checks StreamChecks() {
   return {
       {"stream.runs_in_order", RunsInOrder},
       {"stream.wait_covers_its_work", StreamWaitCoversWork},
+      {"stream.calls_do_not_wait", CallsDoNotWait},
       {"event.wait_covers_its_work", EventWaitCoversWork},
       {"event.orders_streams", EventsOrderStreams},
       {"event.orders_devices", EventsOrderDevices},
