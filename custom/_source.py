@@ -110,6 +110,12 @@ def translate(source: str) -> Program:
         )
     [heading] = headings
     name, listed = heading[1], heading[2].strip()
+    # The heading is replaced, so such a line would be lost, and both sides of an #if be kept.
+    hidden = _NOT_CODE.findall(source, heading.start(), heading.end())
+    if any(each.lstrip().startswith("#") for each in hidden):
+        raise ValueError(
+            f"{name} has a preprocessor line in its heading. Write the parameters out."
+        )
     declarations = [] if listed in ("", "void") else listed.split(",")
     parameters = tuple(_parameter(name, " ".join(each.split())) for each in declarations)
     if not any(each.pointer and not each.const for each in parameters):

@@ -21,6 +21,7 @@ kernel = Kernel("TENON_KERNEL void k(TENON_GLOBAL float* out, float a, unsigned 
         ("TENON_KERNEL void k(void) {}", "needs a pointer that is not const"),
         ("TENON_KERNEL void k(const float* x, int n) {}", "needs a pointer that is not const"),
         ("TENON_KERNEL void k(float* out, tenon_float16 a) {}", "Make that number a float"),
+        ("TENON_KERNEL void k(\n#if 0\nunsigned\n#endif\nint* out) {}", "a preprocessor line"),
         *(
             (f"TENON_KERNEL void k({declaration}) {{}}", f"k has the parameter `{declaration}`")
             for declaration in ("T* x", "char* x", "float** x", "float x[3]", "float*", "int")
