@@ -1,7 +1,7 @@
 #include "ops/named/call.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/MemoryOverlap.h>
-#include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 #include <c10/core/GradMode.h>
 
@@ -124,7 +124,10 @@ class Call final : public ArgumentList {
       if (next == fresh_.size()) fresh_.emplace_back();
       Tensor& tensor = fresh_[next++];
       if (!tensor.defined() && shape.sizes.has_value()) {
-        tensor = at::empty_symint(*shape.sizes, at::dtype(shape.dtype).device(stream_.device()));
+        // In deterministic mode at::empty fills, which would enter the driver from its own kernel.
+        tensor = at::detail::empty_generic(
+            C10_AS_INTARRAYREF_SLOW(*shape.sizes), c10::GetAllocator(kTenon),
+            c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), shape.dtype, std::nullopt);
       }
       return tensor;
     });

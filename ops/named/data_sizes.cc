@@ -36,10 +36,10 @@ Found Nonzero(Arguments arguments) {
   return Stack{Model({CountSet(self), self.dim()}, at::kLong)};
 }
 
-// Compiled code counts on ATen's layout.
-void ByColumns(Arguments /*arguments*/, Stack& results) {
+// Compiled code counts on ATen's layout for a new result.
+void ByColumns(Arguments arguments, Stack& results) {
   const Tensor rows = results[0].toTensor();
-  if (rows.size(0) > 1 && rows.size(1) > 1) {
+  if (arguments.size() == 1 && rows.size(0) > 1 && rows.size(1) > 1) {
     results[0] = rows.new_empty_strided(rows.sizes(), {1, rows.size(0)}).copy_(rows);
   }
 }
@@ -155,9 +155,9 @@ constexpr DataSizes kTable[] = {
     {"aten::argwhere", Nonzero},
     {"aten::masked_select", MaskedSelect},
     {"aten::bincount", Bincount},
-    {"aten::repeat_interleave.Tensor", RepeatInterleave},
-    {"aten::one_hot", OneHot},
-    {"aten::index.Tensor", Index},
+    {"aten::repeat_interleave.Tensor", RepeatInterleave, nullptr, "output_size"},
+    {"aten::one_hot", OneHot, nullptr, "num_classes"},
+    {"aten::index.Tensor", Index, nullptr, "indices"},
     {"aten::_unique", Unique<2>, DropUnasked<2>},
     {"aten::_unique2", Unique<3>, DropUnasked<2>},
     {"aten::unique_consecutive", Consecutive<3>, DropUnasked<1>},

@@ -12,10 +12,13 @@ namespace tenon {
 
 struct DataSizes {
   std::string_view op;  // The functional overload.
-  // Contiguous meta tensors. Empty if the arguments are wrong, or their data do not matter.
+  // Meta tensors. Empty if the arguments are wrong, or their data do not matter.
   std::optional<Stack> (*find)(Arguments arguments);
   // Optional: makes what the kernel wrote into what torch promises.
   void (*finish)(Arguments arguments, Stack& results) = nullptr;
+  // Set if the data matter only for some values of this argument. A kernel of ABI 1.0 that takes it
+  // has served the other calls and never met those values, so only later minors get them.
+  const char* deciding = nullptr;
 };
 
 // Null for any other operator.

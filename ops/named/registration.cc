@@ -166,8 +166,11 @@ void DefineOperator(const char* text, const NamedKernelEntry& kernel) {
 
 // An entry of either list.
 struct Listed {
+  // The driver's own namespace goes without saying.
   std::string_view name() const {
-    const std::string_view text = extended.schema;
+    std::string_view text = extended.schema;
+    const std::string own = LoadedDriver()->name + "::";
+    if (text.starts_with(own)) text.remove_prefix(own.size());
     return text.substr(0, text.find('('));
   }
 
@@ -192,8 +195,11 @@ void Register(const Listed& listed, UsualRoute usual) {
   }
   const std::string& driver = LoadedDriver()->name;
   kernel.schema.setNamespaceIfNotSet(driver.c_str());
-  if (kernel.schema.getNamespace() != driver) return ServeExisting(std::move(kernel), usual);
-  DefineOperator(listed.extended.schema, kernel);
+  if (kernel.schema.getNamespace() == driver) return DefineOperator(listed.extended.schema, kernel);
+  // ABI 1.0 refused these, so such a kernel has never run, and its operator works without it.
+  TORCH_CHECK(kernel.schema.getNamespace() == "aten" || LoadedDriver()->abi_minor >= 1,
+              "to serve another library's operator, define TENON_ABI_MINOR as 1");
+  ServeExisting(std::move(kernel), usual);
 }
 
 std::vector<Listed> ListKernels(const Driver& driver) {

@@ -32,6 +32,13 @@ bool Conform(const c10::IValue& given, const c10::IValue& wanted, bool may_resiz
 
 bool HasElements(const at::Tensor& tensor) { return tensor.numel() > 0; }
 
+bool IsScattered(const at::Tensor& tensor) { return !tensor.is_contiguous(); }
+
+bool ExpectsCounted(const NamedKernelEntry& kernel, const DataSizes& sizes) {
+  return LoadedDriver()->abi_minor >= 1 || sizes.deciding == nullptr ||
+         !kernel.schema.argumentIndexWithName(sizes.deciding).has_value();
+}
+
 }  // namespace
 
 bool CanFindResults(const c10::OperatorHandle& op) {
@@ -54,6 +61,7 @@ ServedOperator::ServedOperator(const c10::OperatorHandle& op, Form form, Match m
       needs_models_(!match_.kernel().gives_shapes()),
       model_arguments_(model.schema().arguments().size()),
       data_sizes_(DataSizesOf(model.operator_name())),
+      counts_(data_sizes_ != nullptr && ExpectsCounted(match_.kernel(), *data_sizes_)),
       shapes_(model),
       warned_(is_aten_ && !CanFindResults(model)) {
   // What is written in place has its size already, and only ATen's out= arguments may be resized.
@@ -99,8 +107,10 @@ ServedOperator::Outcome ServedOperator::Serve(const c10::OperatorHandle& op, Sta
   Stack results;
   if (needs_models_) {
     const Arguments inputs = given.first(model_arguments_);
-    std::optional<Stack> models = data_sizes_ ? data_sizes_->find(inputs) : std::nullopt;
+    std::optional<Stack> models = counts_ ? data_sizes_->find(inputs) : std::nullopt;
     const bool counted = models.has_value();
+    // Such a kernel is promised contiguous results, but an out= argument may have any strides.
+    if (counted && AnyTensor(given.subspan(model_arguments_), IsScattered)) return Outcome::kPassed;
     if (!counted) models = shapes_.For(inputs);
     if (!models.has_value()) return data_sizes_ ? Outcome::kPassed : Outcome::kResultsUnknown;
     // With nothing to compute, the next route still makes the checks that a meta kernel lacks.

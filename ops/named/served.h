@@ -43,6 +43,7 @@ class ServedOperator {
   bool needs_models_;
   size_t model_arguments_;
   const DataSizes* data_sizes_;
+  bool counts_;  // Whether the kernel gets the calls whose sizes are found from the data.
   ResultShapes shapes_;
   std::atomic<bool> warned_;
 };

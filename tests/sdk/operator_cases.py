@@ -150,6 +150,18 @@ def test_a_wrong_allocation_is_named(how, error, message):
         chip.above(torch.ones(3, device="meta"), 0.0)
 
 
+def test_allocate_runs_no_kernel_even_in_deterministic_mode():
+    """The kernel that calls it may hold a lock which the driver's other kernels need."""
+    x = put(ramp(3))
+    torch.use_deterministic_algorithms(True)
+    try:
+        values, _, _ = chip.above(x, 1.5)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert "aten::fill_.Scalar" not in [row.op for row in torch.tenon.op_stats()]
+    assert values.tolist() == [2, 3]
+
+
 @on_sim
 @pytest.mark.parametrize("how", ["", "hides_failure"])
 def test_a_read_raises_the_failure_of_earlier_work_once(how):

@@ -225,7 +225,9 @@ static const TenonOperator* const kOperators[] = {
 
 #define NAMED(schema) (&(const TenonNamedKernel){sizeof(TenonNamedKernel), schema, RampInLast})
 static const TenonNamedKernel* const kNamed[] = {
-    NAMED("reset(Tensor(a!) state) -> ()"), /* The extension's takes its place. */
+    /* The extension's kernels take the places of these two. */
+    NAMED("reset(Tensor(a!) state) -> ()"),
+    NAMED("thrice(Tensor x, Tensor(a!) result) -> ()"),
     NAMED("late::plain(Tensor x, Tensor(a!) result) -> ()"),
     NAMED("late::plain_(Tensor(a!) x) -> ()"),
     NAMED("late::sizeless(Tensor x, Tensor(a!) result) -> ()"),

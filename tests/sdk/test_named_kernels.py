@@ -7,7 +7,18 @@ import sys
 import pytest
 
 from tests.portable.opencl import OPENCL, needs_pocl
-from tests.sdk.vendor import HERE, ROOT, SDK, SIM, compile_driver, conformance, run, tenon, verdicts
+from tests.sdk.vendor import (
+    FROZEN,
+    HERE,
+    ROOT,
+    SDK,
+    SIM,
+    compile_driver,
+    conformance,
+    run,
+    tenon,
+    verdicts,
+)
 from tests.support import once, run_python
 
 pytestmark = once
@@ -38,6 +49,15 @@ def test_named_kernels(altered_driver):
     cases = ["-m", "pytest", "-q", "--capture=sys", HERE / "named_kernel_cases.py"]
     done = run(sys.executable, *cases, TENON_DRIVER=str(altered_driver), ALTERATION="probes")
     assert_unused(UNUSABLE, done.stderr)
+
+
+def test_a_released_drivers_kernels_whose_sizes_depend_on_the_data(tmp_path):
+    sources = [HERE / "counted_kernels.c", f'-DSIM_PATH="{SIM}"', "-ldl"]
+    driver = compile_driver(tmp_path / "lib.so", *sources, include=FROZEN[0])
+    cases = ["-m", "pytest", "-q", "--capture=sys", HERE / "counted_kernel_cases.py"]
+    done = run(sys.executable, *cases, TENON_DRIVER=str(driver), TENON_SIM_ABI_MINOR="0")
+    assert_unused({"library::negate": "define TENON_ABI_MINOR as 1"}, done.stderr)
+    assert "passed over" not in done.stdout + done.stderr
 
 
 UNUSABLE_OPERATORS = {
