@@ -23,6 +23,7 @@ SELECTIONS = {
     "optimizers": ["test_optim.py"],
     "modules": ["test_modules.py"],
     "streams": ["test_cuda.py", "test_cuda_multigpu.py", "-k", "(stream or event) and not graph"],
+    "fsdp2": ["distributed/_composable/fsdp", "--hang-timeout=1800"],
 }
 
 
@@ -33,7 +34,9 @@ def test_only_the_listed_tests_fail(driver, suite, request):
         *("-p", "torch_tenon.testing", "-p", "no:cacheprovider", *SELECTIONS[suite]),
         # From the root, Python would import the checkout's own torch, which is not built.
         folder=os.path.abspath(f"{CHECKOUT}/test"),
-        environment=child_environment(**DRIVERS[driver], PYTHONDONTWRITEBYTECODE="1"),
+        environment=child_environment(
+            **DRIVERS[driver], PYTHONDONTWRITEBYTECODE="1", DISTRIBUTED_TESTS_DEFAULT_TIMEOUT="1500"
+        ),
     )
     run.show_in_summary(request)
     run.require_success()

@@ -1,6 +1,5 @@
 """The plugin, on tests that use PyTorch's helpers for distributed tests."""
 
-import os
 import subprocess
 import sys
 import time
@@ -9,6 +8,11 @@ from xml.etree import ElementTree
 
 import pytest
 
+from tests.portable.opencl import needs_pocl
+from tests.support import DRIVERS, child_environment, once
+
+pytestmark = once
+
 CASES = Path(__file__).with_name("distributed_cases.py")
 
 
@@ -16,13 +20,13 @@ def run(folder, selection, *options, **environment):
     """By test, its outcome and what was said about it."""
     (folder / "test_cases.py").write_text(CASES.read_text())
     command = [sys.executable, "-m", "pytest", "-p", "torch_tenon.testing", "-k", selection]
-    settings = {"TENON_DEVICE_COUNT": "2", "GLOO_SOCKET_IFNAME": "lo", "RANK_FOLDER": str(folder)}
+    settings = {"TENON_DEVICE_COUNT": "2", "TORCH_DISABLE_ADDR2LINE": "1"}
     # A file, and not a pipe, which would wait for any rank that is left behind.
     with (folder / "output").open("w") as output:
         subprocess.run(
             [*command, "--junit-xml=results.xml", *options],
             cwd=folder,
-            env={**os.environ, **settings, "TORCH_DISABLE_ADDR2LINE": "1", **environment},
+            env=child_environment(**settings, **environment, RANK_FOLDER=str(folder)),
             stdout=output,
             stderr=output,
             timeout=500,
@@ -62,7 +66,7 @@ def check_that_the_ranks_end(folder):
 def test_ranks_train_on_the_device_or_say_why_not(tmp_path):
     chosen = "test_gradients or test_three_devices or test_multicast or Large or test_streams"
     check(
-        run(tmp_path, chosen, "-n0", TENON_DRIVER="sim"),
+        run(tmp_path, chosen, "-n0", **DRIVERS["sim3"]),
         {
             "TestSpawned.test_gradients": "passed",
             "TestSpawned.test_three_devices": "skipped: It needs 3 devices",
@@ -75,12 +79,13 @@ def test_ranks_train_on_the_device_or_say_why_not(tmp_path):
 
 @pytest.mark.sweep
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(("driver", "name"), [("host", "tenon"), ("opencl", "acme")])
+@pytest.mark.parametrize(
+    ("driver", "name"), [("host", "tenon"), pytest.param("opencl", "acme", marks=needs_pocl)]
+)
 def test_each_kind_of_case_uses_the_device(tmp_path, driver, name):
     chosen = "not (Endings or Large or three_devices or multicast)"
-    settings = {"TENON_DRIVER": driver, "TENON_DEVICE_NAME": name, "TENON_OPENCL_BLAS": "0"}
     check(
-        run(tmp_path, chosen, **settings),
+        run(tmp_path, chosen, **DRIVERS[driver], TENON_DEVICE_NAME=name),
         {
             "TestSpawned.test_gradients": "passed",
             "TestSpawned.test_collectives_can_be_watched": "passed",
