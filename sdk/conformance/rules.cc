@@ -206,6 +206,8 @@ constexpr Rule kRules[] = {
 
     {"batch.all_gather", "collective.batch_gathers.*", "A batch gathers each of its entries."},
     {"batch.reduce_scatter", "collective.batch_reduces.*", "A batch reduces each of its entries."},
+    {"batch.order", "collective.batch_in_order.*",
+     "A batch takes one place in the communicator's order of collectives, whatever its stream."},
     {"batch.features", "",
      "With TENON_BATCH_WIDENS an input may have 16 bits, and with TENON_BATCH_PADS it may be short."},
     {"routes.open", "exchange.route_opens_without_waiting.*",
@@ -215,6 +217,8 @@ constexpr Rule kRules[] = {
      "exchange_in_order is a collective, and its messages stay apart from those on routes."},
     {"split.groups", "collective.splits.*",
      "The ranks of one color form a group, numbered as `group` says. A rank that joins none has no group."},
+    {"split.abort", "collective.split_ends_at_abort.*",
+     "split waits for the parent's ranks only until the parent is aborted."},
     {"split.independent", "", "A subgroup or its parent may fail, or be destroyed, without the other."},
     {"support.answers", "", "An entry of `takes` gives TENON_OK exactly if its kernel would take the call."},
     {"support.no_work", "launch.questions",

@@ -67,6 +67,23 @@ void Gathers(Peer& peer) {
   }
 }
 
+// The batch gathers the result of a sum that was called before it, on another stream.
+void FollowsACollective(Peer& peer) {
+  const TenonBatches table = TableOf(peer);
+  constexpr uint64_t kCount = 200'000, kBytes = kCount * sizeof(int32_t);
+  const Request sum = peer.Sum(1, kCount);
+  const TenonBuffer all = peer.Upload(Bytes(peer.world * kBytes));
+  const TenonLaunch other = peer.NewLaunch();
+  Require(peer.Run(sum), "all_reduce");
+  peer.may_block = false;
+  Require(peer.Start(sum, &other), "all_reduce");
+  Require(Start(peer, table.all_gather, {{all, sum.out, kBytes, kBytes}},
+                {.dtype = TENON_UINT8, .in_dtype = TENON_UINT8}),
+          "all_gather of a batch");
+  peer.ExpectFirst(all, peer.world * peer.world);
+  Require(peer.driver.Wait(other), "stream_wait");
+}
+
 // Small integers, whose sums every floating dtype holds exactly.
 double Value(int32_t rank, size_t entry, uint64_t index) {
   return static_cast<int>(((index + 1) * 2654435761U + (rank * 31 + entry) * (index + 7)) % 31) -
@@ -123,6 +140,7 @@ Checks BatchChecks() {
   Checks checks;
   AddGroupChecks(checks, "collective.batch_gathers", Gathers, {1, 2, 3});
   AddGroupChecks(checks, "collective.batch_reduces", Reduces, {1, 2, 3});
+  AddGroupChecks(checks, "collective.batch_in_order", FollowsACollective, {2});
   return checks;
 }
 

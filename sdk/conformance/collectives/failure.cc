@@ -4,6 +4,8 @@
 
 #include "sdk/conformance/collectives/peer.h"
 #include "sdk/conformance/suites.h"
+#include "sdk/extensions.h"
+#include "tenon/ext/split.h"
 
 namespace tenon::conformance {
 namespace {
@@ -34,6 +36,20 @@ void AbortEndsStuckWork(Peer& peer) {
                    "query after abort");
   const Under later("collective.stays_failed");
   ExpectAnyFailure([&] { return peer.Run(sum); }, "a collective after abort");
+}
+
+void AbortEndsASplit(Peer& peer) {
+  Need(FindExtension<TenonSplits>(ExtensionsOf(peer.session.tables), TENON_EXT_SPLIT).has_value());
+  if (peer.rank != 0) return;
+  const std::jthread watchdog([&] {
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    Require(peer.driver.collectives->abort(peer.driver.context, peer.comm, "enough"), "abort");
+  });
+  const auto start = Clock::now();
+  // A group of one need not wait for the other rank, so the split may also succeed.
+  const Rank alone(peer, 0, peer.session.stores[1], 0, 1);
+  Expect(Clock::now() - start < std::chrono::nanoseconds(kPatienceNs),
+         "the group's timeout ended the split, and abort did not");
 }
 
 void FailureReachesAnEvent(Peer& peer) {
@@ -79,6 +95,7 @@ Checks FailureChecks() {
   Checks checks;
   AddGroupChecks(checks, "collective.refuses_different_calls", RefusesDifferentCalls, {2});
   AddGroupChecks(checks, "collective.abort_ends_stuck_work", AbortEndsStuckWork, {2});
+  AddGroupChecks(checks, "collective.split_ends_at_abort", AbortEndsASplit, {2});
   AddGroupChecks(checks, "collective.failure_reaches_an_event", FailureReachesAnEvent, {2});
   AddGroupChecks(checks, "collective.can_be_interrupted", InterruptEndsABlockingCall, {2});
   checks.push_back({"collective.times_out.world_2", TimesOut, 2});

@@ -153,10 +153,12 @@ exchanges_queue_with_collectives | collective.passes_* | exchange.apart | a call
 messages_are_padded | exchange.refuses_* | exchange.length | gave TENON_OK
 gather_takes_128_entries | collective.batch_gathers*2 | batch.all_gather | entry 128 of
 reduce_takes_128_entries | collective.batch_reduces*2 | batch.reduce_scatter | entry 128 is
+each_stream_has_its_own_order | collective.batch_in_order.* | batch.order | should be 4
 token_is_not_written | exchange.route_opens_* | routes.open | opening a route
 failed_route_stays_pending | exchange.abort_ends_* | routes.query | gave TENON_PENDING
 exchange_in_order_uses_routes | exchange.in_order_of*2 | routes.in_order | rank
 split_keeps_the_parents_order | collective.splits.world_3 | split.groups | should be 2
+abort_only_sets_a_flag | collective.split_ends_* | split.abort | hung
 subgroups_share_their_links | collective.splits.world_3 | split.independent | aborted
 """
 
