@@ -70,8 +70,8 @@ std::vector<Outcome> RunAll(const Checks& checks, const Options& options) {
     const char* word = outcome.verdict == Verdict::kPassed   ? "passed"
                        : outcome.verdict == Verdict::kAbsent ? "absent"
                                                              : "FAILED";
-    std::printf("%s  %-*s%s\n", word, outcome.detail.empty() ? 0 : 44, check.name.c_str(),
-                outcome.detail.c_str());
+    std::printf("%s  %-*s%s\n", word, outcome.detail.empty() ? 0 : 44,
+                (check.name + (outcome.detail.empty() ? "" : " ")).c_str(), outcome.detail.c_str());
     if (outcomes.front().verdict == Verdict::kFailed) {
       std::puts("The other checks need a driver that starts, and were not run.");
       break;

@@ -158,7 +158,7 @@ constexpr Rule kRules[] = {
      "A named kernel has a size, a function, and a schema of its own that writes to an argument."},
 
     {"collective.create", "",
-     "create returns on every rank. One that declines does not leave the others waiting."},
+     "create succeeds or declines. A rank that declines does not leave the others waiting."},
     {"collective.store", "collective.leaves_the_store.*", "A group's store is valid during create only."},
     {"collective.destroy", "collective.destroys_alone.*", "destroy does not wait for peers."},
     {"collective.on_stream", "collective.queues_without_waiting.*",
@@ -281,7 +281,7 @@ const Rule& RuleOf(const std::string& check) {
 
 std::string Cite(const char* rule, const char* verb) {
   constexpr char kLine[] = "\n        ";
-  const std::string start = std::string(kLine) + verb + " the rule " + rule;
+  std::string start = std::string(kLine) + verb + " the rule " + rule;
   const auto found = std::ranges::find(kRules, std::string_view(rule), &Rule::name);
   if (found == std::end(kRules)) return start;
   return start + ", of " + HeaderOf(*found) + ":" + kLine + "  " + found->text;
