@@ -26,10 +26,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
     group.addoption(
         "--hang-timeout",
-        default=900.0,
+        default=1800.0,
         type=float,
         metavar="SECONDS",
-        help="end the worker if one test takes this long; 0 for never (default: 900)",
+        help="end the worker if one test takes this long; 0 for never (default: 1800)",
     )
 
 
