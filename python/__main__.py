@@ -100,7 +100,7 @@ def _run_cuda_script(args: argparse.Namespace) -> int:
 
 def _is_cuda_script(args: argparse.Namespace) -> bool:
     text = b"" if args.module else Path(args.script).read_bytes()
-    return b"cuda" in text and not re.search(rf"(\b|_){DEVICE}\b".encode(), text)
+    return b"cuda" in text and not re.search(f"(?<![a-z]){DEVICE}(?![a-z])".encode(), text)
 
 
 def _report_operators(args: argparse.Namespace) -> int:

@@ -95,18 +95,15 @@ def _import_vendors_operators(driver: str) -> None:
 
 
 @functools.cache
-def load() -> str:
-    """Returns the driver that was chosen.
-
-    One that cannot be used leaves the device unavailable, and its first use says why.
-    """
+def _register_device() -> tuple[str, str]:
+    """Returns the choice of driver, and the name that the driver gives itself."""
     import torch
 
     _check_torch_version(str(torch.__version__))
     _check_name(torch)
     extension = _import_extension(str(torch.__version__))
     if advice := advice_on_installed():
-        warnings.warn(advice, RuntimeWarning, stacklevel=3)
+        warnings.warn(advice, RuntimeWarning, stacklevel=4)
 
     path, refusal = "", ""
     try:
@@ -118,7 +115,7 @@ def load() -> str:
             "torch_tenon was imported after a backward pass had run, and autograd counts devices "
             "only once. Import torch_tenon at the start of the program."
         )
-        warnings.warn(refusal, RuntimeWarning, stacklevel=3)
+        warnings.warn(refusal, RuntimeWarning, stacklevel=4)
     reason = refusal.encode(errors="surrogateescape") or extension.read_settings()
     torch.utils.rename_privateuse1_backend(DEVICE)
     extension.device.register(os.fsencode(path), reason)
@@ -128,5 +125,16 @@ def load() -> str:
     extension.register_profiler()
     from torch_tenon import _register  # noqa: F401
 
-    _import_vendors_operators(extension.device.driver_name())
-    return chosen_driver()
+    return chosen_driver(), extension.device.driver_name()
+
+
+@functools.cache
+def load() -> str:
+    """Returns the driver that was chosen.
+
+    One that cannot be used leaves the device unavailable, and its first use says why.
+    """
+    chosen, name = _register_device()
+    # That may import the vendor's package, which calls this again.
+    _import_vendors_operators(name)
+    return chosen

@@ -1,8 +1,10 @@
 """Turns the group on, in this process and in those that it starts."""
 
+import importlib
 from typing import Any
 
 from torch_tenon import _device
+from torch_tenon._name import PACKAGE
 
 from .._patch import Stock
 from .._registry import REGISTRY
@@ -26,11 +28,16 @@ def turn_on() -> None:
             )
 
 
-class _TurnsOnWhenUnpickled:
+class _CallsWhenUnpickled:
+    def __init__(self, function: Any, *args: Any) -> None:
+        self._call = function, args
+
     def __reduce__(self) -> Any:
-        return turn_on, ()
+        return self._call
 
 
 def _prepare_child(stock: Stock, name: str) -> Any:
     """A spawned process unpickles this before it imports the script."""
-    return {**stock(name), "torch_tenon": _TurnsOnWhenUnpickled()}
+    # Finding `turn_on` loads Tenon, which a vendor's package has to do first.
+    calls = _CallsWhenUnpickled(importlib.import_module, PACKAGE), _CallsWhenUnpickled(turn_on)
+    return {**stock(name), "torch_tenon": calls}

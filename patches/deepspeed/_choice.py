@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from torch_tenon import _device
-from torch_tenon._name import DEVICE
+from torch_tenon._name import DEVICE, OR_AUTOLOAD, PACKAGE
 
 from .._patch import Stock
 from .._registry import REGISTRY
@@ -72,7 +72,7 @@ def _why_not_chosen() -> str:
     if patch.state == "skipped":
         return _misfit(patch.detail)
     if patch.state == "applied":
-        cause = "it was imported before torch_tenon. Import torch_tenon first, or set TENON_DRIVER"
+        cause = f"it was imported before {PACKAGE}. Import {PACKAGE} first{OR_AUTOLOAD}"
     else:
         cause = f"torch_tenon's patch 'deepspeed' is {patch.state}. Keep that patch on"
     return (

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from torch_tenon import _device
 from torch_tenon._C import device as _native
-from torch_tenon._name import DEVICE
+from torch_tenon._name import DEVICE, PACKAGE
 
 from .._patch import Stock
 from .._registry import REGISTRY
@@ -119,7 +119,7 @@ def _require_one_device(accelerator: Any) -> None:
     if kinds.count(DEVICE) == 1:
         raise RuntimeError(
             f"Accelerate has chosen {kinds[0]}, but DeepSpeed {kinds[1]}. For the {DEVICE} device, "
-            "import torch_tenon first, and leave DS_ACCELERATOR and ACCELERATE_TORCH_DEVICE unset. "
+            f"import {PACKAGE} first, and leave DS_ACCELERATOR and ACCELERATE_TORCH_DEVICE unset. "
             "For the CPU, set DS_ACCELERATOR=cpu."
         )
 

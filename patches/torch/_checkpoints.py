@@ -41,12 +41,20 @@ def _restore_location(stock: Stock, map_location: Any) -> Any:
         # The name as it was saved is first: `map_location` or another plugin may know it.
         try:
             return restore(storage, location)
-        except RuntimeError:
-            if _renamed(location) == location:
+        except RuntimeError as error:
+            # Any other error is about where `map_location` sent it, and a retry would ignore that.
+            refusals = f"tagged with {location})", f"{_UNKNOWN_TYPE}: {location.partition(':')[0]}"
+            if _renamed(location) == location or not any(each in str(error) for each in refusals):
                 raise
         return restore(storage, _renamed(location))
 
     return restore_renamed
+
+
+def _place_without_storage(stock: Stock, device: Any) -> Any:
+    """For a fake tensor, whose storage is not restored."""
+    mapped = stock(device)
+    return stock(_renamed(device)) if mapped is device else mapped
 
 
 def _with_renaming(pickle_module: Any) -> Any:
@@ -106,6 +114,7 @@ ROWS = (
                 "map_location",
                 _restore_location,
             ),
+            Target(("torch._utils:_get_restore_location",), "device", _place_without_storage),
             Target(
                 ("torch.serialization:_load",), "zip_file, map_location, pickle_module, ...", _load
             ),
@@ -124,6 +133,11 @@ ROWS = (
                 ("torch.distributed.device_mesh:DeviceMesh.__setstate__",),
                 "self, state",
                 functools.partial(_set_state, "_device_type"),
+            ),
+            Target(
+                ("torch.nn.parallel.distributed:DistributedDataParallel.__setstate__",),
+                "self, state",
+                functools.partial(_set_state, "device_type"),
             ),
         ),
     ),

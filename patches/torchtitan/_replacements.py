@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from torch_tenon import _device
 from torch_tenon._C import device as _native
-from torch_tenon._name import DEVICE
+from torch_tenon._name import DEVICE, OR_AUTOLOAD, PACKAGE
 
 from .._patch import Stock
 from .._registry import REGISTRY
@@ -42,8 +42,8 @@ def _require_one_choice() -> None:
             kind, functions = (vars(module).get(key) for key in ("device_type", "device_module"))
             if kind not in (None, DEVICE) or functions not in (None, _device):
                 raise RuntimeError(
-                    f"{name} chose another device before torch_tenon was imported. Import "
-                    "torch_tenon before torchtitan, or set TENON_DRIVER."
+                    f"{name} chose another device before {PACKAGE} was imported. Import "
+                    f"{PACKAGE} before torchtitan{OR_AUTOLOAD}."
                 )
 
 

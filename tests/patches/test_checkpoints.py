@@ -59,6 +59,31 @@ def test_a_misspelt_map_location_is_still_refused():
         torch.load(saved_as_other(put(ramp(2))), map_location="gpu")
 
 
+@pytest.mark.parametrize(
+    ("to", "cause"), [("tenon:99", "99"), ("other:1", "tagged with other:1"), ("gpu", "with gpu")]
+)
+def test_a_destination_that_fails_is_not_ignored(to, cause):
+    with pytest.raises(RuntimeError, match=cause):
+        torch.load(saved_as_other(put(ramp(2))), map_location={"other:0": to})
+
+
+def test_a_function_may_send_a_storage_where_it_was():
+    file = saved_as_other(put(ramp(2)))
+    found = torch.load(
+        file, map_location=lambda storage, name: storage.to(device=torch.device(name))
+    )
+    assert found.is_tenon
+
+
+@pytest.mark.parametrize(
+    ("where", "want"), [(None, "tenon"), ({"other:0": "cpu"}, "cpu"), ({"tenon:0": "cpu"}, "cpu")]
+)
+def test_fake_tensors_arrive(where, want):
+    file = saved_as_other(put(ramp(2)))
+    with torch._subclasses.FakeTensorMode():
+        assert torch.load(file, map_location=where).device.type == want
+
+
 def test_a_scaler_and_a_generator_work_again():
     generator = torch.Generator("tenon").manual_seed(5)
     file = saved_as_other([torch.amp.GradScaler("tenon"), generator])

@@ -37,10 +37,12 @@ def test_only_one_module_quotes_the_name():
     }
 
 
-@pytest.mark.parametrize("name", ["acme2", "Acme", "a-b", "", "if", "xpu", "gloo", "barracuda"])
+@pytest.mark.parametrize(
+    "name", ["acme2", "Acme", "a_b", "", "if", "xpu", "gloo", "barracuda", "mpsoc"]
+)
 def test_a_name_that_torch_would_misread_has_a_flaw(name):
     assert flaw_of(name)
-    assert not flaw_of("my_chip")
+    assert not flaw_of("mychip")
 
 
 @pytest.mark.sweep
@@ -76,7 +78,7 @@ def test_torchs_tools_work_under_it(driver):
             torch.compile(f, fullgraph=True)(x).backward()
             torch.ice.synchronize()
         torch.testing.assert_close(x.grad.cpu().double(), exact.grad, atol=1e-4, rtol=1e-4)
-        table = profile.key_averages().table()
+        table = profile.key_averages().table(row_limit=-1)
         assert "Self ICE" in table and "iceLaunch" in table, table
     """
     run_python(code, **ICE, **DRIVERS[driver])
