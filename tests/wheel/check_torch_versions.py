@@ -125,6 +125,7 @@ class Environment:
                 self.pip("wheel", "--wheel-dir", wheels, f"{folder}/chip")
             self.pip("install", "--force-reinstall", *wheels.glob("*.whl"))
             report = self.use("-m", "torch_tenon", "conformance", "chip", cwd=folder)
+            self.use("-m", "torch_chip", "doctor", cwd=folder)
         (library,) = self.prefix.glob("lib/*/site-packages/*/libtenon_chip.so")
         return f"{report.splitlines()[-1]}; SHA-256 {run('sha256sum', library)[:12]}"
 
@@ -148,7 +149,7 @@ class Environment:
 
     def tests(self):
         """All the Python tests, on host and sim. It adds packages, so it comes last."""
-        self.pip("uninstall", "--yes", "tenon-driver-chip")  # The tests have one of that name.
+        self.pip("uninstall", "--yes", "torch-chip")  # The tests have one of that name.
         self.pip("install", *TEST_PACKAGES)
         settings = {**INHERITED, "PATH": f"{self.prefix}/bin:{os.environ['PATH']}"}
         pytest = ["-m", "pytest", "-q", "--tb=short", "--numprocesses=2", "--dist=worksteal"]
