@@ -115,7 +115,7 @@ int Main(int argc, char** argv) {
     }
     if (flag == 'r') {
       for (const Rule& rule : Rules())
-        std::printf("%-30s%-22s%s\n", rule.name, HeaderOf(rule).c_str(), rule.text);
+        std::printf("%-30s%-26s%s\n", rule.name, HeaderOf(rule).c_str(), rule.text);
       return 0;
     }
     if (flag == 'o') patterns.emplace_back(optarg);

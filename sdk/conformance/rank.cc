@@ -2,10 +2,10 @@
 
 #include <unistd.h>
 
-#include <cstring>
 #include <string>
 #include <utility>
 
+#include "sdk/conformance/loan.h"
 #include "sdk/extensions.h"
 #include "tenon/ext/routes.h"
 #include "tenon/ext/split.h"
@@ -65,38 +65,32 @@ void Rank::Leave() {
 }
 
 TenonStatus Rank::Start(const Request& request, const TenonLaunch* on) {
-  struct {
-    TenonLaunch launch;
-    TenonCall call;
-    TenonBuffer out, in;
-    TenonCollective collective;
-  } lent = {on ? *on : launch,
-            {sizeof(TenonCall), request.name, ++sequence, request.detail, may_block},
-            request.out,
-            request.in,
-            {sizeof(TenonCollective), &lent.call, &lent.out, &lent.in, request.count, request.dtype,
-             request.reduction, request.root, request.premultiplier}};
-  const TenonStatus status =
-      (driver.collectives->*request.function)(driver.context, comm, &lent.launch, &lent.collective);
-  explicit_bzero(&lent, sizeof(lent));
-  return status;
+  Loan loan;
+  const TenonCall call{sizeof(TenonCall), loan.Text(request.name), ++sequence,
+                       loan.Text(request.detail), may_block};
+  const TenonCollective collective{sizeof(TenonCollective), loan.Of(call), loan.Of(request.out),
+                                   loan.Of(request.in),     request.count, request.dtype,
+                                   request.reduction,       request.root,  request.premultiplier};
+  return (driver.collectives->*request.function)(
+      driver.context, comm, loan.Launch(on ? *on : launch), loan.Of(collective));
 }
 
 TenonStatus Rank::Start(const std::vector<Transfer>& transfers, const TenonLaunch* on,
                         decltype(TenonCollectives::exchange) function) {
-  std::vector<TenonTransfer> descriptors;
+  Loan loan;
   std::vector<const TenonTransfer*> pointers;
-  descriptors.reserve(transfers.size());
+  pointers.reserve(transfers.size());
   for (const Transfer& each : transfers) {
-    descriptors.push_back({sizeof(TenonTransfer), each.is_send, each.peer, each.tag, &each.data,
-                           each.bytes, each.source});
-    pointers.push_back(&descriptors.back());
+    pointers.push_back(
+        loan.Of(TenonTransfer{sizeof(TenonTransfer), each.is_send, each.peer, each.tag,
+                              loan.Of(each.data), each.bytes, each.source}));
   }
-  const TenonCall call{sizeof(TenonCall), "exchange", sequence, "", may_block};
-  const TenonExchange exchange{sizeof(TenonExchange), &call, pointers.data(),
+  const TenonCall call{sizeof(TenonCall), loan.Text("exchange"), sequence, "", may_block};
+  const TenonExchange exchange{sizeof(TenonExchange), loan.Of(call),
+                               loan.List(pointers.data(), pointers.size()),
                                static_cast<int32_t>(pointers.size())};
   if (function == nullptr) function = driver.collectives->exchange;
-  return function(driver.context, comm, on ? on : &launch, &exchange);
+  return function(driver.context, comm, loan.Launch(on ? *on : launch), loan.Of(exchange));
 }
 
 Request Rank::Sum(int32_t value, uint64_t count) {

@@ -41,6 +41,7 @@ constexpr Rule kRules[] = {
      "Threads may make and destroy memory, streams and events at the same time."},
     {"threads.arguments", "launch.from_threads",
      "Threads may call one kernel, or copy, at the same time, each with its own arguments."},
+    {"threads.compiler", "compile.from_threads", "Threads may compile and load at the same time."},
     {"order.stream", "stream.runs_in_order", "Work on a stream runs in the order of its calls."},
     {"order.kernels", "launch.in_stream_order",
      "A kernel runs on its launch's stream, after the work that is already there."},
@@ -188,7 +189,7 @@ constexpr Rule kRules[] = {
     {"collective.query", "", "query gives TENON_OK or the communicator's first failure, and does not block."},
     {"collective.stays_failed", "", "After one failure, all the communicator's later work fails."},
     {"collective.interrupted", "collective.can_be_interrupted.*",
-     "A call that blocks polls core->interrupted() about every 50 ms."},
+     "A call that blocks polls core->interrupted() about every 50 ms, on the thread that made the call."},
     {"collective.timeout", "collective.times_out.*",
      "A call waits for its peers for at most the group's timeout."},
     {"exchange.transfers", "exchange.with_every_peer.* time.collective.exchange",
@@ -242,6 +243,7 @@ constexpr Rule kRules[] = {
      "A TENON_SHARED array is its group's own, and TENON_BARRIER() waits for the group."},
     {"compile.ieee", "compile.keeps_ieee_rules",
      "Compile with no fast math, and with C99's math functions overloaded for float."},
+    {"compile.unfused", "", "The compiler does not fuse a product with a sum in another statement."},
     {"compile.float64", "compile.keeps_its_offers", "With TENON_TARGET_FLOAT64, programs may use double."},
     {"compile.conversions", "", "The prelude's macros for 16-bit floats round to nearest even."},
     {"compile.emit", "", "compile calls `emit` once."},
@@ -265,6 +267,7 @@ std::span<const Rule> Rules() { return kRules; }
 
 std::string HeaderOf(const Rule& rule) {
   const std::string name = rule.name, subject = name.substr(0, name.find('.'));
+  if (name == "compile.unfused") return "docs/writing-a-driver.md";
   return std::ranges::count(kExtensions, subject) > 0 ? "tenon/ext/" + subject + ".h"
                                                       : "tenon/driver.h";
 }

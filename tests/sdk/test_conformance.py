@@ -32,6 +32,9 @@ SAMPLE = {
     "threads_share_words",
 }
 
+# A wrong result breaks its kernel's rule. The tool can only suspect that one of these is the cause.
+SUSPECTED = {"kernel.empty", "kernel.precision", "kernel.rounding", "kernel.strides"}
+
 
 def settings(driver="sim", fault=""):
     library = SIM.with_name(f"libtenon_{driver}.so")
@@ -59,9 +62,9 @@ def test_a_broken_driver_fails_by_the_rule_that_it_breaks(planted, fault):
     options = ["--strict", f"--timeout={seconds}", f"--only={fault.check}"]
     done = conformance(*options, planted, check=False, **settings(fault.driver, fault.name))
     assert (done.returncode, [*verdicts(done.stdout).values()][-1]) == (1, "FAILED"), done.stdout
-    assert re.search(rf"the rule {re.escape(fault.rule)}, of tenon/\S+\.h:\n +\w", done.stdout), (
-        done.stdout
-    )
+    verb = "probably by breaking" if fault.rule in SUSPECTED else "breaks"
+    citation = rf"{verb} the rule {re.escape(fault.rule)}, of \S+:\n +\w"
+    assert re.search(citation, done.stdout), done.stdout
     assert re.search(fault.complaint, done.stdout), done.stdout
 
 
@@ -79,9 +82,8 @@ def test_every_rule_has_a_planted_fault():
     rows = [line.split()[:2] for line in conformance("--rules").stdout.splitlines()]
     assert sorted(rule for rule, _ in rows) == sorted({fault.rule for fault in FAULTS})
     include = HERE.parents[1] / "sdk/include"
-    assert {header for _, header in rows} == {
-        str(h.relative_to(include)) for h in include.rglob("*.h")
-    }
+    headers = {str(h.relative_to(include)) for h in include.rglob("*.h")}
+    assert {source for _, source in rows} == {*headers, "docs/writing-a-driver.md"}
 
 
 def test_every_planted_fault_is_tried():

@@ -175,6 +175,13 @@ def test_the_examples_run_on_a_new_driver_that_gives_no_addresses(tmp_path):
     run("cmake", "-B", "build", "-DCMAKE_C_FLAGS=-Werror", cwd=project)
     run("cmake", "--build", "build", cwd=project)
     driver = project / "build/libtenon_mychip.so"
-    done = conformance("--only=driver.*", "--only=kernel.matmul.small", driver)
-    assert verdicts(done.stdout)["kernel.matmul.small"] == "passed"
+    only = ["--only=driver.*", "--only=operators.*", "--only=kernel.matmul.small"]
+    found = verdicts(conformance(*only, driver).stdout)
+    served = [
+        "kernel.matmul.small",
+        "operators.table",
+        "operators.shapes",
+        "operators.unknown_sizes",
+    ]
+    assert [found[name] for name in served] == ["passed"] * len(served)
     run_python(USE_THE_EXAMPLES % str(SDK / "examples/operators.py"), TENON_DRIVER=str(driver))

@@ -127,9 +127,14 @@ std::unique_ptr<Trial> Trial::Find(Driver& driver, const TenonLaunch& launch,
     trial->before = driver.Allocate(2 * bytes, launch.device);
     trial->block = Offset(trial->before, bytes);
     trial->call.Fill(launch, trial->before);
-    const bool taken = trial->Repeat(launch);
+    driver.Copy(launch, trial->block, trial->before, bytes);
+    // On an idle stream, even a kernel that ignores the stream's order is undisturbed.
+    Require(driver.Wait(launch), "stream_wait");
+    const TenonStatus status = trial->call.Run(launch, trial->block);
+    if (status == TENON_DECLINED) continue;
+    Require(status, workload.name);
     trial->after = driver.Download<char>(launch, trial->block, bytes);
-    if (taken) return trial;
+    return trial;
   }
   return nullptr;
 }

@@ -2,6 +2,7 @@
 #include "tenon/ext/batch.h"
 
 #include "sdk/conformance/collectives/peer.h"
+#include "sdk/conformance/loan.h"
 #include "sdk/conformance/numbers.h"
 #include "sdk/conformance/suites.h"
 #include "sdk/extensions.h"
@@ -29,19 +30,19 @@ TenonBatches TableOf(const Peer& peer) {
 // Starts the batch, and frees its description before the work can have ended.
 TenonStatus Start(Peer& peer, TenonBatchFunction function, const std::vector<Entry>& entries,
                   TenonBatch batch) {
-  std::vector<TenonBatchEntry> described;
+  Loan loan;
   std::vector<const TenonBatchEntry*> pointers;
-  described.reserve(entries.size());
+  pointers.reserve(entries.size());
   for (const Entry& each : entries) {
-    described.push_back({sizeof(TenonBatchEntry), &each.out, &each.in, each.count, each.in_count});
-    pointers.push_back(&described.back());
+    pointers.push_back(loan.Of(TenonBatchEntry{sizeof(TenonBatchEntry), loan.Of(each.out),
+                                               loan.Of(each.in), each.count, each.in_count}));
   }
   const TenonCall call{sizeof(TenonCall), "batch", ++peer.sequence, "", peer.may_block};
   batch.size = sizeof(TenonBatch);
-  batch.call = &call;
-  batch.entries = pointers.data();
+  batch.call = loan.Of(call);
+  batch.entries = loan.List(pointers.data(), pointers.size());
   batch.count = static_cast<int32_t>(pointers.size());
-  return function(peer.driver.context, peer.comm, &peer.launch, &batch);
+  return function(peer.driver.context, peer.comm, loan.Launch(peer.launch), loan.Of(batch));
 }
 
 void Gathers(Peer& peer) {

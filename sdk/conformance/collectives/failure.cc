@@ -65,6 +65,14 @@ void FailureReachesAnEvent(Peer& peer) {
                    "event_wait behind an aborted collective");
 }
 
+// As in Tenon, only the thread that makes the call learns of Ctrl-C.
+void InterruptOneThread(const TenonDriver&, TenonCore& core) {
+  static const std::thread::id caller = std::this_thread::get_id();
+  core.interrupted = []() -> int32_t {
+    return interrupt_requested && std::this_thread::get_id() == caller;
+  };
+}
+
 void InterruptEndsABlockingCall(Peer& peer) {
   if (peer.rank != 0) return;
   const Request sum = peer.Sum(1);
@@ -79,12 +87,22 @@ void InterruptEndsABlockingCall(Peer& peer) {
   peer.driver.Wait(peer.launch);
 }
 
+// Each rank waits in vain in a group of its own: one in the call if it likes, and one after it.
 void TimesOut(Session& session) {
   Need(session.collectives->create != nullptr);
   // Long enough for the rendezvous, which it bounds too.
-  Peer peer(session, 0, kPatienceNs / 5);
+  Peer peer(session, 0, kPatienceNs / 5), twin(session, 1, kPatienceNs / 5);
   if (peer.rank == 0) {
     ExpectAnyFailure([&] { return peer.Run(peer.Sum(1)); }, "a collective that no peer joined");
+  } else {
+    TenonLaunch launch = twin.launch;
+    launch.label = "the_collective's_label";
+    twin.may_block = false;
+    Require(twin.Start(twin.Sum(1), &launch), "all_reduce");
+    ExpectAnyFailure([&] { return session.Wait(launch); },
+                     "stream_wait behind a collective that no peer joined");
+    ExpectRule("late.label", LastError().find(launch.label) != std::string::npos,
+               "a collective's timeout does not give its launch's label: ", LastError());
   }
   peer.Share();
 }
@@ -98,6 +116,7 @@ Checks FailureChecks() {
   AddGroupChecks(checks, "collective.split_ends_at_abort", AbortEndsASplit, {2});
   AddGroupChecks(checks, "collective.failure_reaches_an_event", FailureReachesAnEvent, {2});
   AddGroupChecks(checks, "collective.can_be_interrupted", InterruptEndsABlockingCall, {2});
+  checks.back().before_start = InterruptOneThread;
   checks.push_back({"collective.times_out.world_2", TimesOut, 2});
   return checks;
 }

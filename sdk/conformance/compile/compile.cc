@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <latch>
 #include <numeric>
 
 #include "sdk/conformance/calls/interleave.h"
@@ -180,13 +181,20 @@ void KeepsIeeeRules(Session& session) {
   const Compiler compiler(session);
   TenonProgram* program = compiler.Build(
       "const float zero = (float)words.at[0], big = (float)words.at[1], none = zero / zero;\n"
+      "const float root = (float)words.at[3], square = root * root;\n"
       "if (place() == 0) {\n  LONGS(first)[0] = none != none;\n"
+      "  LONGS(first)[3] = (long)(square - (float)words.at[4]);\n"
       "  LONGS(first)[1] = (long)((big + 1.0f) - big);\n"
       "  LONGS(first)[2] = sizeof(exp(zero)) + (signed char)words.at[2];\n}",
-      3);
-  const Words found = compiler.Run(program, 3, {0, int64_t{1} << 30, 255}, 1);
+      5);
+  // A float cannot hold the last bit of this number's square.
+  constexpr int64_t kRoot = 4097;
+  const Words found =
+      compiler.Run(program, 4, {0, int64_t{1} << 30, 255, kRoot, kRoot * kRoot - 1}, 1);
   Expect(found[0] == 1 && found[1] == 0, "the compiler assumes no NaN, or reorders sums");
   Expect(found[2] == 3, "exp has no overload for float");
+  ExpectRule("compile.unfused", found[3] == 0,
+             "a product was not rounded before a later statement used it");
 }
 
 // What the target offers beyond the required: double, and instructions for 16-bit floats.
@@ -260,6 +268,20 @@ void ReportsErrors(Session& session) {
          "the compiler does not work after a failure");
 }
 
+void CompilesFromThreads(Session& session) {
+  std::latch ready(2);
+  const auto build = [&](int64_t number) {
+    const Compiler compiler(session);
+    ready.arrive_and_wait();
+    TenonProgram* program =
+        compiler.Build(Join("if (place() == 0) LONGS(first)[0] = ", number, ";"));
+    Expect(compiler.Run(program, 1, {0}, 1)[0] == number,
+           "a thread got the program that another compiled meanwhile");
+  };
+  const std::jthread other(build, 1);
+  build(2);
+}
+
 constexpr char kAdd[] = "if (place() == 0) LONGS(first)[words.at[0]] += words.at[1];";
 
 void QueuesLaunches(Session& session) {
@@ -310,6 +332,7 @@ Checks CompileChecks() {
       {"compile.keeps_its_offers", KeepsItsOffers},
       {"compile.loads_in_another_process", LoadsInAnotherProcess, /*world=*/2},
       {"compile.reports_errors", ReportsErrors},
+      {"compile.from_threads", CompilesFromThreads},
       {"compile.queues_launches", QueuesLaunches},
       {"compile.launches_from_threads", LaunchesFromThreads},
   };

@@ -227,9 +227,11 @@ void AskBeforeStart(const TenonDriver& tables, TenonCore&) {
 // A run of an operator that has unknown sizes.
 class Sizing : TenonOperatorCall {
  public:
+  enum class Failing { kNothing, kAllocate, kRead };
+
   Sizing(Session& session, const TenonLaunch& launch, const TenonOperator& op, Invented& call,
-         bool refuse)
-      : TenonOperatorCall(), session_(session), launch_(launch), call_(call), refuse_(refuse) {
+         Failing failing)
+      : TenonOperatorCall(), session_(session), launch_(launch), call_(call), failing_(failing) {
     for (int32_t i = 0; i < std::ssize(call.schema.results); ++i) {
       for (const Invented::Result& result : call.results) {
         if (result.index == i) described_.push_back(&result);
@@ -255,6 +257,7 @@ class Sizing : TenonOperatorCall {
   }
 
   TenonStatus status;
+  TenonStatus failure = TENON_OK;  // What a function that it was lent gave.
   int allocations = 0;
 
  private:
@@ -296,8 +299,9 @@ class Sizing : TenonOperatorCall {
                std::all_of(sizes, sizes + count, [](int64_t size) { return size >= 0; }),
            run.call_.schema.name, " gave allocate ", count, " sizes for ", run.call_.unknowns,
            " unknown ones, or a negative one");
-    if (run.refuse_)
-      return FakeCore()->fail(TENON_OUT_OF_MEMORY, "no memory is left for the results");
+    if (run.failing_ == Failing::kAllocate)
+      return run.failure =
+                 FakeCore()->fail(TENON_OUT_OF_MEMORY, "no memory is left for the results");
     run.Make(sizes);
     return TENON_OK;
   }
@@ -305,6 +309,8 @@ class Sizing : TenonOperatorCall {
   static TenonStatus Read(const TenonOperatorCall* self, void* to, const TenonBuffer* from,
                           uint64_t bytes) {
     Sizing& run = Of(self);
+    if (run.failing_ == Failing::kRead)
+      return run.failure = FakeCore()->fail(TENON_INTERRUPTED, "interrupted");
     run.session_.Copy(run.launch_, HostBuffer(to), *from, bytes);
     // Wait would release the call's scratch memory.
     return run.session_.runtime->stream_wait(run.session_.context, run.launch_.stream,
@@ -314,7 +320,7 @@ class Sizing : TenonOperatorCall {
   Session& session_;
   const TenonLaunch launch_;
   const Invented& call_;
-  const bool refuse_;
+  const Failing failing_;
   std::vector<const Invented::Result*> described_;
   std::vector<const TenonTensor*> pointers_;
   std::deque<Made> made_;
@@ -335,14 +341,18 @@ void AllocatesUnknownSizes(Session& session) {
             return std::ranges::any_of(result.shape, odd);
           }))
         continue;
-      const Sizing run(session, launch, *op, call, /*refuse=*/false);
+      const Sizing run(session, launch, *op, call, Sizing::Failing::kNothing);
       if (run.status != TENON_OK) continue;
       ++runs;
       Expect(run.allocations == 1, call.schema.name, " gave TENON_OK without calling allocate");
       const Under failing("operators.failure");
-      const Sizing refused(session, launch, *op, call, /*refuse=*/true);
-      Expect(refused.allocations == 0 || refused.status == TENON_OUT_OF_MEMORY, call.schema.name,
-             " gave ", Describe(refused.status), " when allocate gave TENON_OUT_OF_MEMORY");
+      for (const auto& [function, cause] :
+           {std::pair(Sizing::Failing::kAllocate, "allocate gave TENON_OUT_OF_MEMORY"),
+            {Sizing::Failing::kRead, "read gave TENON_INTERRUPTED"}}) {
+        const Sizing refused(session, launch, *op, call, function);
+        Expect(refused.failure == TENON_OK || refused.status == refused.failure, call.schema.name,
+               " gave ", Describe(refused.status), " when ", cause);
+      }
     }
   }
   Need(runs > 0, "no operator with unknown sizes took the arguments that were made up");

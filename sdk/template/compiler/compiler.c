@@ -19,9 +19,11 @@
 
 #define ARGUMENT_BYTES 4096
 #define PATH_BYTES 4096
-/* CHIP: the compiler's options. None may change results, as "fast math" does. */
-#define OPTIONS \
-  "-std=gnu++14 -O2 -w -fno-strict-aliasing -fwrapv -fsigned-char -fno-math-errno -shared -fPIC"
+/* CHIP: the compiler's options. None may change results, as "fast math" does, or fusing a product
+ * with a sum in another statement. */
+#define OPTIONS                                                                     \
+  "-std=gnu++14 -O2 -w -fno-strict-aliasing -fwrapv -fsigned-char -fno-math-errno " \
+  "-ffp-contract=off -shared -fPIC"
 
 /* From mychip.c. */
 extern const TenonCore* core;

@@ -1,4 +1,5 @@
 /* Faults of level 3, and of its extensions. */
+#include <pthread.h>
 #include <tenon/ext/batch.h>
 #include <tenon/ext/routes.h>
 #include <tenon/ext/split.h>
@@ -31,6 +32,7 @@ static TenonStatus Finish(Context c, Launch l) {
 static void Hold(Launch l, const TenonCollective* a) {
   held.launch = *l, held.call = *a->call, held.out = *a->out, held.in = *a->in,
   held.collective = *a;
+  held.launch.label = held.call.collective = "all_reduce", held.call.detail = "";
   held.collective.call = &held.call, held.collective.out = &held.out, held.collective.in = &held.in;
 }
 
@@ -82,10 +84,17 @@ static void Map(Context c, Launch l, const TenonCollective* a, int32_t op, doubl
   base->kernels->elementwise(c, l, op == TENON_WHERE ? &choose : &apply);
 }
 
+static void* WatchForCtrlC(void* context) {
+  while (!core->interrupted()) usleep(50000);
+  REAL->abort(context, first, "interrupted");
+  return NULL;
+}
+
 static TenonStatus AllReduce(Context c, Comm comm, Launch given,
                              const TenonCollective* collective) {
   TenonCollective a = *collective;
-  const TenonLaunch l = Is("collectives_use_their_own_stream") ? Elsewhere(c, given) : *given;
+  TenonLaunch l = Is("collectives_use_their_own_stream") ? Elsewhere(c, given) : *given;
+  if (Is("collective_is_its_own_label")) l.label = a.call->collective;
   if (held.launch.stream == NULL) Hold(&l, &a);
   TenonCall call = *a.call;
   if (Is("calls_are_not_compared")) call.detail = "", a.call = &call;
@@ -100,6 +109,11 @@ static TenonStatus AllReduce(Context c, Comm comm, Launch given,
   if (Is("extremes_skip_nan")) Map(c, &l, &a, TENON_WHERE, 0);
   const TenonStatus status = REAL->all_reduce(c, comm, &l, &a);
   if (Is("ranks_round_differently")) Map(c, &l, &a, TENON_MUL, 1 + group.rank * 0x1p-24);
+  if (Is("watchdog_polls_for_ctrl_c")) {
+    pthread_t watchdog;
+    pthread_create(&watchdog, NULL, WatchForCtrlC, c);
+    return Finish(c, &l) == TENON_OK ? TENON_OK : core->fail(TENON_INTERRUPTED, "interrupted");
+  }
   if (Is("collectives_always_block") || (Is("blocking_call_is_deaf") && a.call->may_block))
     return Finish(c, &l);
   return status;

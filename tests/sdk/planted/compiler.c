@@ -14,6 +14,7 @@ static const char* AddedToPrelude(void) {
   if (Is("groups_have_16_bits"))
     return "#undef TENON_GROUP\n#define TENON_GROUP (ushort)get_group_id(0)";
   if (Is("sums_are_reordered")) return "#pragma float_control(precise, off)";
+  if (Is("products_are_fused")) return "#pragma clang fp contract(fast)";
   if (Is("double_is_a_float")) return "#define double float";
   if (Is("bfloat16_is_truncated"))
     return "#define TENON_TO_BFLOAT16(x) (__builtin_astype(x, uint) >> 16)";
@@ -49,6 +50,9 @@ static void Keep(void* unused, const void* binary, size_t bytes) {
 
 static TenonStatus Compile(Context c, int32_t device, const char* source, Emit emit, void* sink) {
   if (Is("identity_is_in_a_reused_buffer")) strcpy(identity, "options");
+  /* As a file of one name would be, which the compiler reads once it has started. */
+  static char shared_source[1 << 16];
+  if (Is("threads_share_a_source")) source = strcpy(shared_source, source), usleep(300000);
   if (Is("binary_comes_in_pieces"))
     return real->compile(c, device, source, EmitInPieces, (void*[]){(void*)emit, sink});
   if (Is("binary_is_only_a_key"))

@@ -29,7 +29,7 @@ allocate_gives_no_reason | memory.refuses_* | errors.message | with no message
 create_declines_silently | collective.moves_bytes.world_2 | errors.message | create declined
 allocate_throws | memory.refuses_* | errors.exceptions | exception left the driver
 fill_keeps_its_arguments | launch.keeps_no_descriptors | ownership.descriptors | fill gave|crashed
-copy_keeps_its_buffers | launch.keeps_no_descriptors | ownership.descriptors | copy gave
+copy_keeps_its_buffers | launch.keeps_no_descriptors | ownership.descriptors | gave|crashed
 copy_is_not_thread_safe | threads.share_a_stream | threads.stream | four threads
 allocate_is_not_thread_safe | threads.make_handles | threads.handles | four threads|INVALID
 copies_share_arguments | launch.from_threads | threads.arguments | copy gave
@@ -126,6 +126,7 @@ shapes_forget_a_result | operators.shapes | operators.results | result 1 0 times
 shapes_read_an_unknown_size | operators.shapes | operators.results | NULL or unknown
 empty_result_is_not_allocated | operators.unknown_sizes | operators.allocate | without calling
 allocation_failure_declines | operators.unknown_sizes | operators.failure | TENON_DECLINED
+read_failure_is_renamed | operators.unknown_sizes | operators.failure | when read gave
 
 one_rank_declines_alone | collective.moves_bytes.world_2 | collective.create | hung
 store_is_kept | collective.leaves_the_store.* | collective.store | store_set was called
@@ -145,6 +146,8 @@ query_hides_failure | collective.abort_ends_* | collective.query | query after a
 query_finishes_the_work | collective.queues_* | collective.query | hung
 failed_group_skips_its_work | collective.abort_ends_* | collective.stays_failed | after abort
 blocking_call_is_deaf | collective.can_be_* | collective.interrupted | hung
+watchdog_polls_for_ctrl_c | collective.can_be_* | collective.interrupted | hung
+collective_is_its_own_label | collective.times_out.* | late.label | launch's label
 timeout_is_in_milliseconds | collective.times_out.* | collective.timeout | hung
 lengths_have_16_bits | exchange.with_every_peer.world_2 | exchange.transfers | is wrong
 receives_come_first | exchange.with_every_peer.world_2 | exchange.together | hung
@@ -177,6 +180,7 @@ groups_have_16_bits | compile.numbers_items | compile.numbering | each item once
 only_256_bytes_of_words_arrive | compile.passes_arguments | compile.arguments | did not arrive
 barrier_does_nothing | compile.shares_and_waits | compile.barrier | does not wait
 sums_are_reordered | compile.keeps_ieee_rules | compile.ieee | reorders sums
+products_are_fused | compile.keeps_ieee_rules | compile.unfused | not rounded
 double_is_a_float | compile.keeps_its_offers | compile.float64 | too few bits
 bfloat16_is_truncated | compile.keeps_its_offers | compile.conversions | TENON_TO_BFLOAT16
 binary_comes_in_pieces | compile.numbers_items | compile.emit | emit 2 times
@@ -187,6 +191,7 @@ launch_keeps_its_words | compile.queues_launches | compile.launch | arguments la
 launch_uses_a_default_stream | compile.queues_launches | compile.launch | ran ahead
 threads_share_words | compile.launches_from_threads | compile.threads | each other's
 threads_share_memories | compile.launches_from_threads | compile.threads | each other's
+threads_share_a_source | compile.from_threads | threads.compiler | another compiled
 compiler_lacks_a_function | portable.softmax | compile.dialect | did not compile
 """
 

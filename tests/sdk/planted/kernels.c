@@ -103,9 +103,6 @@ KERNEL(fill, TenonFill, {
   if (Is("fill_keeps_its_arguments"))
     return held.launch = l, held.fill = given, Defer(c, l->stream, FillHeld);
   if (Is("fill_uses_a_default_stream")) {
-    static int calls;
-    /* Its first call loads the kernel, which finishes all that is queued. */
-    if (calls++ == 0) base->runtime->stream_wait(c, l->stream, TENON_FOREVER);
     moved = Elsewhere(c, l);
     REAL->fill(c, &moved, &a);
     return base->runtime->stream_wait(c, moved.stream, TENON_FOREVER);

@@ -18,6 +18,8 @@ static TenonStatus Shapes(const TenonShapes* s) {
 static TenonStatus Run(Context c, Launch l, const TenonOperatorCall* call) {
   int64_t found = -1;
   TenonStatus status = call->read(call, &found, call->arguments[0]->tensor->data, sizeof(found));
+  if (status != TENON_OK && Is("read_failure_is_renamed"))
+    return core->fail(TENON_FAILED, "no count");
   if (status != TENON_OK || (Is("empty_result_is_not_allocated") && found == 0)) return status;
   status = call->allocate(call, &found, 1);
   return status != TENON_OK && Is("allocation_failure_declines") ? TENON_DECLINED : status;

@@ -115,7 +115,7 @@ static TenonStatus Copy(Context c, Launch l, Buffer given, Buffer from, uint64_t
     held.to = &held.own_to, held.from = &held.own_from;
     return Defer(c, l->stream, CopyHeld);
   }
-  if (Is("copy_keeps_its_buffers") && strcmp(l->label, "test") != 0) {
+  if (Is("copy_keeps_its_buffers")) {
     held.launch = *l, held.to = given, held.from = from, held.bytes = bytes;
     return Defer(c, l->stream, CopyHeld);
   }
@@ -123,7 +123,7 @@ static TenonStatus Copy(Context c, Launch l, Buffer given, Buffer from, uint64_t
   if (Is("offsets_have_32_bits")) to.offset = (uint32_t)to.offset;
   if (Is("copy_cannot_push") && !downloads && to.device != l->device) return TENON_OK;
   if (Is("copy_is_not_thread_safe") && !downloads) unguarded = to, usleep(200), to = unguarded;
-  if (Is("copies_share_arguments") && strcmp(l->label, "test") != 0) {
+  if (Is("copies_share_arguments")) {
     unguarded = to;
     return REAL->copy(c, l, &unguarded, from, bytes);
   }
