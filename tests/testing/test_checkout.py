@@ -23,7 +23,7 @@ SELECTIONS = {
     "optimizers": ["test_optim.py"],
     "modules": ["test_modules.py"],
     "streams": ["test_cuda.py", "test_cuda_multigpu.py", "-k", "(stream or event) and not graph"],
-    "fsdp2": ["distributed/_composable/fsdp", "--hang-timeout=1800"],
+    "fsdp2": ["distributed/_composable/fsdp"],
 }
 
 
