@@ -80,7 +80,12 @@ filegroup(
 def _cudnn_frontend_repository(ctx):
     wheel = "nvidia-cudnn-frontend==" + ctx.attr.version
     python = ctx.getenv("PYTHON_BIN_PATH", "python3")
-    pip = ctx.execute([python, "-m", "pip", "install", "--no-deps", "--no-compile", "--target=wheel", wheel])
+
+    # -E gets past an isolated build, which hides pip by PYTHONPATH. uv's environments have no pip.
+    if ctx.execute([python, "-E", "-c", "import pip"]).return_code:
+        ctx.execute([python, "-E", "-m", "venv", "installer"])
+        python = ctx.path("installer/bin/python")
+    pip = ctx.execute([python, "-E", "-m", "pip", "install", "--no-deps", "--no-compile", "--target=wheel", wheel])
     if pip.return_code:
         fail("pip cannot install %s:\n%s" % (wheel, pip.stderr))
     ctx.symlink("wheel/include", "include")
