@@ -42,13 +42,15 @@ void Backward(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/,
   const Tensor grad_out = arguments[0].toTensor(), query = given("query").toTensor();
   const double probability = given("dropout_p").toDouble();
   const bool replaces_math = probability != 0 || query.scalar_type() == at::kDouble;
-  if (!at::GradMode::is_enabled() || !replaces_math || !grad_out.defined() ||
+  const bool flash = !op.schema().argumentIndexWithName("attn_bias");
+  // The kernel refuses that, and the sums below would leave it out.
+  const bool for_bias = !flash && given("grad_input_mask").toBoolList()[3];
+  if (!at::GradMode::is_enabled() || !replaces_math || for_bias || !grad_out.defined() ||
       query.key_set().has(c10::DispatchKey::Python)) {
     op.callBoxedForDispatchKey(c10::DispatchKey::Autograd, *stack);
     return;
   }
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  const bool flash = !op.schema().argumentIndexWithName("attn_bias");
   const at::ScalarType dtype = query.scalar_type(), wide = at::toOpMathType(dtype);
   const int64_t groups = given("key").toTensor().size(1), share = query.size(1) / groups;
   const Tensor q = query.to(wide), grad = grad_out.to(wide);
@@ -83,7 +85,7 @@ void Backward(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/,
   };
   torch::jit::drop(*stack, arguments.size());
   torch::jit::push(*stack, slopes.matmul(k).to(dtype), of_keys(slopes, q), of_keys(dropped, grad));
-  if (!flash) stack->emplace_back(Tensor());  // A bias that needs a gradient is never fused.
+  if (!flash) stack->emplace_back(Tensor());
 }
 
 TORCH_LIBRARY_FRAGMENT(tenon, m) {

@@ -75,6 +75,15 @@ def test_float64_has_the_derivatives_of_the_math_backend_as_on_cuda(kind):
         assert_matches(found, exact)
 
 
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize(("dtype", "dropout"), [(torch.float64, 0.0), (torch.float32, 0.5)])
+def test_the_fused_operator_refuses_to_lose_its_biass_gradient(dtype, dropout, create_graph):
+    x, bias = (put(torch.randn(1, 1, 8, 8, dtype=dtype)).requires_grad_() for _ in range(2))
+    out = torch.ops.aten._scaled_dot_product_efficient_attention(x, x, x, bias, True, dropout)[0]
+    with pytest.raises(NotImplementedError, match="no gradient for its bias"):
+        torch.autograd.grad(out.sum(), (x, bias), create_graph=create_graph, allow_unused=True)
+
+
 @pytest.mark.parametrize("kind", ["plain", "boolean mask"])
 def test_inference_mode_and_vmap(kind):
     inputs, options = attention_inputs(kind)
