@@ -163,7 +163,8 @@ class Registry:
 
     def _revert(self, names: Iterable[str], *, named: bool) -> None:
         stuck = {}
-        for name in names:
+        # Where two rows replace one function, the later is on top.
+        for name in reversed([*names]):
             if reason := self._why_it_stays(name):
                 stuck[name] = reason
                 continue

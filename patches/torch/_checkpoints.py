@@ -7,6 +7,7 @@ taken for it. Each replacement acts only where torch would fail. Other strings a
 import contextvars
 import functools
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -77,23 +78,35 @@ def _allowed_globals(stock: Stock) -> Any:
     return _allowed_with_renaming(stock) if _renaming.get() else stock()
 
 
-def _load(
-    stock: Stock, source: Any, where: Any, pickle_module: Any, /, *args: Any, **kwargs: Any
-) -> Any:
+def _read(read: Stock, pickle_module: Any, rewind: Callable[[], Any]) -> Any:
     """A pickled `torch.device` takes a second reading, so that other files get the true class."""
-    start = source.tell() if hasattr(source, "tell") else None
     try:
-        return stock(source, where, pickle_module, *args, **kwargs)
+        return read(pickle_module)
     except RuntimeError as error:
         if _UNKNOWN_TYPE not in str(error):
             raise
-    if start is not None:
-        source.seek(start)
+    rewind()
     token = _renaming.set(True)
     try:
-        return stock(source, where, _with_renaming(pickle_module), *args, **kwargs)
+        return read(_with_renaming(pickle_module))
     finally:
         _renaming.reset(token)
+
+
+def _load(
+    stock: Stock, zip_file: Any, map_location: Any, pickle_module: Any, *args: Any, **kwargs: Any
+) -> Any:
+    def read(module: Any) -> Any:
+        return stock(zip_file, map_location, module, *args, **kwargs)
+
+    return _read(read, pickle_module, lambda: None)
+
+
+def _legacy_load(stock: Stock, f: Any, map_location: Any, pickle_module: Any, **kwargs: Any) -> Any:
+    # torch's own message explains a file that cannot seek.
+    torch.serialization._check_seekable(f)
+    read = functools.partial(stock, f, map_location, **kwargs)
+    return _read(read, pickle_module, functools.partial(f.seek, f.tell()))
 
 
 def _set_state(key: str, stock: Stock, self: Any, state: dict[str, Any]) -> None:
@@ -119,7 +132,9 @@ ROWS = (
                 ("torch.serialization:_load",), "zip_file, map_location, pickle_module, ...", _load
             ),
             Target(
-                ("torch.serialization:_legacy_load",), "f, map_location, pickle_module, ...", _load
+                ("torch.serialization:_legacy_load",),
+                "f, map_location, pickle_module, ...",
+                _legacy_load,
             ),
             Target(
                 ("torch._weights_only_unpickler:_get_allowed_globals",), "...", _allowed_globals

@@ -15,6 +15,9 @@ from tests.support import assert_matches, put, ramp
 
 chip, late = torch.ops.chip, torch.ops.late
 on_sim = pytest.mark.skipif("sim" not in os.path.basename(os.environ["INNER"]), reason="needs sim")
+needs_autocast = pytest.mark.skipif(
+    torch.__version__ < "2.12", reason="this torch's register_autocast knows only the CPU and CUDA"
+)
 compilers = pytest.mark.parametrize(
     "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.sweep)]
 )
@@ -198,6 +201,7 @@ def test_a_gradient_comes_from_python_and_is_never_dropped():
         chip.twice(forward_ad.make_dual(x.detach(), x.detach()))
 
 
+@needs_autocast
 def test_autocast_comes_from_python():
     register_autocast("chip::refaked", "tenon", torch.float32)
     x = ramp(4).bfloat16()
@@ -299,6 +303,7 @@ def test_it_serves_a_library_that_came_first():
     assert not hasattr(torch.ops.never, "twice")
 
 
+@needs_autocast
 def test_a_later_library_keeps_its_gradient_its_autocast_and_its_fake_kernel(library):
     with warnings.catch_warnings(action="error"):
         library.define("twice(Tensor x) -> Tensor")
