@@ -78,17 +78,17 @@ def _allowed_globals(stock: Stock) -> Any:
     return _allowed_with_renaming(stock) if _renaming.get() else stock()
 
 
-def _read(read: Stock, pickle_module: Any, rewind: Callable[[], Any]) -> Any:
+def _read(read: Stock, pickle_module: Any, rewind: Callable[[], Any], *args: Any) -> Any:
     """A pickled `torch.device` takes a second reading, so that other files get the true class."""
     try:
-        return read(pickle_module)
+        return read(pickle_module, *args)
     except RuntimeError as error:
         if _UNKNOWN_TYPE not in str(error):
             raise
     rewind()
     token = _renaming.set(True)
     try:
-        return read(_with_renaming(pickle_module))
+        return read(_with_renaming(pickle_module), *args)
     finally:
         _renaming.reset(token)
 
@@ -96,10 +96,8 @@ def _read(read: Stock, pickle_module: Any, rewind: Callable[[], Any]) -> Any:
 def _load(
     stock: Stock, zip_file: Any, map_location: Any, pickle_module: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    def read(module: Any) -> Any:
-        return stock(zip_file, map_location, module, *args, **kwargs)
-
-    return _read(read, pickle_module, lambda: None)
+    read = functools.partial(stock, zip_file, map_location, **kwargs)
+    return _read(read, pickle_module, lambda: None, *args)
 
 
 def _legacy_load(stock: Stock, f: Any, map_location: Any, pickle_module: Any, **kwargs: Any) -> Any:
